@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV := .venv
+INSTALLED := $(VENV)/.installed
+
+# DVC runs the first `python` on PATH.
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+
+.PHONY: repro test test-slow lint install schema
+
+# Planning first gives our message for a fault in params.yaml that would stop DVC's own parser.
+# A ZIP download has no git repository, and DVC needs one.
+repro: $(INSTALLED)
+	@test -e .git || git init --quiet
+	$(VENV)/bin/python -m pipeline.stages.plan --params params.yaml
+	$(VENV)/bin/dvc repro
+
+test: $(INSTALLED)
+	$(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+
+test-slow: $(INSTALLED)
+	$(VENV)/bin/python -m pytest -m slow
+
+lint: $(INSTALLED)
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+schema: $(INSTALLED)
+	$(VENV)/bin/python -m pipeline.config.schema > docs/params.schema.json
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
+	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@

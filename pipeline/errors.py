@@ -1,0 +1,79 @@
+"""Errors, and the one place where they become messages and exit codes."""
+
+import difflib
+import importlib
+import os
+import sys
+from collections.abc import Callable, Iterable
+from types import ModuleType
+from typing import NoReturn
+
+
+class PipelineError(Exception):
+    """A fault that the user can fix. Its message says what, where, and what to do."""
+
+    exit_code = 1
+
+
+class SettingsError(PipelineError):
+    """`params.yaml` or the command line is wrong."""
+
+    exit_code = 2
+
+
+class BadSetting(SettingsError):
+    """A setting that does not suit the model or the data. The stage that meets it adds its line."""
+
+    def __init__(self, key: tuple[str, ...], problem: str) -> None:
+        super().__init__(f"{'.'.join(key)}: {problem}")
+        self.key = key
+        self.problem = problem
+
+
+class EngineError(PipelineError):
+    """An engine cannot be loaded or run here."""
+
+
+class InputError(EngineError, ValueError):
+    """An engine was called with a wrong name, dtype or shape."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """Return a sentence that names the nearest valid choice, or all of them."""
+    choices = list(choices)
+    close = difflib.get_close_matches(word, choices, n=1)
+    if close:
+        return f"Did you mean '{close[0]}'?"
+    return f"Choose from: {', '.join(choices)}." if choices else "There are none."
+
+
+def summary(error: BaseException, lines: int = 6) -> str:
+    """Return the type and the first lines of another library's exception."""
+    text = [line for line in str(error).splitlines() if line.strip()]
+    return f"{type(error).__name__}: " + "\n".join(text[:lines])
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional library, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise PipelineError(
+            f"{module} cannot be imported ({error}). Install trt-pipeline with its `{extra}` extra: "
+            f"`pip install '.[{extra}]'` in its folder."
+        ) from None
+
+
+def run_command(command: Callable[[], None]) -> NoReturn:
+    """Run a command and exit. Faults that the user can fix are printed without a traceback."""
+    try:
+        command()
+    except (PipelineError, OSError) as error:
+        if os.environ.get("TRT_PIPELINE_DEBUG"):
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(getattr(error, "exit_code", 1))
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)
+    sys.exit(0)

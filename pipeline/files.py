@@ -1,0 +1,79 @@
+"""Hash files, and write files and folders so that nobody sees half of one."""
+
+import hashlib
+import json
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+
+def hash_file(path: Path) -> str:
+    """Return the SHA-256 of a file, read in pieces."""
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while piece := file.read(1 << 22):
+            digest.update(piece)
+    return digest.hexdigest()
+
+
+def hash_json(value: Any) -> str:
+    """Return the SHA-256 of a value's JSON form."""
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+
+
+def visible_files(folder: Path) -> list[Path]:
+    """List the files below a folder, through links, in one order on every system. Hidden files are left out."""
+    found = []
+    for entry in sorted(folder.iterdir(), key=lambda path: path.name):
+        if not entry.name.startswith(".") and entry.name != "__pycache__":
+            found += visible_files(entry) if entry.is_dir() else [entry]
+    return found
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    """Read a record that can be made again. One that is missing or damaged is empty."""
+    try:
+        value = read_json(path)
+    except (OSError, ValueError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    """Replace a file in one step."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    """Write JSON in one step. A file that already holds it is not touched."""
+    content = (json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n").encode()
+    if not path.is_file() or path.read_bytes() != content:
+        write_bytes(path, content)
+
+
+@contextmanager
+def replacing(folder: Path, draft: Path) -> Iterator[Path]:
+    """Yield an empty `draft` folder, which takes the place of `folder` if the block succeeds."""
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        if folder.exists():
+            shutil.rmtree(folder)
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
