@@ -1,0 +1,7 @@
+"""Load and run engines. This package needs only NumPy, TensorRT and `cuda-bindings`."""
+
+from pipeline.errors import EngineError, InputError
+from pipeline.runtime.engine import Engine
+from pipeline.runtime.manifest import Manifest
+
+__all__ = ["Engine", "EngineError", "InputError", "Manifest"]

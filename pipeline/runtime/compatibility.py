@@ -1,0 +1,75 @@
+"""Decide whether an engine can run here before TensorRT sees it, and say why not in plain words."""
+
+import hashlib
+import platform
+import sys
+import warnings
+from pathlib import Path
+
+from pipeline.errors import EngineError
+from pipeline.runtime import trt
+from pipeline.runtime.cuda import Gpu
+from pipeline.runtime.manifest import Manifest
+
+_RTX_FOR_HOPPER = "1.4.0.76"
+
+
+def this_platform() -> str:
+    return f"{sys.platform}-{platform.machine().lower()}"
+
+
+def read_engine(folder: Path, manifest: Manifest) -> bytes:
+    """Return the engine's bytes, if they are the ones that the manifest describes."""
+    path = folder / manifest.file
+    restore = "Restore it with `dvc checkout --force` or `dvc pull`, or rebuild it with `dvc repro`."
+    if not path.is_file():
+        raise EngineError(f"{path} is missing. {restore}")
+    content = path.read_bytes()
+    if hashlib.sha256(content).hexdigest() != manifest.hashes.get("engine"):
+        raise EngineError(f"{path} does not match the hash in its manifest: it was cut short or replaced. {restore}")
+    return content
+
+
+def load_backend(manifest: Manifest) -> trt.Backend:
+    """Import the TensorRT that built the engine."""
+    built_with = manifest.toolchain.get(trt.MODULES.get(manifest.backend, ""))
+    backend = trt.load(manifest.backend)
+    if backend.version != built_with:
+        raise EngineError(
+            f"Engine '{manifest.name}' was built with {trt.TITLES[backend.name]} {built_with}, and this is {backend}. "
+            f"An engine runs only on the version that built it: `{trt.install_command(backend.name, built_with)}`, "
+            "or rebuild it here with `dvc repro`."
+        )
+    return backend
+
+
+def check_target(manifest: Manifest, gpu: Gpu) -> None:
+    """Refuse an engine that was built for another kind of machine."""
+    target = manifest.target
+    if target.gpu is None:
+        return
+    built_for = f"Engine '{manifest.name}' was built for {target.gpu}"
+    rebuild = "Rebuild it on this machine with `dvc repro`."
+    if target.platform != this_platform():
+        raise EngineError(f"{built_for} on {target.platform}, and this is {this_platform()}. {rebuild}")
+    if target.compute_capability != gpu.compute_capability:
+        raise EngineError(f"{built_for} (compute capability {target.compute_capability}), not {gpu}. {rebuild}")
+    if target.gpu != gpu.name:
+        warnings.warn(f"{built_for}, and may be slower or fail on {gpu.name}. {rebuild}", stacklevel=3)
+
+
+def refusal(backend: trt.Backend, manifest: Manifest, gpu: Gpu) -> EngineError:
+    """Explain why TensorRT has just refused an engine."""
+    cause = backend.take_errors()
+    if backend.name != "rtx" or "compute capabilit" not in cause.lower():
+        return EngineError(f"{backend} cannot load engine '{manifest.name}' on {gpu}: {cause}")
+    advice = f"Install TensorRT (`{trt.install_command('tensorrt')}`), which `backend: auto` then takes"
+    if gpu.compute_capability == "9.0":
+        advice += (
+            f", or the RTX release that runs on this card, though NVIDIA does not list it as supported "
+            f"(`{trt.install_command('rtx', _RTX_FOR_HOPPER)}`)"
+        )
+    return EngineError(
+        f"{backend} does not run on {gpu}. {advice}. Then run `dvc repro` again. "
+        "To build and check on the CPU alone, set CUDA_VISIBLE_DEVICES to an empty value."
+    )

@@ -1,0 +1,161 @@
+"""The record beside each engine: what it takes and gives, and what it was made from and for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.errors import EngineError
+from pipeline.files import read_json, write_json
+
+FORMAT_VERSION = 1
+FILE_NAME = "manifest.json"
+
+Array = np.ndarray[Any, np.dtype[Any]]
+Arrays = dict[str, Array]
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """An input or output. A name in its shape is a dynamic axis, and -1 a size known only at run time."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+    source_dtype: str | None = None  # the source model's dtype, where the engine's is narrower
+
+    def at(self, sizes: Mapping[str, int]) -> Shape:
+        """Return the shape with each dynamic axis at the given size."""
+        return tuple(sizes[axis] if isinstance(axis, str) else axis for axis in self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.dtype}[{', '.join(map(str, self.shape))}]"
+
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any]) -> Tensor:
+        return cls(record["name"], record["dtype"], tuple(record["shape"]), record.get("source_dtype"))
+
+
+@dataclass(frozen=True)
+class Range:
+    """The sizes of a dynamic axis: `min`, `min + step`, and so on up to `max`."""
+
+    min: int
+    opt: tuple[int, ...]
+    max: int
+    step: int = 1
+
+    def __contains__(self, size: int) -> bool:
+        return self.min <= size <= self.max and (size - self.min) % self.step == 0
+
+    def __str__(self) -> str:
+        sizes = str(self.min) if self.min == self.max else f"{self.min} to {self.max}"
+        return sizes + (f" in steps of {self.step}" if self.step > 1 else "")
+
+    def nearest(self, size: int) -> int:
+        """Return the first allowed size that holds `size`, or else the largest."""
+        return min(self.max, max(self.min, size + (self.min - size) % self.step))
+
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any]) -> Range:
+        return cls(record["min"], tuple(record["opt"]), record["max"], record["step"])
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """The least, tuned and greatest shape of an input, or values of an input that sets a shape."""
+
+    min: Shape
+    opt: Shape
+    max: Shape
+
+    def holds(self, numbers: Shape) -> bool:
+        return all(low <= n <= high for low, n, high in zip(self.min, numbers, self.max, strict=True))
+
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any]) -> Bounds:
+        return cls(tuple(record["min"]), tuple(record["opt"]), tuple(record["max"]))
+
+
+@dataclass(frozen=True)
+class Profile:
+    """One TensorRT optimization profile, by input name."""
+
+    shapes: dict[str, Bounds]
+    values: dict[str, Bounds] = field(default_factory=dict)
+
+    @property
+    def exact(self) -> bool:
+        """Whether it takes one shape only."""
+        return all(bounds.min == bounds.max for bounds in (*self.shapes.values(), *self.values.values()))
+
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any]) -> Profile:
+        shapes, values = (
+            {name: Bounds.from_json(b) for name, b in record[key].items()} for key in ("shapes", "values")
+        )
+        return cls(shapes, values)
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where an engine was built to run. A portable engine names no GPU."""
+
+    platform: str
+    gpu: str | None = None
+    compute_capability: str | None = None
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str
+    file: str
+    precision: str
+    backend: str
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    dims: dict[str, Range]
+    profiles: tuple[Profile, ...]
+    hashes: dict[str, str]
+    toolchain: dict[str, str]
+    target: Target
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / FILE_NAME, {"format_version": FORMAT_VERSION, **asdict(self)})
+
+    @classmethod
+    def load(cls, folder: str | Path) -> Manifest:
+        """Read the manifest in an engine's folder."""
+        path = Path(folder, FILE_NAME)
+        try:
+            record = read_json(path)
+            if record["format_version"] > FORMAT_VERSION:
+                raise EngineError(
+                    f"{path} has format version {record['format_version']}, and this trt-pipeline reads up to "
+                    f"{FORMAT_VERSION}. Upgrade trt-pipeline."
+                )
+            return cls(
+                name=record["name"],
+                file=record["file"],
+                precision=record["precision"],
+                backend=record["backend"],
+                inputs=tuple(map(Tensor.from_json, record["inputs"])),
+                outputs=tuple(map(Tensor.from_json, record["outputs"])),
+                dims={name: Range.from_json(sizes) for name, sizes in record["dims"].items()},
+                profiles=tuple(map(Profile.from_json, record["profiles"])),
+                hashes=dict(record["hashes"]),
+                toolchain=dict(record["toolchain"]),
+                target=Target(**record["target"]),
+            )
+        except (FileNotFoundError, NotADirectoryError):
+            raise EngineError(
+                f"{path} does not exist. Give the folder of a built engine, such as artifacts/engines/<name>; "
+                "`dvc repro` builds it and `dvc pull` fetches it."
+            ) from None
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise EngineError(f"{path} is damaged ({error!r}). Restore it with `dvc checkout --force`.") from None

@@ -1,0 +1,60 @@
+"""An engine on one GPU, with all that its execution contexts share."""
+
+import warnings
+from typing import Any
+
+from pipeline.errors import EngineError
+from pipeline.runtime import compatibility, cuda
+from pipeline.runtime.kernels import KernelCache
+from pipeline.runtime.manifest import Manifest
+from pipeline.runtime.trt import Backend
+
+
+class Program:
+    """Contexts run one after another on one stream, so one scratch buffer serves them all."""
+
+    def __init__(self, manifest: Manifest, content: bytes, backend: Backend, device: cuda.Device, graphs: bool) -> None:
+        self.manifest = manifest
+        self.backend = backend
+        self.device = device
+        self.graphs = graphs
+        self._gpu = cuda.describe(device.index)
+        backend.take_errors()
+        self._runtime = backend.api.Runtime(backend.logger)
+        self.engine = self._runtime.deserialize_cuda_engine(content)
+        if self.engine is None:
+            raise compatibility.refusal(backend, manifest, self._gpu)
+        self._new_context, kernels = backend.context_factory(self.engine)
+        key = [manifest.hashes["engine"], str(self._gpu), str(backend)]
+        self._kernels = None if kernels is None else KernelCache(kernels, key)
+        self.stream = cuda.Stream(device)
+        self._scratch = cuda.DeviceMemory(device, backend.scratch_size(self.engine))
+
+    def create_context(self, profile: int) -> Any:
+        context = self._new_context()
+        if context is None or (profile and not context.set_optimization_profile_async(profile, self.stream.address)):
+            raise compatibility.refusal(self.backend, self.manifest, self._gpu)
+        self.backend.set_scratch(context, self._scratch.address, self._scratch.size)
+        return context
+
+    def on_host(self, name: str) -> bool:
+        """Whether TensorRT wants this tensor in host memory, as it does those that set a shape."""
+        return bool(self.engine.get_tensor_location(name) == self.backend.api.TensorLocation.HOST)
+
+    def failure(self, what: str) -> EngineError:
+        return EngineError(f"Engine '{self.manifest.name}' {what}: {self.backend.take_errors()}")
+
+    def stop_capturing(self, reason: str) -> None:
+        self.graphs = False
+        warnings.warn(
+            f"Engine '{self.manifest.name}' runs without CUDA graphs, so small batches are slower: {reason}",
+            stacklevel=2,
+        )
+
+    def save_kernels(self) -> None:
+        if self._kernels:
+            self._kernels.save()
+
+    def close(self) -> None:
+        """Let go of TensorRT's objects, each before the one that made it."""
+        del self._kernels, self._new_context, self.engine, self._runtime, self._scratch

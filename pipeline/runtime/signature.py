@@ -1,0 +1,92 @@
+"""Check a call against what an engine takes, and choose its optimization profile. None of this needs a GPU."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pipeline.errors import InputError, suggest
+from pipeline.runtime.manifest import Array, Manifest, Shape, Tensor
+
+
+class Call(NamedTuple):
+    """All that a context must be told: each input's shape, and the values of those that set a shape."""
+
+    shapes: tuple[Shape, ...]
+    values: tuple[Shape, ...] = ()
+
+
+class Signature:
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self.dtypes = {tensor.name: np.dtype(tensor.dtype) for tensor in manifest.inputs}
+        self.shape_inputs = tuple(manifest.profiles[0].values)
+
+    def check_names(self, feed: Mapping[str, Any]) -> None:
+        if isinstance(feed, Mapping) and feed.keys() == self.dtypes.keys():
+            return
+        takes = f"Engine '{self._manifest.name}' takes {'; '.join(map(str, self._manifest.inputs))}."
+        if not isinstance(feed, Mapping):
+            raise InputError(f"Pass a dict of arrays by input name, not a {type(feed).__name__}. {takes}")
+        for name in feed:
+            if name not in self.dtypes:
+                raise InputError(f"Unknown input '{name}'. {suggest(str(name), self.dtypes)} {takes}")
+        raise InputError(f"Missing input: {', '.join(name for name in self.dtypes if name not in feed)}. {takes}")
+
+    def host_array(self, tensor: Tensor, value: Any) -> Array:
+        """Return a value as an array of the engine's dtype. Only the source model's own dtype is converted."""
+        array = np.asarray(value)
+        dtype = self.dtypes[tensor.name]
+        if array.dtype == dtype:
+            return array
+        written_in_python = isinstance(value, int | float | list | tuple) and array.dtype.kind == dtype.kind
+        if array.dtype.name == tensor.source_dtype or written_in_python:
+            converted = array.astype(dtype)
+            if dtype.kind == "f" or np.array_equal(converted, array):
+                return converted
+            raise InputError(f"Input '{tensor.name}' holds values that do not fit the engine's {dtype}.")
+        raise wrong_dtype(tensor, array.dtype)
+
+    def call(self, arrays: Mapping[str, Any]) -> Call:
+        return Call(
+            tuple([arrays[name].shape for name in self.dtypes]),
+            tuple([tuple(arrays[name].ravel().tolist()) for name in self.shape_inputs]),
+        )
+
+    def profile(self, call: Call) -> int:
+        """Return the index of the profile for a call. Exact profiles come first, so they win."""
+        self._check_shapes(call.shapes)
+        for index, profile in enumerate(self._manifest.profiles):
+            bounds = [*(profile.shapes[name] for name in self.dtypes), *map(profile.values.get, self.shape_inputs)]
+            if all(b and b.holds(numbers) for b, numbers in zip(bounds, call.shapes + call.values, strict=True)):
+                return index
+        widest = self._manifest.profiles[-1].values
+        problems = (
+            f"Input '{name}' sets a shape, and holds {list(values)}; "
+            f"the engine takes {list(widest[name].min)} to {list(widest[name].max)}."
+            for name, values in zip(self.shape_inputs, call.values, strict=True)
+            if not widest[name].holds(values)
+        )
+        raise InputError(f"{' '.join(problems)} Widen the input's `values` in params.yaml and rebuild.")
+
+    def _check_shapes(self, shapes: tuple[Shape, ...]) -> None:
+        dims = self._manifest.dims
+        seen: dict[str, tuple[int, str]] = {}
+        for tensor, shape in zip(self._manifest.inputs, shapes, strict=True):
+            fits = len(shape) == len(tensor.shape) and all(
+                size in dims[axis] if isinstance(axis, str) else size == axis
+                for axis, size in zip(tensor.shape, shape, strict=True)
+            )
+            if not fits:
+                ranges = "".join(f", {axis} {dims[axis]}" for axis in tensor.shape if isinstance(axis, str))
+                raise InputError(f"Input '{tensor.name}' has shape {list(shape)}; the engine takes {tensor}{ranges}.")
+            for axis, size in zip(tensor.shape, shape, strict=True):
+                if isinstance(axis, str) and seen.setdefault(axis, (size, tensor.name))[0] != size:
+                    raise InputError(
+                        f"Axis '{axis}' is {seen[axis][0]} in input '{seen[axis][1]}' and {size} in "
+                        f"'{tensor.name}'; they must be equal."
+                    )
+
+
+def wrong_dtype(tensor: Tensor, dtype: object) -> InputError:
+    return InputError(f"Input '{tensor.name}' is {dtype}; the engine takes {tensor.dtype}. Convert it first.")

@@ -1,0 +1,139 @@
+"""The one module that imports TensorRT. It hides how `tensorrt-rtx` 1.4 to 1.7 and `tensorrt` 10 and 11 differ."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import re
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from pipeline.errors import EngineError, summary
+
+MODULES = {"rtx": "tensorrt_rtx", "tensorrt": "tensorrt"}
+TITLES = {"rtx": "TensorRT-RTX", "tensorrt": "TensorRT"}
+_OLDEST = {"rtx": (1, 4), "tensorrt": (10, 0)}
+_DTYPES = {
+    "FLOAT": "float32",
+    "HALF": "float16",
+    "INT8": "int8",
+    "UINT8": "uint8",
+    "INT32": "int32",
+    "INT64": "int64",
+    "BOOL": "bool",
+}
+
+
+def install_command(backend: str, version: str | None = None) -> str:
+    package = MODULES[backend].replace("_", "-")
+    return f"pip install {package}" + (f"=={version}" if version else "")
+
+
+def clean_message(message: str) -> str:
+    """Drop what only TensorRT's own developers can use from one of its messages."""
+    lines = [line for line in message.splitlines() if "catchCudaError" not in line or "out of memory" in line]
+    return re.sub(r"\s+In \w+ at /\S+?:\d+", "", " ".join(lines)).strip()
+
+
+class Backend:
+    """An imported TensorRT, and the messages that it has logged."""
+
+    def __init__(self, name: str, module: Any) -> None:
+        self.name = name
+        self.api = module
+        self.version: str = module.__version__
+        self._errors: deque[str] = deque(maxlen=20)
+        self._warnings: deque[str] = deque(maxlen=200)
+        logs = {
+            int(module.ILogger.Severity.INTERNAL_ERROR): self._errors,
+            int(module.ILogger.Severity.ERROR): self._errors,
+            int(module.ILogger.Severity.WARNING): self._warnings,
+        }
+
+        class Logger(module.ILogger):  # type: ignore[misc]
+            def log(self, severity: Any, message: str) -> None:
+                if (log := logs.get(int(severity))) is not None:
+                    log.append(message)
+
+        self.logger = Logger()
+
+    def __str__(self) -> str:
+        return f"{TITLES[self.name]} {self.version}"
+
+    def take_errors(self) -> str:
+        """Return and forget the logged errors, less the driver complaint that follows each one without a GPU."""
+        return "\n".join(self._take(self._errors)) or "TensorRT gave no reason."
+
+    def take_warnings(self) -> list[str]:
+        return self._take(self._warnings)
+
+    @staticmethod
+    def _take(log: deque[str]) -> list[str]:
+        messages = list(log)
+        log.clear()
+        return list(dict.fromkeys(filter(None, map(clean_message, messages))))
+
+    def dtype_name(self, dtype: Any) -> str | None:
+        """Return NumPy's name for a TensorRT type, where it has one."""
+        return _DTYPES.get(dtype.name)
+
+    def create_builder(self) -> Any:
+        try:
+            return self.api.Builder(self.logger)
+        except (TypeError, RuntimeError):  # the bindings' report of a null builder
+            raise EngineError(f"{self} cannot start its builder here: {self.take_errors()}") from None
+
+    def create_network(self, builder: Any) -> Any:
+        """Create a strongly typed network. The flag's value differs by release, and is the default in some."""
+        flag = getattr(self.api.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
+        return builder.create_network(0 if flag is None else 1 << int(flag))
+
+    def context_factory(self, engine: Any) -> tuple[Callable[[], Any], Any]:
+        """Return a maker of contexts that own no scratch memory, and their shared kernel cache if there is one."""
+        strategy = self.api.ExecutionContextAllocationStrategy.USER_MANAGED
+        if self.name != "rtx":
+            return functools.partial(engine.create_execution_context, strategy), None
+        config = engine.create_runtime_config()
+        config.set_execution_context_allocation_strategy(strategy)
+        # By default RTX starts a new shape on slower generic kernels, and a CUDA graph would keep those for good.
+        config.dynamic_shapes_kernel_specialization_strategy = self.api.DynamicShapesKernelSpecializationStrategy.EAGER
+        kernels = config.create_runtime_cache()
+        config.set_runtime_cache(kernels)
+        return functools.partial(engine.create_execution_context, config), kernels
+
+    def scratch_size(self, engine: Any) -> int:
+        """Return the scratch memory that the engine's largest profile needs."""
+        return int(
+            engine.device_memory_size_v2 if hasattr(engine, "device_memory_size_v2") else engine.device_memory_size
+        )
+
+    def set_scratch(self, context: Any, address: int, size: int) -> None:
+        if hasattr(context, "set_device_memory"):
+            context.set_device_memory(address, size)
+        else:  # TensorRT 10.0
+            context.device_memory = address
+
+    def can_capture(self, context: Any, stream: int) -> bool:
+        """Whether a CUDA graph may be tried. Only RTX knows beforehand."""
+        return not hasattr(context, "is_stream_capturable") or bool(context.is_stream_capturable(stream))
+
+
+@functools.cache
+def load(name: str) -> Backend:
+    """Import a backend: `rtx` or `tensorrt`."""
+    if name not in MODULES:
+        raise EngineError(f"This trt-pipeline knows no backend '{name}'. Upgrade trt-pipeline.")
+    try:
+        module = importlib.import_module(MODULES[name])
+    except (ImportError, OSError) as error:
+        raise EngineError(
+            f"{TITLES[name]} cannot be imported ({summary(error)}). Install it: {install_command(name)}"
+        ) from None
+    if tuple(map(int, module.__version__.split(".")[:2])) < _OLDEST[name]:
+        oldest = ".".join(map(str, _OLDEST[name]))
+        raise EngineError(
+            f"{TITLES[name]} {module.__version__} is too old; {oldest} or later is needed: "
+            f"{install_command(name)} --upgrade"
+        )
+    return Backend(name, module)
