@@ -1,0 +1,42 @@
+"""The ways that a setting can point at code or a file."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+_FUNCTION = re.compile(r"(?P<module>.+\.py|[^\W\d][\w.]*):(?P<name>[^\W\d][\w.]*)")
+_HUB = re.compile(r"hf://(?P<repo>[\w.-]+/[\w.-]+)(?:/(?P<file>.+))?")
+
+
+@dataclass(frozen=True)
+class Function:
+    """`models/net.py:build`, or `package.module:build`."""
+
+    module: str
+    name: str
+
+    @property
+    def in_file(self) -> bool:
+        return self.module.endswith(".py")
+
+    def __str__(self) -> str:
+        return f"{self.module}:{self.name}"
+
+
+@dataclass(frozen=True)
+class HubModel:
+    """`hf://owner/name`, or one file of it: `hf://owner/name/onnx/model.onnx`."""
+
+    repo: str
+    file: str | None
+
+
+def function(text: str) -> Function | None:
+    found = _FUNCTION.fullmatch(text)
+    return Function(found["module"], found["name"]) if found else None
+
+
+def hub_model(text: str) -> HubModel | None:
+    found = _HUB.fullmatch(text)
+    return HubModel(found["repo"], found["file"]) if found else None

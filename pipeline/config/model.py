@@ -1,0 +1,147 @@
+"""The settings of a model, in the groups that the stages depend on."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
+
+from pipeline.config.dims import Dims
+from pipeline.config.fields import (
+    Count,
+    FileOrFunction,
+    FilePath,
+    FunctionName,
+    Integer,
+    Names,
+    Number,
+    Positive,
+    Section,
+    listed,
+    shorthand,
+    spelled,
+)
+
+DType = Annotated[
+    Literal["float32", "float16", "float64", "int64", "int32", "int8", "uint8", "bool"],
+    spelled(
+        fp32="float32", float="float32", fp16="float16", half="float16", fp64="float64", double="float64", long="int64"
+    ),
+]
+Integers = Annotated[tuple[Integer, ...], listed(int)]
+
+
+def _axis(value: Any) -> int | str:
+    if isinstance(value, str) and value.isdecimal():
+        value = int(value)
+    if (type(value) is int and value > 0) or (isinstance(value, str) and re.fullmatch(r"[^\W\d][\w.]*", value)):
+        return value
+    raise ValueError(f"an axis is a size from 1 up, or a name such as batch if it is dynamic, not {value!r}.")
+
+
+def _commit(text: str) -> str:
+    if not re.fullmatch(r"[0-9a-f]{40}", text):
+        raise ValueError(f"'{text}' can move. Give the commit's 40 hex digits, from the model's page on the hub.")
+    return text
+
+
+class Values(Section):
+    """The range of an input whose values set a shape."""
+
+    min: Integers
+    opt: Integers | None = None
+    max: Integers
+
+    @model_validator(mode="after")
+    def _check(self) -> Values:
+        points = (self.min, self.opt or self.max, self.max)
+        if len(set(map(len, points))) > 1 or not all(a <= b <= c for a, b, c in zip(*points, strict=True)):
+            raise ValueError("min, opt and max need the same length, with min <= opt <= max in each place.")
+        return self
+
+
+class Input(Section):
+    """What the model or the data leaves open about one input."""
+
+    shape: tuple[Annotated[int | str, BeforeValidator(_axis)], ...] | None = None
+    """Sizes, and names for dynamic axes. The axis named `batch` holds independent samples."""
+    dtype: DType | None = None
+    values: Values | None = None
+
+
+class Images(Section):
+    """How a folder of images becomes an input: resize, then (pixel * scale - mean) / std."""
+
+    size: Annotated[tuple[Count, Count], shorthand(lambda v: [v, v] if isinstance(v, int) else v, int | list[int])]
+    """Height and width."""
+    resize: Annotated[Literal["stretch", "crop", "letterbox", "fit"], spelled()]
+    layout: Annotated[Literal["nchw", "nhwc"], spelled(chw="nchw", hwc="nhwc")]
+    scale: Positive | None = None
+    """0.00392156863 maps pixels to 0..1. Needed unless `dtype` is uint8."""
+    mean: Annotated[tuple[Number, ...], listed(float)] = (0.0,)
+    std: Annotated[tuple[Positive, ...], listed(float)] = (1.0,)
+    dtype: Annotated[Literal["float32", "uint8"], spelled(fp32="float32")] = "float32"
+    color: Annotated[Literal["rgb", "bgr", "gray"], spelled(grey="gray")] = "rgb"
+    interpolation: Annotated[Literal["bilinear", "bicubic", "nearest"], spelled()] = "bilinear"
+    crop_fraction: Annotated[Positive, Field(le=1)] = 1.0
+    """With `resize: crop`, the share of the shorter side that is kept."""
+    pad: Annotated[Integer, Field(ge=0, le=255)] = 114
+    """With `resize: letterbox`, the pixel value of the bars."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Images:
+        channels = 1 if self.color == "gray" else 3
+        if not {len(self.mean), len(self.std)} <= {1, channels}:
+            raise ValueError(f"mean and std need one value, or one for each of the {channels} channels.")
+        if self.dtype == "uint8" and (self.scale or self.mean != (0,) or self.std != (1,)):
+            raise ValueError("uint8 pixels cannot be normalised. Remove scale, mean and std, or the dtype.")
+        if self.dtype != "uint8" and not self.scale:
+            raise ValueError("state the scale: 0.00392156863 for pixels from 0 to 1, or 1 for 0 to 255.")
+        return self
+
+
+class SourceSettings(Section):
+    framework: Annotated[
+        Literal["torch", "tensorflow", "onnx"], spelled(pytorch="torch", tf="tensorflow", keras="tensorflow")
+    ]
+    source: FileOrFunction
+    """`file.py:function` that returns the model, a model file or folder, or `hf://owner/name`."""
+    args: dict[str, JsonValue] | list[JsonValue] = Field(default_factory=dict)
+    """Arguments of the `source` function."""
+    weights: FilePath | None = None
+    revision: Annotated[str, AfterValidator(_commit)] | None = None
+    """The commit of a hub model."""
+    deps: Annotated[tuple[FilePath, ...], listed(str)] = ()
+    """Other files and folders that the functions read."""
+    inputs: dict[str, Input] = Field(default_factory=dict)
+    outputs: Names = ()
+    """Keep only these outputs. For a model whose outputs have no names, their names in order."""
+    signature: str | None = None
+    """The signature of a SavedModel or TFLite file."""
+    custom_objects: Annotated[tuple[FunctionName, ...], listed(str)] = ()
+    """Custom Keras layers, as `file.py:Class`."""
+    nchw: Names = ()
+    """NHWC inputs of a TensorFlow model that the engine takes as NCHW."""
+
+
+class DataSettings(Section):
+    data: FileOrFunction | None = None
+    """`file.py:function` that yields feeds, an .npz or .npy file, or a folder of those or of images."""
+    images: Images | None = None
+    max_samples: Count | None = None
+    """Use only the first samples."""
+    dims: Dims = Field(default_factory=dict)
+
+
+class ExportSettings(Section):
+    exporter: Annotated[Literal["auto", "dynamo", "torchscript"], spelled()] = "auto"
+    """The PyTorch exporter. `auto` tries dynamo, then torchscript."""
+    opset: Annotated[Integer, Field(ge=13, le=25)] | None = None
+
+
+class Model(ExportSettings, DataSettings, SourceSettings):
+    """A trained model and its samples."""
+
+    deploy: str | None = None
+    """The engine that is meant for production."""

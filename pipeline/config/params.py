@@ -1,0 +1,143 @@
+"""Load `params.yaml`, and check the rules that span several settings."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from pipeline.config import locations
+from pipeline.config.dims import Dim
+from pipeline.config.document import Document
+from pipeline.config.engine import Engine, EngineOptions, Gate
+from pipeline.config.fields import name_problem
+from pipeline.config.model import Model
+from pipeline.config.problems import parse
+from pipeline.errors import BadSetting, SettingsError, suggest
+
+_FRAMEWORKS_OF = {
+    "weights": ("torch", "tensorflow"),
+    "exporter": ("torch",),
+    "opset": ("torch", "tensorflow"),
+    "signature": ("tensorflow",),
+    "custom_objects": ("tensorflow",),
+    "nchw": ("tensorflow",),
+}
+_LAST_TF2ONNX_OPSET = 18
+
+
+@dataclass(frozen=True)
+class Params:
+    document: Document
+    models: dict[str, Model]
+    engines: dict[str, Engine]
+    gate: Gate
+
+    @property
+    def root(self) -> Path:
+        """The folder that all paths are relative to."""
+        return self.document.path.absolute().parent.resolve()
+
+    def locate(self, error: BadSetting, model: str, engine: str | None = None) -> SettingsError:
+        """Point at the line that set a key: in the engine, else the defaults, else the model."""
+        owners = [*([("engines", engine), ("defaults",)] if engine else []), ("models", model)]
+        fallback = owners[-1 if error.key[0] in Model.model_fields else 0]
+        owner = next((o for o in owners if self.document.find([*o, *error.key])[1]), fallback)
+        return self.document.error([*owner, *error.key], error.problem)
+
+
+def load(path: Path) -> Params:
+    document = Document(path)
+    if not isinstance(document.data, dict):
+        raise SettingsError(f"{path}:1: expected `models:` and `engines:`. `trt-pipeline init DIR` writes an example.")
+    models = {name: parse(Model, entry, document, ["models", name]) for name, entry in _entries(document, "models")}
+    defaults = _without_gaps(document.data.get("defaults") or {})
+    parse(EngineOptions, defaults, document, ["defaults"])
+    engines = {
+        name: parse(Engine, _merged(defaults, entry), document, ["engines", name])
+        for name, entry in _entries(document, "engines")
+    }
+    params = Params(document, models, engines, parse(Gate, document.data.get("gate") or {}, document, ["gate"]))
+    for name in engines:
+        _check_engine(params, name)
+    for name in models:
+        try:
+            _check_model(params, name)
+        except BadSetting as error:
+            raise params.locate(error, name) from None
+    return params
+
+
+def _entries(document: Document, section: str) -> Iterator[tuple[str, Any]]:
+    entries = document.data.get(section)
+    if entries is None and section not in document.data:
+        for close in difflib.get_close_matches(section, map(str, document.data), n=1):
+            raise document.error([close], f"there is no `{section}`. Did you mean '{section}'?")
+    if not isinstance(entries, dict) or not entries:
+        raise document.error([section], f"expected at least one {section[:-1]}: a name, with its settings below it.")
+    seen: dict[str, str] = {}
+    for name, entry in entries.items():
+        if problem := name_problem(name):
+            raise document.error([section, name], problem)
+        if (twin := seen.setdefault(name.lower(), name)) != name:
+            raise document.error([section, name], f"this and '{twin}' are one folder on Windows and macOS. Rename one.")
+        yield name, _without_gaps(entry)
+
+
+def _without_gaps(entry: Any) -> Any:
+    """Drop sections left empty, as when the lines below `build:` are commented out."""
+    optional = ("build", "validate", "dims", "inputs", "outputs", "args", "deps")
+    return {k: v for k, v in entry.items() if v is not None or k not in optional} if isinstance(entry, dict) else entry
+
+
+def _merged(base: Any, own: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(own, dict)):
+        return own
+    return {**base, **{key: _merged(base.get(key), value) for key, value in own.items()}}
+
+
+def _check_engine(params: Params, name: str) -> None:
+    engine = params.engines[name]
+    if engine.model not in params.models:
+        problem = f"there is no model '{engine.model}'. {suggest(engine.model, params.models)}"
+        raise params.document.error(["engines", name, "model"], problem)
+    for axis, dim in engine.dims.items():
+        try:
+            dim.over(params.models[engine.model].dims.get(axis, Dim()))
+        except ValidationError as error:
+            problem = f"together with the model's dims, {error.errors()[0]['ctx']['error']}"
+            raise params.locate(BadSetting(("dims", axis), problem), engine.model, name) from None
+
+
+def _check_model(params: Params, name: str) -> None:
+    model = params.models[name]
+    for key, frameworks in _FRAMEWORKS_OF.items():
+        if key in model.model_fields_set and model.framework not in frameworks:
+            raise BadSetting((key,), f"this is for {' and '.join(frameworks)} models only. Remove it.")
+    if model.framework == "tensorflow" and (model.opset or 0) > _LAST_TF2ONNX_OPSET:
+        raise BadSetting(("opset",), f"tf2onnx stops at opset {_LAST_TF2ONNX_OPSET}. Lower it.")
+    _check_hub(model)
+    if model.args and not (locations.function(model.source) or locations.hub_model(model.source)):
+        raise BadSetting(("args",), "`source` is a file, which takes no arguments. Remove them.")
+    if model.images and (not model.data or locations.function(model.data)):
+        raise BadSetting(("images",), "this is for a folder of images. Set `data` to that folder.")
+    own = [engine for engine, settings in params.engines.items() if settings.model == name]
+    if model.deploy and model.deploy not in own:
+        raise BadSetting(("deploy",), f"'{model.deploy}' is no engine of this model. {suggest(model.deploy, own)}")
+
+
+def _check_hub(model: Model) -> None:
+    hub = locations.hub_model(model.source)
+    if not hub:
+        if "://" in model.source:
+            raise BadSetting(("source",), "a hub model is written hf://owner/name. Fetch others with `dvc import-url`.")
+        if model.revision:
+            raise BadSetting(("revision",), "this is for an hf:// source. Pass it in `args` if the function takes one.")
+    elif not model.revision:
+        raise BadSetting(("revision",), "a hub model can change. Add the commit's 40 hex digits, from its page.")
+    elif not hub.file and model.framework != "torch":
+        raise BadSetting(("source",), f"name the model's file, as in hf://{hub.repo}/onnx/model.onnx.")

@@ -1,0 +1,1 @@
+"""Find, import and watch the user's own code."""
