@@ -1,0 +1,131 @@
+"""Cut the data into batches that an engine takes, and build the batches at the ends of its range."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from pipeline.config.model import DataSettings
+from pipeline.data import feeds, synthetic
+from pipeline.data.align import Aligned, align, cast
+from pipeline.data.interface import Interface
+from pipeline.data.ranges import Point, Ranges, checked_points
+from pipeline.errors import BadSetting
+from pipeline.runtime.manifest import Array, Arrays
+
+SAMPLES = "samples"
+
+
+@dataclass(frozen=True)
+class Batch:
+    role: str  # `samples`, or the point of the range that it tests: min, opt, max or between
+    inputs: Arrays
+    rows: int = 1  # how many samples it holds, not counting repeats that fill it
+    labels: Array | None = None
+    outputs: Arrays = field(default_factory=dict)  # the source model's
+    resized: bool = False  # its samples lay outside the range
+
+
+def point_of(inputs: Mapping[str, Array], interface: Interface) -> Point:
+    """Return the size of each dynamic axis."""
+    pairs = (pair for t in interface.inputs for pair in zip(t.shape, inputs[t.name].shape, strict=True))
+    return {axis: size for axis, size in pairs if isinstance(axis, str)}
+
+
+def row_count(inputs: Mapping[str, Array], interface: Interface) -> int:
+    return point_of(inputs, interface)[interface.batch] if interface.batch else interface.fixed_batch or 1
+
+
+def describe(batch: Batch, interface: Interface) -> str:
+    sizes = ", ".join(f"{axis}={size}" for axis, size in point_of(batch.inputs, interface).items())
+    role = "the samples" if batch.role == SAMPLES else f"the {batch.role} shape"
+    return f"{role} ({sizes})" if sizes else role
+
+
+def resize(inputs: Mapping[str, Array], interface: Interface, point: Mapping[str, int]) -> Arrays:
+    """Repeat or crop the inputs along the axes in `point`, and along a fixed batch that is not full."""
+    resized = {}
+    for tensor in interface.inputs:
+        array = inputs[tensor.name]
+        for position, axis in enumerate(tensor.shape):
+            size = point.get(axis, array.shape[position]) if isinstance(axis, str) else axis
+            if size != array.shape[position]:
+                array = np.take(array, np.arange(size), position, mode="wrap")
+        resized[tensor.name] = array
+    return resized
+
+
+def take_rows(inputs: Mapping[str, Array], interface: Interface, rows: list[int]) -> Arrays:
+    axes = {tensor.name: interface.batch_axis(tensor) for tensor in interface.inputs}
+    return {name: inputs[name] if axis is None else np.take(inputs[name], rows, axis) for name, axis in axes.items()}
+
+
+def samples(settings: DataSettings, interface: Interface, ranges: Ranges) -> Iterator[Batch]:
+    """Yield all samples at their own size, or at the nearest one in range."""
+    most = ranges[interface.batch].max if interface.batch else interface.fixed_batch or 1
+    left = settings.max_samples
+    for feed in synthetic.read(interface) if interface.random else feeds.read(settings):
+        for batch in _cut(align(feed, interface.inputs, interface.nhwc), interface, most, left):
+            own = point_of(batch.inputs, interface)
+            point = {axis: ranges[axis].nearest(size) for axis, size in own.items()}
+            resized = any(point[axis] != size for axis, size in own.items() if axis != interface.batch)
+            inputs = resize(batch.inputs, interface, point)
+            yield replace(batch, inputs=inputs, resized=resized, labels=None if resized else batch.labels)
+            left = None if left is None else left - batch.rows
+        if left == 0:
+            return
+
+
+def _cut(feed: Aligned, interface: Interface, most: int, limit: int | None) -> Iterator[Batch]:
+    axes = {tensor.name: interface.batch_axis(tensor) for tensor in interface.inputs}
+    total = next((feed.inputs[name].shape[axis] for name, axis in axes.items() if axis is not None), None)
+    labels = feed.labels
+    if labels is not None and labels.shape == () and total in (1, None):
+        labels = np.asarray(labels)[None]
+    if labels is not None and total and labels.shape[:1] != (total,):
+        problem = f"{feed.origin} has {total} samples, and labels of shape {list(labels.shape)}. Give one label each."
+        raise BadSetting(("data",), problem)
+    # Only slices along axis 0 can be read from a file piece by piece.
+    arrays = {name: array if axes[name] == 0 else np.asarray(array) for name, array in feed.inputs.items()}
+    total = min(total or 1, limit or total or 1)
+    for start in range(0, total, most):
+        rows = slice(start, min(start + most, total))
+        inputs = {}
+        for tensor in interface.inputs:
+            array, axis = arrays[tensor.name], axes[tensor.name]
+            piece = (
+                array[rows] if axis == 0 else np.asarray(array)[(*[slice(None)] * (axis or 0), rows if axis else ...)]
+            )
+            inputs[tensor.name] = cast(piece, tensor, feed.origin)
+        numeric = labels is not None and labels.shape != () and labels.dtype.kind in "biuf"
+        yield Batch(
+            SAMPLES, inputs, rows.stop - start, np.array(labels[rows]) if numeric and labels is not None else None
+        )
+
+
+def with_range_ends(batches: Iterator[Batch], interface: Interface, ranges: Ranges) -> Iterator[Batch]:
+    """Yield a batch at each checked point of the range, made of the first samples, and then all samples."""
+    needed = ranges[interface.batch].max if interface.batch else 1
+    first: list[Batch] = []
+    for batch in batches:
+        first.append(batch)
+        if sum(batch.rows for batch in first) >= needed:
+            break
+    for role, point in checked_points(ranges) if ranges else []:
+        inputs = joined(first, interface, point)
+        yield Batch(role, inputs, row_count(inputs, interface))
+    yield from itertools.chain(first, batches)
+
+
+def joined(batches: list[Batch], interface: Interface, point: Point) -> Arrays:
+    """Make one batch at a point, from as many different samples as it holds."""
+    others = {axis: size for axis, size in point.items() if axis != interface.batch}
+    pieces = [resize(batch.inputs, interface, others) for batch in batches[: point.get(interface.batch or "", 1)]]
+    inputs = dict(pieces[0])
+    for tensor in interface.inputs:
+        if interface.batch in tensor.shape:
+            inputs[tensor.name] = np.concatenate([piece[tensor.name] for piece in pieces], interface.batch_axis(tensor))
+    return resize(inputs, interface, point)

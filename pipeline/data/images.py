@@ -1,0 +1,55 @@
+"""Turn image files into batches. Calibration and validation both see what comes out of here."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from pipeline.config.model import Images
+from pipeline.errors import PipelineError
+from pipeline.runtime.manifest import Array
+
+SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
+_BATCH = 32
+
+
+def batches(files: list[Path], settings: Images) -> Iterator[Array]:
+    """Yield the images in order. Neighbours of one size share a batch."""
+    batch: list[Array] = []
+    for file in files:
+        image = load(file, settings)
+        if batch and (len(batch) == _BATCH or batch[0].shape != image.shape):
+            yield np.stack(batch)
+            batch = []
+        batch.append(image)
+    if batch:
+        yield np.stack(batch)
+
+
+def load(file: Path, settings: Images) -> Array:
+    try:
+        with Image.open(file) as stored:
+            if stored.mode in ("I", "F") or stored.mode.startswith("I;"):
+                raise PipelineError(f"{file} has more than 8 bits a channel. Load such images in a `data` function.")
+            image = ImageOps.exif_transpose(stored).convert("L" if settings.color == "gray" else "RGB")
+    except (OSError, Image.DecompressionBombError) as error:
+        raise PipelineError(f"{file} cannot be read as an image ({error}). Replace or remove it.") from None
+    pixels = np.atleast_3d(np.asarray(_resize(image, settings)))
+    if settings.color == "bgr":
+        pixels = pixels[..., ::-1]
+    if settings.scale:
+        pixels = ((pixels * settings.scale - np.array(settings.mean)) / np.array(settings.std)).astype(np.float32)
+    return pixels.transpose(2, 0, 1) if settings.layout == "nchw" else pixels
+
+
+def _resize(image: Image.Image, settings: Images) -> Image.Image:
+    size = settings.size[1], settings.size[0]
+    method = Image.Resampling[settings.interpolation.upper()]
+    if settings.resize == "crop":
+        return ImageOps.fit(image, size, method, bleed=(1 - settings.crop_fraction) / 2)
+    if settings.resize == "letterbox":
+        return ImageOps.pad(image, size, method, color=(settings.pad,) * len(image.getbands()))
+    if settings.resize == "fit":
+        return ImageOps.contain(image, size, method)
+    return image.resize(size, method)

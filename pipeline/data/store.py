@@ -1,0 +1,84 @@
+"""Batches on disk with the source model's outputs, one file each, so that any later stage can stream them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.data.batches import SAMPLES, Batch
+from pipeline.data.interface import Interface
+from pipeline.data.ranges import Ranges
+from pipeline.files import read_json, write_json
+from pipeline.runtime.manifest import Array, Arrays, Range
+
+EXAMPLE = "example.npz"
+_FILE_NAME = "reference.json"
+
+
+def save_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    """Save arrays in order. Their names are kept out of the archive's own, which allows fewer."""
+    np.savez(path, *arrays.values(), names=np.array(list(arrays), dtype=str))
+
+
+def load_arrays(path: Path) -> Arrays:
+    with np.load(path, allow_pickle=False) as stored:
+        return {str(name): stored[f"arr_{index}"] for index, name in enumerate(stored["names"])}
+
+
+@dataclass(frozen=True)
+class OutputFacts:
+    batch_axis: int | None  # the axis whose size followed the batch in every run
+    scale: float  # the root mean square of a typical batch
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What running the source model showed."""
+
+    batches: list[dict[str, Any]]
+    outputs: dict[str, OutputFacts]
+    samples: int
+    accuracy: float | None
+    warnings: list[str]
+
+
+def write_batch(folder: Path, number: int, batch: Batch) -> dict[str, Any]:
+    """Write a batch, and return its entry for `Facts.batches`."""
+    arrays = {f"in/{k}": v for k, v in batch.inputs.items()} | {f"out/{k}": v for k, v in batch.outputs.items()}
+    save_arrays(folder / f"{number:05}.npz", arrays if batch.labels is None else {**arrays, "labels": batch.labels})
+    return {"role": batch.role, "rows": batch.rows}
+
+
+def write_facts(folder: Path, interface: Interface, ranges: Ranges, facts: Facts) -> None:
+    interface.save(folder)
+    write_json(folder / _FILE_NAME, {"ranges": {axis: asdict(r) for axis, r in ranges.items()}, **asdict(facts)})
+
+
+class Reference:
+    """A folder of batches, with the interface and the ranges that they were made for."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        record = read_json(folder / _FILE_NAME)
+        self.interface = Interface.load(folder)
+        self.ranges = {axis: Range.from_json(sizes) for axis, sizes in record.pop("ranges").items()}
+        self.facts = Facts(**{**record, "outputs": {k: OutputFacts(**v) for k, v in record["outputs"].items()}})
+
+    def batches(self, most_samples: int | None = None) -> Iterator[Batch]:
+        """Yield the batches at the ends of the range, and then the samples."""
+        seen = 0
+        for number, entry in enumerate(self.facts.batches):
+            if entry["role"] == SAMPLES:
+                if most_samples is not None and seen >= most_samples:
+                    return
+                seen += entry["rows"]
+            arrays = load_arrays(self._folder / f"{number:05}.npz")
+            inputs, outputs = (
+                {name.removeprefix(side): array for name, array in arrays.items() if name.startswith(side)}
+                for side in ("in/", "out/")
+            )
+            yield Batch(entry["role"], inputs, entry["rows"], arrays.get("labels"), outputs)

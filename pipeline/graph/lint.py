@@ -1,0 +1,63 @@
+"""Find the nodes that make a graph wrong on any backend, and know the way out for those that TensorRT refuses."""
+
+import onnx_ir as ir
+
+from pipeline.errors import PipelineError
+from pipeline.graph import edit
+
+DATA_DEPENDENT = ("NonZero", "NonMaxSuppression")
+_ON_THE_HOST = "End the model before it and compute the rest on the host, or rewrite it with other operators."
+_NEEDS_TENSORRT = (
+    "The size of its output depends on the data, which `backend: tensorrt` can build and RTX cannot. "
+    "Use that backend, or return the mask or the raw scores and finish on the host."
+)
+_NEEDS_QDQ = (
+    "TensorRT takes quantized models in QuantizeLinear/DequantizeLinear form only. Export that, or the float model."
+)
+_WAYS_OUT = {
+    **dict.fromkeys(DATA_DEPENDENT, _NEEDS_TENSORRT),
+    **dict.fromkeys(
+        ["QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger", "DynamicQuantizeLinear"], _NEEDS_QDQ
+    ),
+    "Det": "Write the determinant out with Mul and Sub for a small matrix, or compute it on the host.",
+    "Unique": "Return the tensor before it, and call np.unique on the host.",
+    "Compress": "Use Where, which keeps the size, or select on the host.",
+}
+
+
+def way_out(node: ir.Node) -> str:
+    if node.domain not in ("", "ai.onnx"):
+        return (
+            f"It is from '{node.domain}', not standard ONNX. Export the model without that tool's fused or "
+            "custom operators."
+        )
+    return _WAYS_OUT.get(node.op_type, _ON_THE_HOST)
+
+
+def refuse_training_mode(model: ir.Model) -> None:
+    nodes = [node for node in model.graph.all_nodes() if _in_training_mode(node)]
+    if nodes:
+        raise PipelineError(
+            "The model was exported in training mode, where a sample's result is random or depends on its batch:\n"
+            + "".join(f"  {edit.label(node)}\n" for node in nodes)
+            + "Call model.eval() (in Keras, pass training=False) and export it again."
+        )
+
+
+def _in_training_mode(node: ir.Node) -> bool:
+    if node.op_type == "BatchNormalization":
+        return bool(node.attributes.get_int("training_mode", 0)) or any(value.name for value in node.outputs[1:])
+    return node.op_type == "Dropout" and len(node.inputs) > 2 and bool(edit.constant(node.inputs[2]))
+
+
+def batch_fixing_reshapes(model: ir.Model, batch: str) -> list[str]:
+    """Describe each Reshape that gives a tensor with the batch axis a constant shape that has no room for it."""
+    edit.infer_types(model)
+    found = []
+    for node in model.graph:
+        if node.op_type != "Reshape" or node.inputs[0] is None:
+            continue
+        shape, target = node.inputs[0].shape, edit.constant(node.inputs[1])
+        if shape and target is not None and len(target) and str(shape[0]) == batch and target[0] > 0:
+            found.append(f"{edit.label(node)} reshapes {shape} to the constant {target.tolist()}")
+    return found

@@ -1,0 +1,82 @@
+"""Rewrites that make a valid ONNX graph one that TensorRT takes."""
+
+import numpy as np
+import onnx_ir as ir
+
+from pipeline.graph import edit
+
+_MOVES_DATA = frozenset(
+    [
+        "Concat",
+        "DepthToSpace",
+        "Expand",
+        "Flatten",
+        "Gather",
+        "Identity",
+        "Reshape",
+        "Slice",
+        "SpaceToDepth",
+        "Split",
+        "Squeeze",
+        "Tile",
+        "Transpose",
+        "Unsqueeze",
+    ]
+)
+
+
+def narrow_doubles(model: ir.Model) -> list[str]:
+    """Turn float64 into float32, as TensorRT would without a word. Return the names of the tensors changed."""
+    narrowed = []
+    for value in edit.values(model):
+        if value.const_value is not None and value.const_value.dtype == ir.DataType.DOUBLE:
+            value.const_value = _narrow(value.const_value)
+        if value.dtype == ir.DataType.DOUBLE:
+            value.type = ir.TensorType(ir.DataType.FLOAT)
+            narrowed.append(str(value.name))
+    for node in model.graph.all_nodes():
+        for name, attribute in list(node.attributes.items()):
+            if name in ("to", "dtype") and attribute.value == ir.DataType.DOUBLE:
+                node.attributes[name] = ir.AttrInt64(name, ir.DataType.FLOAT)
+            elif attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype == ir.DataType.DOUBLE:
+                node.attributes[name] = ir.AttrTensor(name, _narrow(attribute.value))
+    return narrowed
+
+
+def _narrow(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    with np.errstate(over="ignore"):  # the check against the reference judges that
+        return ir.Tensor(tensor.numpy().astype(np.float32), name=tensor.name)
+
+
+def cast_uint8_first(model: ir.Model) -> None:
+    """Move the Cast of a uint8 input before the nodes that only rearrange it: TensorRT can do nothing else to uint8."""
+    for source in model.graph.inputs:
+        moved = _rearranged(source) if source.dtype == ir.DataType.UINT8 else None
+        if moved is None:
+            continue
+        readers = [use.node for use in source.uses()]
+        if all(node.op_type == "Cast" and node.attributes.get_int("to") == ir.DataType.FLOAT for node in readers):
+            continue
+        uses = list(source.uses())
+        node = edit.cast(source, ir.DataType.FLOAT, f"{source.name}/as_float")
+        model.graph.insert_before(model.graph[0], node)
+        for use in uses:
+            use.node.replace_input_with(use.idx, node.outputs[0])
+        for value in moved:
+            value.type = ir.TensorType(ir.DataType.FLOAT)
+
+
+def _rearranged(source: ir.Value) -> list[ir.Value] | None:
+    """Return the rearranged forms of a value, or None if anything but a Cast reads one of them."""
+    found = [source]
+    joins = []
+    for value in found:
+        if value.is_graph_output():
+            return None
+        for use in value.uses():
+            if use.node.op_type in _MOVES_DATA:
+                found += [output for output in use.node.outputs if output not in found]
+                joins += list(use.node.inputs) if use.node.op_type == "Concat" else []
+            elif use.node.op_type not in ("Cast", "Shape", "Size"):
+                return None
+    return found[1:] if all(value in found for value in joins) else None

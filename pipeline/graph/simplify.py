@@ -1,0 +1,60 @@
+"""Simplify a graph with onnxsim, keeping its inputs, outputs and dynamic axes."""
+
+import contextlib
+import io
+
+import onnx
+import onnx_ir as ir
+import onnxsim
+from onnx_ir.passes import common as passes
+
+from pipeline.graph import edit, files, rewrite
+
+_OLDEST_OPSET = 13
+_UPGRADED_OPSET = 17
+_BULKY_BYTES = 1 << 16
+
+
+def prepare(model: ir.Model) -> list[str]:
+    """Do what TensorRT needs, whether or not onnxsim runs. Return the tensors that were narrowed to float32."""
+    passes.InlinePass()(model)
+    edit.infer_types(model)
+    rewrite.cast_uint8_first(model)
+    return rewrite.narrow_doubles(model)
+
+
+def simplified(model: ir.Model) -> ir.Model:
+    """Return a simpler model. This uses up `model`."""
+    held = _hold_back_weights(model) if files.is_large(model) else {}
+    ir.external_data.load_to_model(model)
+    model.ir_version = max(model.ir_version, 7)
+    proto = ir.to_proto(model)
+    if model.opset_imports.get("", _OLDEST_OPSET) < _OLDEST_OPSET:
+        proto = onnx.version_converter.convert_version(proto, _UPGRADED_OPSET)
+    # onnxsim's own check runs at batch 1 only, so the stage does the checking. Folding is bounded so that
+    # a Tile or Expand does not become a huge constant.
+    with contextlib.redirect_stdout(io.StringIO()):
+        proto, _ = onnxsim.simplify(proto, check_n=0, certify=False, tensor_size_threshold="256MB")
+    result = ir.serde.deserialize_model(proto)
+    for value in [value for value in result.graph.inputs if value.name in held]:
+        result.graph.inputs.remove(value)
+        value.const_value = held[str(value.name)]
+        result.graph.register_initializer(value)
+    for index, node in enumerate(result.graph.all_nodes()):
+        node.name = node.name or f"{node.op_type}_{index}"
+    passes.NameFixPass()(result)
+    result.metadata_props.clear()
+    return result
+
+
+def _hold_back_weights(model: ir.Model) -> dict[str, ir.TensorProtocol]:
+    """Show onnxsim the bulky weights as inputs, so that it never copies them. TensorRT folds them itself."""
+    held = {}
+    for name, value in list(model.graph.initializers.items()):
+        tensor = value.const_value
+        if tensor is not None and tensor.nbytes > _BULKY_BYTES:
+            held[name] = tensor
+            del model.graph.initializers[name]
+            value.const_value, value.dtype, value.shape = None, tensor.dtype, ir.Shape(tensor.shape.numpy())
+            model.graph.inputs.append(value)
+    return held

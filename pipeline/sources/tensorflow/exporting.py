@@ -1,0 +1,65 @@
+"""Convert with tf2onnx, and give the result true and steady names."""
+
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from pipeline.config.model import ExportSettings
+from pipeline.errors import PipelineError, require
+from pipeline.graph import canonical, edit
+
+DEFAULT_OPSET = 17  # gives cleaner graphs than 18
+# tf2onnx adds and merges nodes of these kinds, and which one's name survives changes from run to run.
+_BOOKKEEPING = frozenset(
+    (
+        "Cast",
+        "Concat",
+        "Constant",
+        "Gather",
+        "Identity",
+        "Reshape",
+        "Shape",
+        "Slice",
+        "Squeeze",
+        "Transpose",
+        "Unsqueeze",
+    )
+)
+
+
+def convert(
+    entry: str,
+    arguments: tuple[Any, ...],
+    nchw: list[str],
+    inputs: Mapping[str, str],
+    outputs: Mapping[str, str],
+    settings: ExportSettings,
+) -> tuple[ir.Model, str]:
+    """Call one of tf2onnx's entry points. The names are mapped as in `canonical.rename_ends`."""
+    tf2onnx = require("tf2onnx", extra="tensorflow")
+    logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
+    opset = settings.opset or DEFAULT_OPSET
+    proto, _ = getattr(tf2onnx.convert, entry)(*arguments, opset=opset, inputs_as_nchw=nchw)
+    model = ir.from_proto(proto)
+    # tf2onnx copies an operation that it cannot convert into the graph as it is.
+    unknown = [node for node in model.graph.all_nodes() if not node.domain and not onnx.defs.has(node.op_type)]
+    if unknown:
+        listed = "".join(f"\n  {edit.label(node)}" for node in unknown)
+        raise PipelineError(
+            f"tf2onnx cannot convert these operations:{listed}\nRewrite them, or move them to the host."
+        )
+    canonical.rename_ends(model, inputs, outputs)
+    canonical.rename_by_position(model, _layer_of)
+    return model, "tf2onnx"
+
+
+def _layer_of(node: ir.Node) -> str:
+    """Return the layer that a node came from, where that is steady."""
+    name = node.name or ""
+    if node.op_type in _BOOKKEEPING or re.search(r"__\d+", name):
+        return ""
+    return "/".join(part for part in name.split(";")[0].split("/")[:-1] if "PartitionedCall" not in part)

@@ -1,0 +1,116 @@
+"""Load Keras models, SavedModels and functions."""
+
+from __future__ import annotations
+
+import importlib.util
+import inspect
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from pipeline.config import locations
+from pipeline.config.model import SourceSettings
+from pipeline.errors import BadSetting, summary
+from pipeline.sources import base
+from pipeline.sources.tensorflow import graphs
+from pipeline.sources.tensorflow.loaded import Loaded, chosen_signature, declared
+from pipeline.user import code
+
+_KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
+
+
+def load(settings: SourceSettings) -> Loaded:
+    keras.utils.set_random_seed(0)
+    if locations.function(settings.source):
+        return _from_object(code.call(settings.source, settings.args), settings)
+    path = base.model_path(settings)
+    if path.suffix in _KERAS_SUFFIXES:
+        return _from_object(_read_keras(path, settings), settings)
+    folder = path.parent if path.name == "saved_model.pb" else path
+    if (folder / "saved_model.pb").is_file():
+        with code.blaming(f"Loading {folder}"):
+            stored = tf.saved_model.load(str(folder))
+        return _from_object(stored, settings)
+    if path.suffix in (".pb", ".meta"):
+        return graphs.load(path, settings)
+    raise BadSetting(
+        ("source",),
+        f"{path} is no SavedModel folder, nor a .keras, .h5, .tflite, frozen .pb or TF1 .meta file. "
+        "For weights alone, point `source` at a function that builds the model and add `weights`.",
+    )
+
+
+def _read_keras(path: Path, settings: SourceSettings) -> Any:
+    custom = {text.rpartition(":")[2]: code.load(text) for text in settings.custom_objects}
+    try:
+        return keras.models.load_model(path, custom_objects=custom, compile=False)
+    except Exception as error:
+        reason = summary(error, 2)[:400]
+    if importlib.util.find_spec("tf_keras"):
+        with code.blaming(f"Loading {path} with Keras 2", f"Keras 3 failed too, with {reason}"):
+            return importlib.import_module("tf_keras").models.load_model(path, custom_objects=custom, compile=False)
+    raise BadSetting(
+        ("source",),
+        f"Keras cannot load {path}: {reason}\nList custom layers as `custom_objects: [file.py:Class]`. "
+        "For a Keras 2 file that Keras 3 refuses, `pip install tf-keras`, which is then used.",
+    )
+
+
+def _from_object(model: Any, settings: SourceSettings) -> Loaded:
+    is_keras = hasattr(model, "load_weights")
+    if settings.weights:
+        if not is_keras:
+            raise BadSetting(("weights",), "only Keras models and TF1 graphs load weights. Restore them in `source`.")
+        with code.blaming(f"Loading {settings.weights}", "The model must be built, with the layers that were saved."):
+            model.load_weights(settings.weights)
+    if hasattr(model, "signatures") and not is_keras:
+        function = model.signatures[chosen_signature(model.signatures, settings.signature)]
+        inputs = [declared(name, spec) for name, spec in sorted(function.structured_input_signature[1].items())]
+        return Loaded(lambda feed: dict(sorted(function(**feed).items())), inputs, lambda: model)
+    if settings.signature:
+        raise BadSetting(("signature",), "only a SavedModel or a TFLite file has signatures. Remove this.")
+    if is_keras:
+        return _from_keras(model)
+    if not callable(model):
+        raise BadSetting(("source",), f"it returned a {type(model).__name__}. Return a Keras model or a tf.function.")
+    return _from_callable(model)
+
+
+def _from_keras(model: Any) -> Loaded:
+    def variables() -> list[Any]:
+        return [v if isinstance(v, tf.Variable) else v.value for v in model.variables]
+
+    if not getattr(model, "inputs", None):  # a subclassed model
+        return Loaded(
+            lambda feed: model(feed if len(feed) > 1 else next(iter(feed.values())), training=False), None, variables
+        )
+    structure = (
+        getattr(model, "input", model.inputs[0]) if model.__class__.__name__ != "Sequential" else model.inputs[0]
+    )
+    layers = [tensor._keras_history[0].name for tensor in tf.nest.flatten(structure)]
+    names = sorted(structure) if isinstance(structure, dict) else layers
+    inputs = [declared(name, tensor) for name, tensor in zip(names, tf.nest.flatten(structure), strict=True)]
+
+    def call(feed: dict[str, Any]) -> Any:
+        result = model(tf.nest.pack_sequence_as(structure, [feed[name] for name in names]), training=False)
+        outputs = tf.nest.flatten(result)
+        named = list(getattr(model, "output_names", None) or [model.layers[-1].name])
+        if isinstance(result, dict) or len(set(named)) != len(outputs):
+            return result
+        return dict(zip(named, outputs, strict=True))
+
+    return Loaded(call, inputs, variables)
+
+
+def _from_callable(function: Any) -> Loaded:
+    target = function if not isinstance(function, tf.Module) else function.__call__
+    names = list(inspect.signature(getattr(target, "python_function", target)).parameters)
+    specs = getattr(target, "input_signature", None)
+    inputs = specs and [declared(spec.name or name, spec) for name, spec in zip(names, specs, strict=False)]
+
+    def call(feed: dict[str, Any]) -> Any:
+        return function(*feed.values()) if inputs or len(feed) == 1 else function(**feed)
+
+    return Loaded(call, inputs or None, list)

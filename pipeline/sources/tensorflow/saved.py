@@ -1,0 +1,76 @@
+"""The snapshot of a TensorFlow model: a SavedModel with one function, whose bytes are the same each time."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import tensorflow as tf
+
+from pipeline.config.model import ExportSettings, SourceSettings
+from pipeline.data.interface import Declared, Interface
+from pipeline.runtime.manifest import Arrays, Tensor
+from pipeline.sources import base
+from pipeline.sources.tensorflow import exporting
+from pipeline.sources.tensorflow.loaded import TO_NHWC, Loaded, in_own_layout
+
+_FOLDER = "saved_model"
+
+
+def _specs(interface: Interface) -> list[Any]:
+    """Name the inputs by position: TensorFlow changes a name that is not an identifier."""
+    specs = []
+    for index, tensor in enumerate(interface.inputs):
+        shape = [axis if isinstance(axis, int) else None for axis in tensor.shape]
+        shape = [shape[axis] for axis in TO_NHWC] if tensor.name in interface.nhwc else shape
+        specs.append(tf.TensorSpec(shape, tensor.dtype, name=f"input_{index}"))
+    return specs
+
+
+class Source:
+    fallback = Declared("input", "float32")
+
+    def __init__(self, loaded: Loaded, settings: SourceSettings) -> None:
+        self._loaded, self._keep = loaded, settings.outputs
+        self.inputs = loaded.inputs
+
+    def save(self, folder: Path, interface: Interface, example: Arrays) -> list[Tensor]:
+        names = [tensor.name for tensor in interface.inputs]
+
+        def named(*tensors: Any) -> dict[str, Any]:
+            result = self._loaded.call(dict(zip(names, tensors, strict=True)))
+            if isinstance(result, dict) and len(result) == len(self._keep) == 1:
+                result = next(iter(result.values()))  # a lone output may be given any name
+            return base.named_outputs(result, tf.is_tensor, self._keep, names)
+
+        feed = in_own_layout(example, interface)
+        outputs = named(*(tf.constant(feed[name]) for name in names))
+        module = tf.Module()
+        module.serve = tf.function(lambda *tensors: list(named(*tensors).values()), input_signature=_specs(interface))
+        module.held = [self._loaded.variables(), list(module.serve.get_concrete_function().variables)]
+        tf.saved_model.save(module, str(folder / _FOLDER))
+        (folder / _FOLDER / "fingerprint.pb").unlink(missing_ok=True)  # it holds a random id
+        return base.described({name: np.asarray(tensor) for name, tensor in outputs.items()})
+
+
+class Snapshot:
+    def __init__(self, folder: Path, interface: Interface) -> None:
+        self._module = tf.saved_model.load(str(folder / _FOLDER))
+        self._interface = interface
+
+    def run(self, feed: Arrays) -> Arrays:
+        feed = in_own_layout(feed, self._interface)
+        results = self._module.serve(*(feed[tensor.name] for tensor in self._interface.inputs))
+        return {
+            tensor.name: np.asarray(result) for tensor, result in zip(self._interface.outputs, results, strict=True)
+        }
+
+    def export(self, example: Arrays, settings: ExportSettings) -> tuple[ir.Model, str]:
+        specs = _specs(self._interface)
+        inputs = {spec.name: tensor.name for spec, tensor in zip(specs, self._interface.inputs, strict=True)}
+        outputs = {tensor.name: f"output_{index}" for index, tensor in enumerate(self._interface.outputs)}
+        function = tf.function(lambda *tensors: dict(zip(outputs.values(), self._module.serve(*tensors), strict=True)))
+        nchw = [f"{old}:0" for old, name in inputs.items() if name in self._interface.nhwc]
+        return exporting.convert("from_function", (function, specs), nchw, inputs, outputs, settings)

@@ -1,0 +1,66 @@
+"""Call any module with a flat list of tensors, and get named tensors back."""
+
+from __future__ import annotations
+
+import inspect
+
+import numpy as np
+import torch
+
+from pipeline.config.model import SourceSettings
+from pipeline.errors import BadSetting
+from pipeline.runtime.manifest import Arrays
+from pipeline.sources import base
+from pipeline.sources.torch.loading import Loaded
+
+
+def parameters(module: torch.nn.Module) -> tuple[list[str], bool]:
+    """Return the names that `forward` takes, and whether it takes any other name too."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return [argument.name for argument in module.forward.schema.arguments[1:]], False  # type: ignore[attr-defined]
+    found = inspect.signature(module.forward).parameters.values()
+    names = [p.name for p in found if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    return names, any(p.kind is p.VAR_KEYWORD for p in found)
+
+
+class Flat(torch.nn.Module):
+    """The reference and the export both go through this, so they call the model in the same way."""
+
+    def __init__(self, loaded: Loaded, names: list[str], settings: SourceSettings) -> None:
+        super().__init__()
+        self.training = False
+        self.model = loaded.module
+        self._arrange = loaded.arrange
+        self._names = names
+        self._keep = settings.outputs
+        taken, takes_any = parameters(loaded.module)
+        self._by_keyword = set(names) <= set(taken) or (takes_any and (not taken or taken[0] in names))
+        in_stated_order = len(names) == 1 or list(settings.inputs) == names
+        misplaced = any(name in taken and taken.index(name) != index for index, name in enumerate(names))
+        if not (self._arrange or self._by_keyword or (in_stated_order and not misplaced)):
+            # The order of a file's arrays is an accident, and a swap would be wrong in the reference too.
+            raise BadSetting(
+                ("inputs",),
+                f"the data holds {', '.join(names)}, and forward takes ({', '.join(taken)}). Name the arrays after "
+                "its parameters, or list them all under `inputs` in the order that it takes them.",
+            )
+
+    def tensors(self, feed: Arrays) -> tuple[torch.Tensor, ...]:
+        """Copy a feed, since a model may write to its inputs."""
+        return tuple(torch.from_numpy(np.array(feed[name])) for name in self._names)
+
+    def named(self, *tensors: torch.Tensor) -> dict[str, torch.Tensor]:
+        by_name = dict(zip(self._names, tensors, strict=True))
+        if self._arrange:
+            args, kwargs = self._arrange(by_name)
+        else:
+            args, kwargs = ((), by_name) if self._by_keyword else (tensors, {})
+        result = self.model(*args, **kwargs)
+        return base.named_outputs(result, lambda value: isinstance(value, torch.Tensor), self._keep, self._names)
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(self.named(*tensors).values())
+
+    def train(self, mode: bool = True) -> Flat:
+        """Stay in evaluation mode, whatever an exporter sets. A .pt2 module would raise if it were asked."""
+        return self

@@ -1,0 +1,132 @@
+"""Export a module to ONNX with either of PyTorch's exporters."""
+
+import ast
+import contextlib
+import io
+import logging
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx_ir as ir
+import torch
+
+from pipeline.config.model import ExportSettings
+from pipeline.console import warn
+from pipeline.data import batches
+from pipeline.data.interface import Interface
+from pipeline.errors import BadSetting, PipelineError, summary
+from pipeline.graph import canonical, files
+from pipeline.runtime.manifest import Arrays
+from pipeline.sources.torch.calling import Flat
+
+DEFAULT_OPSET = 18
+_OLDEST_DYNAMO_OPSET = 18
+
+
+def export(flat: Flat, interface: Interface, example: Arrays, settings: ExportSettings) -> tuple[ir.Model, str]:
+    opset = settings.opset or DEFAULT_OPSET
+    exporters = {"dynamo": _dynamo, "torchscript": _torchscript}
+    if settings.exporter != "auto":
+        exporters = {settings.exporter: exporters[settings.exporter]}
+    elif isinstance(flat.model, torch.jit.ScriptModule) or opset < _OLDEST_DYNAMO_OPSET:
+        del exporters["dynamo"]
+    tensors = flat.tensors(_widened(flat, interface, example))
+    failures: list[str] = []
+    for name, exporter in exporters.items():
+        try:
+            with _quiet(), torch.no_grad():
+                model = exporter(flat, interface, tensors, opset)
+        except Exception as error:
+            failures.append(f"The {name} exporter failed with {summary(_first_cause(error))}")
+            continue
+        if model.opset_imports[""] != opset:
+            raise BadSetting(("opset",), f"the {name} exporter cannot write this model at opset {opset}. Remove this.")
+        if failures:
+            warn(f"{failures[0]}\nThe {name} exporter is used instead. Set `exporter: {name}` to skip the first try.")
+        return model, name
+    raise PipelineError("\n".join([*failures, "Rewrite the operation that is named, or try another `opset`."]))
+
+
+def _widened(flat: Flat, interface: Interface, example: Arrays) -> Arrays:
+    """Repeat dynamic axes of size 1, which tracing would take for constants, where the model allows that."""
+    point = batches.point_of(example, interface)
+    wider = batches.resize(example, interface, {axis: max(size, 2) for axis, size in point.items()})
+    try:
+        with torch.no_grad():
+            flat(*flat.tensors(wider))
+    except Exception:
+        return example
+    return wider
+
+
+def _dynamo(flat: Flat, interface: Interface, tensors: tuple[torch.Tensor, ...], opset: int) -> ir.Model:
+    dynamic = tuple(
+        {position: torch.export.Dim.DYNAMIC for position, axis in enumerate(tensor.shape) if isinstance(axis, str)}
+        for tensor in interface.inputs
+    )
+    program = torch.onnx.export(
+        flat,
+        tensors,
+        dynamo=True,
+        opset_version=opset,
+        dynamic_shapes=(dynamic,) if any(dynamic) else None,
+        verbose=False,
+    )
+    assert program is not None
+    model = program.model
+    canonical.rename_ends(
+        model,
+        {str(value.name): tensor.name for value, tensor in zip(model.graph.inputs, interface.inputs, strict=True)},
+        {tensor.name: str(value.name) for value, tensor in zip(model.graph.outputs, interface.outputs, strict=True)},
+    )
+    canonical.rename_by_position(model, _module_of)
+    return model
+
+
+def _module_of(node: ir.Node) -> str:
+    """Return the path of the module that a node came from, such as `layer1.0.conv1`."""
+    scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
+    return str(scopes[-2]).removeprefix("model").lstrip(".") if len(scopes) > 1 else ""
+
+
+def _torchscript(flat: Flat, interface: Interface, tensors: tuple[torch.Tensor, ...], opset: int) -> ir.Model:
+    dynamic = {t.name: {i: axis for i, axis in enumerate(t.shape) if isinstance(axis, str)} for t in interface.inputs}
+    folder = tempfile.TemporaryDirectory()
+    path = Path(folder.name, files.MODEL)
+    torch.onnx.export(
+        flat,
+        tensors,
+        str(path),
+        dynamo=False,
+        opset_version=opset,
+        input_names=[tensor.name for tensor in interface.inputs],
+        output_names=[tensor.name for tensor in interface.outputs],
+        dynamic_axes=dynamic,
+    )
+    model = files.load(path)
+    model.meta["folder"] = folder  # a large model's weights are read from it later
+    return model
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    while error.__cause__:
+        error = error.__cause__
+    return error
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Hide the exporters' notices and graph dumps. What they warn of is checked by running the result."""
+    logging.disable(logging.CRITICAL)
+    try:
+        with (
+            warnings.catch_warnings(),
+            contextlib.redirect_stdout(io.StringIO()),
+            contextlib.redirect_stderr(io.StringIO()),
+        ):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

@@ -1,0 +1,85 @@
+"""Load weights strictly, from the files that training leaves, without running any code in them."""
+
+import argparse
+import pickle
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from pipeline.errors import BadSetting, require, summary
+
+_NESTED_UNDER = ("state_dict", "model", "model_state_dict")
+# What DataParallel and torch.compile add to each key; and then, also what a Lightning module adds.
+_WRAPPERS = (r"^((module|_orig_mod)\.)+|(?<=\.)_orig_mod\.", r"^((module|_orig_mod|model|net)\.)+|(?<=\.)_orig_mod\.")
+# Plain data that checkpoints hold beside the weights: the command line, and a score from NumPy.
+_HARMLESS: list[Any] = [
+    argparse.Namespace,
+    np.float64(0).__reduce__()[0],
+    np.dtype,
+    *(type(np.dtype(name)) for name in ("float32", "float64", "int64")),
+]
+
+
+def load_into(module: torch.nn.Module, path: Path) -> None:
+    expected = module.state_dict()
+    stored = _state(_read(path), path)
+    forms = [stored, *({re.sub(pattern, "", key): value for key, value in stored.items()} for pattern in _WRAPPERS)]
+    state = max((form for form in forms if len(form) == len(stored)), key=lambda form: len(form.keys() & expected))
+    # safetensors stores tied weights once.
+    shared = {_identity(expected[key]): state[key] for key in state if _identity(expected.get(key))}
+    state = {**{key: shared[_identity(t)] for key, t in expected.items() if _identity(t) in shared}, **state}
+    faults = {
+        "missing": [key for key in expected if key not in state and not key.endswith("num_batches_tracked")],
+        "not in the model": [key for key in state if key not in expected],
+        "of another shape": [
+            f"{key} {list(state[key].shape)} for {list(tensor.shape)}"
+            for key, tensor in expected.items()
+            if key in state and _identity(tensor) and tensor.shape != state[key].shape
+        ],
+    }
+    if any(faults.values()):
+        listed = "".join(f"\n  {len(keys)} {what}: {', '.join(keys[:4])}" for what, keys in faults.items() if keys)
+        raise BadSetting(
+            ("weights",), f"{path} does not fit the model:{listed}\nCheck `args`, and that it is the right file."
+        )
+    module.load_state_dict({**expected, **state}, strict=True)
+
+
+def _identity(tensor: Any) -> tuple[Any, ...] | None:
+    if not isinstance(tensor, torch.Tensor) or torch.nn.parameter.is_lazy(tensor) or not tensor.numel():
+        return None
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
+def _read(path: Path) -> Any:
+    try:
+        if path.suffix == ".safetensors":
+            return require("safetensors.torch", extra="torch").load_file(path)
+        with torch.serialization.safe_globals(_HARMLESS), path.open("rb") as file:
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=file.read(2) == b"PK")
+    except pickle.UnpicklingError as error:
+        kind = re.search(r"GLOBAL (\S+)", str(error))
+        raise BadSetting(
+            ("weights",),
+            f"{path} holds {f'a {kind[1]}' if kind else 'something other than tensors'}, and unpickling that could "
+            "run code. Save the weights alone: torch.save(model.state_dict(), path).",
+        ) from None
+    except Exception as error:
+        raise BadSetting(("weights",), f"{path} cannot be read ({summary(error, 1)}). Is the file whole?") from None
+
+
+def _state(stored: Any, path: Path) -> dict[str, Any]:
+    if isinstance(stored, Mapping):
+        for key in _NESTED_UNDER:
+            if isinstance(stored.get(key), Mapping):
+                return _state(stored[key], path)
+        if any(isinstance(value, torch.Tensor) for value in stored.values()) or not stored:
+            return {str(key): value for key, value in stored.items()}
+    holds = f"the keys {', '.join(map(str, stored))}" if isinstance(stored, Mapping) else f"a {type(stored).__name__}"
+    raise BadSetting(
+        ("weights",), f"{path} holds {holds}. Save a state dict, alone or under one of: {', '.join(_NESTED_UNDER)}."
+    )
