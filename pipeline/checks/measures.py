@@ -1,0 +1,83 @@
+"""How far one output is from its reference. docs/validation.md states these measures for users."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline.data.store import OutputFacts
+from pipeline.runtime.manifest import Array
+
+NEAR_ZERO_SHARE = 0.1  # of the output's typical size
+NEAR_ZERO = 1e-6
+SMALL_SHARE = 1 / 8  # a channel below this share of the rest is small
+SMALL_FLOOR = 1e-4
+_ENOUGH_VALUES = 16  # fewer than this can be small by chance
+_LEVELS = 3
+
+
+@dataclass(frozen=True)
+class Measures:
+    error: float = 0.0
+    small_error: float = 0.0
+    cosine: float = 1.0
+
+
+def new_nonfinite(got: Array, want: Array) -> str | None:
+    """Say what is wrong if there is a NaN, or an infinity that the reference does not have."""
+    if got.dtype.kind != "f":
+        return None
+    if np.isnan(got).any():
+        return "holds NaN"
+    if got.shape != want.shape:
+        return "holds infinity" if np.isinf(got).any() and not np.isinf(want).any() else None
+    infinite = np.isinf(got) | np.isinf(want)
+    return None if np.array_equal(got[infinite], want[infinite]) else "differs from the reference by an infinity"
+
+
+def measure(got: Array, want: Array, facts: OutputFacts) -> Measures:
+    """Measure two arrays of one shape, on the worst sample."""
+    if not want.size:
+        return Measures()
+    if want.dtype.kind == "b" or (want.dtype.kind in "iu" and want.dtype.itemsize > 1):
+        # Indices and masks are right or wrong, and the distance between two of them means nothing.
+        got, want = _rows(got, facts), _rows(want, facts)
+        in_use = np.maximum(((got != 0) | (want != 0)).sum(axis=1), 1)
+        return Measures(error=float(((got != want).sum(axis=1) / in_use).max()))
+    finite = np.isfinite(want)
+    got, want = (np.where(finite, array, 0).astype(np.float64) for array in (got, want))
+    got_rows, want_rows = _rows(got, facts), _rows(want, facts)
+    floor = max(NEAR_ZERO_SHARE * facts.scale, NEAR_ZERO) * np.sqrt(want_rows.shape[1])
+    got_norms, want_norms = np.linalg.norm(got_rows, axis=1), np.linalg.norm(want_rows, axis=1)
+    errors = np.linalg.norm(got_rows - want_rows, axis=1) / np.maximum(want_norms, floor)
+    directed = want_norms > NEAR_ZERO
+    cosines = (got_rows * want_rows).sum(axis=1)[directed] / np.maximum((got_norms * want_norms)[directed], 1e-300)
+    return Measures(float(errors.max()), _small_error(got, want, facts), float(cosines.min(initial=1.0)))
+
+
+def _rows(array: Array, facts: OutputFacts) -> Array:
+    if facts.batch_axis is None:
+        return array.reshape(1, -1)
+    return np.moveaxis(array, facts.batch_axis, 0).reshape(array.shape[facts.batch_axis], -1)
+
+
+def _small_error(got: Array, want: Array, facts: OutputFacts) -> float:
+    """Judge the channels that are much smaller than the rest by their own size, along each axis in turn.
+
+    They are pooled, so that one nearly dead channel cannot fail an honest engine.
+    """
+    worst = 0.0
+    squares, misses = want**2, (got - want) ** 2
+    for axis, count in enumerate(want.shape):
+        if axis == facts.batch_axis or count < 2 or want.size // count < _ENOUGH_VALUES:
+            continue
+        others = tuple(other for other in range(want.ndim) if other != axis)
+        power, miss, used = squares.mean(axis=others), misses.mean(axis=others), (want != 0).sum(axis=others)
+        for _ in range(_LEVELS):
+            small = (power < SMALL_SHARE**2 * power.mean()) & (used > 0)
+            power, miss, used = power[small], miss[small], used[small]
+            if used.sum() < _ENOUGH_VALUES:
+                break
+            worst = max(worst, float(np.sqrt(miss.mean() / max(power.mean(), SMALL_FLOOR**2))))
+    return worst

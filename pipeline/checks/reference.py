@@ -1,0 +1,117 @@
+"""Run the source model on every batch, and make sure that the result is fit to judge an engine by."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.checks.accuracy import Accuracy
+from pipeline.config.model import DataSettings
+from pipeline.console import warn
+from pipeline.data import batches, store
+from pipeline.data.batches import SAMPLES, Batch
+from pipeline.data.interface import Interface
+from pipeline.data.ranges import Ranges
+from pipeline.errors import PipelineError
+from pipeline.runtime.manifest import Array, Arrays
+from pipeline.user import code
+
+_NARROW = "If the model does not take this shape, set min, max and step under `dims`, or the shape under `inputs`."
+
+
+class _Output:
+    """What is learnt about one output, batch by batch."""
+
+    def __init__(self) -> None:
+        self._axes: set[int] | None = None
+        self._scales: list[float] = []
+        self._first: Array | None = None
+        self._varies = self._compared = self._flat = False
+
+    def add(self, array: Array, rows: int | None, is_sample: bool) -> None:
+        axes = {axis for axis, size in enumerate(array.shape) if size == rows}
+        self._axes = axes if self._axes is None else self._axes & axes
+        if not (is_sample and array.size):
+            return
+        finite = np.where(np.isfinite(array), array, 0).astype(np.float64)
+        self._scales.append(float(np.sqrt(np.mean(finite**2))))
+        for sample in finite if self.batch_axis == 0 else [finite]:
+            if self._first is None:
+                self._first, self._flat = np.array(sample), sample.size > 1 and not np.ptp(sample)
+            elif not self._varies:
+                self._compared = True
+                self._varies = sample.shape != self._first.shape or not np.allclose(sample, self._first, 1e-5, 0)
+
+    @property
+    def batch_axis(self) -> int | None:
+        return min(self._axes or (), default=None)
+
+    def facts(self) -> store.OutputFacts:
+        return store.OutputFacts(self.batch_axis, float(np.median(self._scales)) if self._scales else 0.0)
+
+    def weakness(self) -> str | None:
+        if not self._scales:
+            return "empty"
+        if not any(self._scales):
+            return "all zero"
+        return "constant" if not self._varies and (self._compared or self._flat) else None
+
+
+def record(
+    run: Callable[[Arrays], Arrays], data: DataSettings, interface: Interface, ranges: Ranges, folder: Path
+) -> store.Facts:
+    """Write each batch with the source model's outputs, one at a time."""
+    outputs = {tensor.name: _Output() for tensor in interface.outputs}
+    accuracy, samples, resized = Accuracy(), 0, 0
+    entries: list[dict[str, object]] = []
+    for batch in batches.with_range_ends(batches.samples(data, interface, ranges), interface, ranges):
+        batch = replace(batch, outputs=_outputs(run, batch, interface))
+        rows = batches.row_count(batch.inputs, interface) if interface.batch or interface.fixed_batch else None
+        for name, output in outputs.items():
+            output.add(batch.outputs[name], rows, batch.role == SAMPLES)
+        accuracy.add(batch, batch.outputs)
+        samples += batch.rows * (batch.role == SAMPLES)
+        resized += batch.rows * batch.resized
+        entries.append(store.write_batch(folder, len(entries), batch))
+    warnings = [
+        f"The source model's '{name}' is {weakness} on every sample, so agreeing with it proves little. "
+        "Check the weights, and use samples like the real ones."
+        for name, output in outputs.items()
+        if (weakness := output.weakness())
+    ]
+    if interface.random:
+        warnings.append("There is no `data`, so the inputs are random. They rarely show overflow; add real samples.")
+    if resized:
+        warnings.append(f"{resized} of {samples} samples lie outside `dims`, and were repeated or cropped to fit.")
+    for text in warnings:
+        warn(text)
+    facts = store.Facts(entries, {name: o.facts() for name, o in outputs.items()}, samples, accuracy.value, warnings)
+    store.write_facts(folder, interface, ranges, facts)
+    return facts
+
+
+def _outputs(run: Callable[[Arrays], Arrays], batch: Batch, interface: Interface) -> Arrays:
+    where = batches.describe(batch, interface)
+    try:
+        with code.blaming("It"):
+            outputs = run(batch.inputs)
+    except PipelineError as error:
+        raise PipelineError(f"The source model cannot run {where}. {error}\n{_NARROW}") from error
+    if list(outputs) != [tensor.name for tensor in interface.outputs]:
+        raise PipelineError(f"The source model gives other outputs for {where}: {', '.join(outputs)}. Set `outputs`.")
+    for name, array in outputs.items():
+        if array.dtype.kind == "f" and np.isnan(array).any():
+            in_data = [key for key, a in batch.inputs.items() if a.dtype.kind == "f" and not np.isfinite(a).all()]
+            fix = (
+                f"The data's '{in_data[0]}' is not finite: clean it."
+                if in_data
+                else "Check the weights and the preprocessing."
+            )
+            raise PipelineError(
+                f"The source model's '{name}' holds NaN for {where}, so it cannot judge an engine. "
+                f"{fix if batch.role == SAMPLES or in_data else f'{fix} {_NARROW}'}"
+            )
+    return outputs

@@ -1,0 +1,31 @@
+"""Time calls by the clock on the wall, which is what a caller waits for."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+_WARM_UP = 10
+_FEWEST, _MOST = 30, 2000
+
+
+@dataclass(frozen=True)
+class Latency:
+    p50_ms: float
+    p99_ms: float
+    calls: int
+
+
+def latency(call: Callable[[], object], seconds: float = 0.5) -> Latency:
+    """Time single calls, each of which must return only when its work is done."""
+    for _ in range(_WARM_UP):
+        call()
+    times: list[float] = []
+    end = time.perf_counter() + seconds
+    while len(times) < _FEWEST or (len(times) < _MOST and time.perf_counter() < end):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    p50, p99 = np.percentile(times, [50, 99]) * 1e3
+    return Latency(round(float(p50), 4), round(float(p99), 4), len(times))

@@ -1,0 +1,77 @@
+"""Give an engine its status: on a GPU by running it, and otherwise by running its graph on the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from pipeline.checks import graphs
+from pipeline.checks.judge import Findings, Judge
+from pipeline.errors import EngineError
+from pipeline.files import hash_file
+from pipeline.graph import cpu
+from pipeline.runtime import Engine, compatibility
+from pipeline.runtime.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: str
+    reason: str
+    checked_on: str | None = None  # gpu or cpu
+    first_difference: str | None = None
+    findings: Findings | None = None
+
+    def to_json(self) -> dict[str, object]:
+        found = self.findings or Findings()
+        return {
+            "status": self.status,
+            "reason": self.reason,
+            "error": _rounded(found.error),
+            "checked_on": self.checked_on,
+            "ran": self.findings is not None and not found.crash,
+            "first_difference": self.first_difference,
+            "accuracy": found.accuracy,
+            "batch_independent": found.batch_independent,
+            "outputs": {
+                name: {k: _rounded(v, 9 if k == "cosine" else 4) for k, v in asdict(m).items()}
+                for name, m in found.outputs.items()
+            },
+            "shapes": found.shapes,
+        }
+
+
+def _rounded(value: float | None, digits: int = 4) -> float | None:
+    return None if value is None else float(f"{value:.{digits}g}")
+
+
+def reach(folder: Path, stages: Mapping[str, Path], judge: Judge, on_gpu: bool) -> Verdict:
+    """Judge the engine in a folder. `stages` holds the graphs that led to it, in order."""
+    manifest = Manifest.load(folder)
+    *earlier, last = stages
+    try:
+        compatibility.read_engine(folder, manifest)
+    except EngineError as error:
+        return Verdict("failed", str(error).replace(str(folder), "."), first_difference="engine")
+    if hash_file(stages[last]) != manifest.hashes["onnx"]:
+        return Verdict("failed", "The engine was built from another graph. Run `dvc repro`.", first_difference="engine")
+    if on_gpu:
+        with Engine.load(folder) as engine:
+            findings = judge(engine)
+        earlier, last = [*earlier, last], "engine"
+    else:
+        try:
+            findings = judge(cpu.faithful_runner(stages[last]))
+        except cpu.CannotRun as error:
+            return Verdict("failed", f"Only a GPU can check this engine: ONNX Runtime cannot load its graph ({error}).")
+    where = "gpu" if on_gpu else "cpu"
+    if findings.problems:
+        stage = graphs.first_difference({name: stages[name] for name in earlier}, judge, last)
+        reason = f"{'; '.join(findings.problems)}. The difference first appears at: {stage}."
+        return Verdict("failed", reason, where, stage, findings)
+    if on_gpu:
+        return Verdict("passed", "The engine met its tolerances on the GPU.", where, findings=findings)
+    return Verdict(
+        "unverified", "Its graph met the tolerances on the CPU; no GPU has run the engine.", where, findings=findings
+    )

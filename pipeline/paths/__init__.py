@@ -1,0 +1,1 @@
+"""One module per way to an engine, each offering `build`."""

@@ -1,0 +1,48 @@
+"""Measure how large every float32 tensor of a graph gets on the samples."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from pipeline.graph import cpu, edit, files
+from pipeline.runtime.manifest import Arrays
+
+
+def measure(path: Path, feeds: Iterable[Arrays]) -> dict[str, float]:
+    """Return each tensor's largest finite magnitude. The graph reduces each to a number, so memory stays flat."""
+    model = files.load(path)
+    edit.infer_types(model)
+    graph = model.graph
+    zero = ir.val("magnitude_zero", const_value=ir.tensor(np.zeros((), np.float32)))
+    graph.register_initializer(zero)
+    watched = [
+        v
+        for v in (*graph.inputs, *(v for node in graph for v in node.outputs))
+        if v.name and v.dtype == ir.DataType.FLOAT
+    ]
+    if not watched:
+        return {}
+    graph.outputs.clear()
+    for number, value in enumerate(watched):
+        infinite = ir.node("IsInf", [value])
+        size = ir.node("Abs", [value])
+        finite = ir.node("Where", [infinite.outputs[0], zero, size.outputs[0]])
+        largest = ir.node("ReduceMax", finite.outputs, {"keepdims": 0})
+        probe = [infinite, size, finite, largest]
+        for step, node in enumerate(probe):
+            node.name = node.outputs[0].name = f"magnitude_{number}_{step}"
+        largest.outputs[0].dtype = ir.DataType.FLOAT
+        if producer := value.producer():
+            graph.insert_after(producer, probe)
+        elif len(graph):
+            graph.insert_before(graph[0], probe)
+        else:
+            graph.extend(probe)
+        graph.outputs.append(largest.outputs[0])
+    run = cpu.Runner(model)
+    peaks = np.zeros(len(watched))
+    for feed in feeds:
+        peaks = np.fmax(peaks, list(run(feed).values()))
+    return {str(value.name): float(peak) for value, peak in zip(watched, peaks, strict=True)}
