@@ -1,0 +1,134 @@
+"""Read a model file, and write its entries for params.yaml."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ruamel.yaml import YAML
+
+from pipeline.config.fields import name_problem
+from pipeline.config.model import SourceSettings
+from pipeline.data.interface import BATCH, Declared
+from pipeline.data.survey import ANONYMOUS, NOT_A_BATCH
+from pipeline.errors import BadSetting, PipelineError
+
+_FRAMEWORKS = {
+    ".onnx": "onnx",
+    **dict.fromkeys((".pt", ".pth", ".pt2", ".ts", ".torchscript", ".ckpt", ".bin", ".safetensors"), "torch"),
+    **dict.fromkeys((".keras", ".h5", ".hdf5", ".tflite", ".pb", ".meta"), "tensorflow"),
+}
+_BATCH_RANGE = "{min: 1, opt: 1, max: 32}"
+_GUESSED_RANGE = "{min: 128, opt: 128, max: 128}  # a guess: set the sizes that you serve"
+_BUILDER = '''"""The architecture that the checkpoint's weights belong to."""
+
+import torch
+
+
+def build() -> torch.nn.Module:
+    raise NotImplementedError("return your model here; the pipeline loads its weights")
+'''
+
+
+@dataclass(frozen=True)
+class Entries:
+    text: str
+    deps: list[str]
+    files: dict[str, str] = field(default_factory=dict)
+
+
+def scalar(value: int | str) -> str:
+    """Write a value so that YAML reads the same one back."""
+    plain = isinstance(value, int) or (re.fullmatch(r"[\w./][\w./-]*", value) and YAML(typ="safe").load(value) == value)
+    return str(value) if plain else json.dumps(value, ensure_ascii=False)
+
+
+def flow(values: Iterable[int | str]) -> str:
+    return f"[{', '.join(map(scalar, values))}]"
+
+
+def describe(model: Path, root: Path) -> Entries:
+    if not model.exists():
+        raise PipelineError(f"{model} does not exist.")
+    framework = "tensorflow" if (model / "saved_model.pb").is_file() else _FRAMEWORKS.get(model.suffix.lower())
+    if not framework:
+        raise PipelineError(f"{model} is no SavedModel folder, and does not end in one of: {', '.join(_FRAMEWORKS)}.")
+    name, path = _name(model), Path(os.path.relpath(model.resolve(), root)).as_posix()
+    lines, files = [f"source: {scalar(path)}"], {}
+    if model.suffix == ".meta":
+        lines.append("outputs: []  # name the output nodes")
+        inputs = None
+    elif framework == "torch" and model.suffix != ".pt2" and not _is_torchscript(model):
+        builder = f"models/{name.replace('-', '_')}_model.py"
+        lines, files = (
+            [f"source: {builder}:build  # fill in this function", f"weights: {scalar(path)}"],
+            {builder: _BUILDER},
+        )
+        inputs = None
+    else:
+        inputs = _inputs(framework, model)
+    lines.append("# data: samples.npz  # real samples, by input name; without them the inputs are random")
+    lines += (
+        _input_lines(inputs)
+        if inputs
+        else ["# This file lists no inputs: give `data`, or their shapes under `inputs`."]
+    )
+    text = (
+        f"models:\n  {name}:\n    framework: {framework}\n"
+        + "".join(f"    {line}\n" for line in lines)
+        + "\nengines:\n"
+    )
+    text += "".join(f"  {name}-{p}:\n    model: {name}\n    precision: {p}\n" for p in ("fp32", "fp16"))
+    return Entries(text, [] if path.startswith("models/") else [path], files)
+
+
+def _name(model: Path) -> str:
+    text = unicodedata.normalize("NFKD", model.resolve().stem).encode("ascii", "ignore").decode()
+    name = re.sub(r"[^A-Za-z0-9_]+", "-", text).strip("-")[:60].strip("-")
+    return name if not name_problem(name) and scalar(name) == name else f"model-{name}".strip("-")
+
+
+def _is_torchscript(model: Path) -> bool:
+    from pipeline import sources
+
+    sources.named("torch")
+    from pipeline.sources.torch.loading import is_torchscript
+
+    return is_torchscript(model)
+
+
+def _inputs(framework: str, model: Path) -> Sequence[Declared] | None:
+    from pipeline import sources
+
+    settings = SourceSettings.model_validate({"framework": framework, "source": str(model.resolve())})
+    try:
+        return sources.named(framework).load(settings).inputs
+    except BadSetting as error:
+        raise PipelineError(f"{model} cannot be read as it is, so write its entry by hand. {error}") from None
+
+
+def _input_lines(inputs: Sequence[Declared]) -> list[str]:
+    lines, axes = ["inputs:"], {}
+    for tensor in inputs:
+        if tensor.shape is None:
+            lines.append(f"  {scalar(tensor.name)}: {{dtype: {tensor.dtype}}}  # add its shape, or give `data`")
+            continue
+        shape = [_axis(axis, position) for position, axis in enumerate(tensor.shape)]
+        axes.update(dict.fromkeys(axis for axis in shape if isinstance(axis, str)))
+        lines.append(f"  {scalar(tensor.name)}: {{shape: {flow(shape)}, dtype: {tensor.dtype}}}")
+    ranges = [f"  {scalar(axis)}: {_BATCH_RANGE if axis == BATCH else _GUESSED_RANGE}" for axis in axes]
+    return [*lines, *(["dims:", *ranges] if ranges else [])]
+
+
+def _axis(axis: int | str | None, position: int) -> int | str:
+    if isinstance(axis, int):
+        return axis
+    named = isinstance(axis, str) and axis.isidentifier() and not ANONYMOUS.fullmatch(axis)
+    if (named and BATCH in str(axis).lower()) or (position == 0 and not (named and NOT_A_BATCH.search(str(axis)))):
+        return BATCH
+    return str(axis) if named else f"axis{position}"

@@ -1,0 +1,1 @@
+"""Keys, stamps, and why something is stale. Nothing here imports a framework."""

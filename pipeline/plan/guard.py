@@ -1,0 +1,63 @@
+"""Refuse to run a job whose key does not describe this machine and these files.
+
+DVC would otherwise keep the output under that key, and hand it out again later.
+"""
+
+from pipeline.errors import PipelineError
+from pipeline.plan import imports, stamps
+from pipeline.plan.host import Host
+from pipeline.plan.key import Key
+from pipeline.plan.layout import STAGES, Layout
+from pipeline.plan.memo import Memo
+
+_REPLAN = "Run `dvc repro`, or this command without --planned."
+_PACKAGES = {
+    "modelopt": "nvidia-modelopt",
+    "sklearn": "scikit-learn",
+    "skimage": "scikit-image",
+    "PIL": "pillow",
+    "cv2": "opencv-python",
+    "yaml": "pyyaml",
+}
+
+
+def check(key: Key, layout: Layout, memo: Memo) -> None:
+    host = Host(memo)
+    _check_libraries(key, host)
+    if key.stage == "build" and not key.skip and (obstacle := host.cannot_build(key.settings["backend"])):
+        raise PipelineError(f"{obstacle}. Fetch the engine with `dvc pull`, or mark it `optional: true`.")
+    if key.gpu and key.gpu != host.gpu:
+        raise PipelineError(f"it was planned for {key.gpu['name']}, which this machine does not have. {_REPLAN}")
+    check_files(key, layout, memo)
+    if any(imports.pipeline_digest(module, memo) != digest for module, digest in key.code.items()):
+        raise PipelineError(f"trt-pipeline has changed since the plan was made. {_REPLAN}")
+    for stage, name in key.reads():
+        earlier = Key.recorded(layout, stage, name)
+        if STAGES[stage].per != "project" and not (earlier and stamps.made_by(layout.output(stage, name), earlier)):
+            raise PipelineError(f"the output of {stage}@{name} is missing or out of date. {_REPLAN}")
+
+
+def check_files(key: Key, layout: Layout, memo: Memo) -> None:
+    for path, digest in key.files.items():
+        if not (layout.root / path).exists() or memo.digest(layout.root / path) != digest:
+            raise PipelineError(f"{path} has changed since the plan was made. {_REPLAN}")
+
+
+def _check_libraries(key: Key, host: Host) -> None:
+    wrong = {
+        name: planned
+        for name, planned in key.libraries.items()
+        if not planned or planned != host.libraries.version(name)
+    }
+    if not wrong:
+        return
+    found = ", ".join(f"{name} {host.libraries.version(name) or 'is not installed'}" for name in wrong)
+    pins = " ".join(
+        _PACKAGES.get(name, name.replace("_", "-")) + (f"=={version}" if version else "")
+        for name, version in wrong.items()
+    )
+    thaw = ", or unset TRT_PIPELINE_FROZEN" if host.frozen else ""
+    raise PipelineError(
+        f"it has to run, and this machine lacks the planned libraries ({found}). "
+        f"Install them (`pip install {pins}`), or fetch the stage's output with `dvc pull`{thaw}."
+    )

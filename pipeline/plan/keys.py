@@ -1,0 +1,157 @@
+"""Work out the key of every job from the settings, the user's files and this machine."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from pydantic import BaseModel
+
+from pipeline.config import locations
+from pipeline.config.engine import BuildSettings, Engine, PrecisionSettings
+from pipeline.config.model import DataSettings, ExportSettings, Model, SourceSettings
+from pipeline.config.params import Params
+from pipeline.files import hash_json
+from pipeline.plan import imports
+from pipeline.plan.host import Host
+from pipeline.plan.key import Key
+from pipeline.plan.layout import ALL, Layout
+from pipeline.plan.memo import Memo
+from pipeline.runtime import trt
+
+_GRAPH = ("onnx", "onnx_ir", "onnxruntime")
+_RUNS = {"torch": ("torch",), "tensorflow": ("tensorflow", "keras"), "onnx": _GRAPH}
+_EXPORTS = {"torch": ("onnxscript",), "tensorflow": ("tf2onnx",), "onnx": ()}
+_NEVER_FROZEN = ("validate", "benchmark")
+
+
+def _group(settings: BaseModel, *groups: type[BaseModel]) -> dict[str, Any]:
+    return settings.model_dump(mode="json", include={name for group in groups for name in group.model_fields})
+
+
+class Keys:
+    def __init__(self, params: Params, layout: Layout, memo: Memo, host: Host) -> None:
+        self._params, self._layout, self._memo, self._host = params, layout, memo, host
+        self._digests: dict[str, str] = {}
+
+    def of_model(self, name: str, files: dict[str, str], imported: set[str]) -> Iterator[Key]:
+        model = self._params.models[name]
+        running = self._running("save", name, name, files, imported)
+        # With data, the ranges make no difference to what is saved or exported.
+        yield replace(running, settings=running.settings | ({"dims": {}} if model.data else {}))
+        yield self._running("reference", name, name, files, imported)
+        yield self._key(
+            Key("export", name, name, settings=_group(model, SourceSettings, ExportSettings), files=files),
+            (*_RUNS[model.framework], *_EXPORTS[model.framework], "onnx", "onnx_ir", *_hub_libraries(model)),
+            imported,
+            code=[f"pipeline.sources.{model.framework}"],
+        )
+        yield self._key(Key("simplify", name, name), (*_GRAPH, "onnxsim"))
+
+    def _running(self, stage: str, name: str, model_name: str, files: dict[str, str], imported: set[str]) -> Key:
+        """Return the key of a stage that runs the source model on the data."""
+        model = self._params.models[model_name]
+        return self._key(
+            Key(stage, name, model_name, settings=_group(model, SourceSettings, DataSettings), files=files),
+            ("numpy", *_RUNS[model.framework], *(["PIL"] if model.images else []), *_hub_libraries(model)),
+            imported,
+            code=[f"pipeline.sources.{model.framework}"],
+        )
+
+    def of_engine(
+        self, name: str, model_needs: tuple[dict[str, str], set[str]], compare_needs: tuple[dict[str, str], set[str]]
+    ) -> Iterator[Key]:
+        engine = self._params.engines[name]
+        backend = self._backend(name, engine)
+        obstacle = self._host.cannot_build(backend)
+        if obstacle and engine.optional:
+            for stage in ("cases", "precision", "build", "validate", "benchmark"):
+                yield self._key(Key(stage, name, engine.model, skip=obstacle))
+            return
+        dims = {
+            "dims": _group(self._params.models[engine.model], DataSettings)["dims"],
+            "engine_dims": engine.model_dump(mode="json")["dims"],
+        }
+        if engine.dims:
+            cases = self._running("cases", name, engine.model, *model_needs)
+            yield replace(cases, settings=cases.settings | dims)
+        else:
+            yield self._key(Key("cases", name, engine.model, skip="the model's reference covers this engine's dims"))
+        converts = engine.precision != "fp32"
+        yield self._key(
+            Key("precision", name, engine.model, settings=_group(engine, PrecisionSettings)),
+            (*_GRAPH, "modelopt", "onnx_graphsurgeon") if converts else (),
+        )
+        yield self._build(name, engine, backend, dims, keep_gpu=bool(obstacle))
+        yield from self._checks(name, engine, backend, compare_needs)
+
+    def _backend(self, name: str, engine: Engine) -> str:
+        chosen = self._host.backend(engine.backend)
+        recorded = Key.recorded(self._layout, "build", name)
+        keeps = engine.backend == "auto" and (self._host.frozen or self._host.cannot_build(chosen))
+        return str(recorded.settings.get("backend", chosen)) if recorded and keeps else chosen
+
+    def _build(self, name: str, engine: Engine, backend: str, dims: dict[str, Any], keep_gpu: bool) -> Key:
+        settings = {**_group(engine, BuildSettings), "backend": backend, "precision": engine.precision, **dims}
+        gpu = self._host.gpu if backend == "tensorrt" else None  # an RTX engine is portable
+        recorded = Key.recorded(self._layout, "build", name)
+        if keep_gpu and recorded and backend == "tensorrt":
+            gpu = gpu or recorded.gpu
+        return self._key(Key("build", name, engine.model, settings=settings, gpu=gpu), [trt.MODULES[backend]])
+
+    def _checks(self, name: str, engine: Engine, backend: str, needs: tuple[dict[str, str], set[str]]) -> Iterator[Key]:
+        gpu, (files, imported) = self._host.gpu, needs
+        tolerances = engine.tolerances.with_defaults(engine.precision)
+        ours = locations.function(tolerances.compare or "")
+        yield self._key(
+            Key("validate", name, engine.model, settings=tolerances.model_dump(mode="json"), files=files, gpu=gpu),
+            ["numpy", trt.MODULES[backend] if gpu else "onnxruntime"],
+            imported,
+            code=[ours.module] if ours and ours.module.startswith("pipeline.") else [],
+        )
+        if gpu:
+            yield self._key(Key("benchmark", name, engine.model, gpu=gpu), [trt.MODULES[backend]])
+        else:
+            yield self._key(Key("benchmark", name, engine.model, skip="this machine has no GPU"))
+
+    def of_project(self, earlier: Iterable[Key]) -> Iterator[Key]:
+        params = self._params
+        engines = {
+            name: {
+                "model": engine.model,
+                "precision": engine.precision,
+                "deploy": params.models[engine.model].deploy == name,
+            }
+            for name, engine in params.engines.items()
+        }
+        plan = hash_json([[key.digest for key in earlier], engines])
+        yield self._key(Key("report", ALL, settings={"engines": engines, "plan": plan}))
+        yield self._key(Key("gate", ALL, settings={**params.gate.model_dump(), "plan": plan}))
+
+    def _key(
+        self, key: Key, libraries: Iterable[str] = (), imported: Iterable[str] = (), code: Iterable[str] = ()
+    ) -> Key:
+        """Add the versions of the libraries, and the hashes of our own code."""
+        modules = [f"pipeline.stages.{key.stage}", *code]
+        for module in modules:
+            if module not in self._digests:
+                self._digests[module] = imports.pipeline_digest(module, self._memo)
+        versions = self._versions(key, set(libraries), set(imported))
+        return replace(key, code={module: self._digests[module] for module in modules}, libraries=versions)
+
+    def _versions(self, key: Key, required: set[str], imported: set[str]) -> dict[str, str | None]:
+        """Return the installed versions; or the recorded ones, when frozen or where one of those is missing here."""
+        installed = {name: self._host.libraries.version(name) for name in sorted(required | imported)}
+        recorded = Key.recorded(self._layout, key.stage, key.name)
+        known = {name: v for name, v in (recorded.libraries if recorded else {}).items() if v and name in installed}
+        frozen = self._host.frozen and key.stage not in _NEVER_FROZEN
+        if recorded and (frozen or any(not installed[name] for name in known)):
+            return {name: known.get(name, v) for name, v in installed.items() if name in known or name in required}
+        # An import that nothing provides may be optional, or never reached.
+        return {name: version for name, version in installed.items() if version or name in required}
+
+
+def _hub_libraries(model: Model) -> list[str]:
+    hub = locations.hub_model(model.source)
+    return ["transformers"] if hub and not hub.file else []

@@ -1,0 +1,63 @@
+"""The stages, what each reads, and where their files live. dvc.yaml says the same to DVC."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+ALL = "all"  # the name of the one job of a stage that covers the project
+
+
+@dataclass(frozen=True)
+class Stage:
+    per: Literal["model", "engine", "project"]
+    reads: tuple[str, ...] = ()
+
+
+STAGES = {
+    "save": Stage("model"),
+    "reference": Stage("model", ("save",)),
+    "export": Stage("model", ("save",)),
+    "simplify": Stage("model", ("export", "reference")),
+    "cases": Stage("engine", ("save",)),
+    "precision": Stage("engine", ("simplify", "reference")),
+    "build": Stage("engine", ("precision",)),
+    "validate": Stage("engine", ("reference", "export", "simplify", "cases", "precision", "build")),
+    "benchmark": Stage("engine", ("reference", "cases", "build", "validate")),
+    "report": Stage("project", ("validate", "benchmark")),
+    "gate": Stage("project", ("report",)),
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    root: Path
+
+    @property
+    def artifacts(self) -> Path:
+        return self.root / "artifacts"
+
+    @property
+    def keys(self) -> Path:
+        return self.root / "stages"
+
+    @property
+    def metrics(self) -> Path:
+        return self.root / "reports" / "metrics.json"
+
+    @property
+    def local(self) -> Path:
+        """Drafts, locks and caches of this checkout. Deleting them loses nothing."""
+        return self.artifacts / ".local"
+
+    def create_local(self) -> None:
+        self.local.mkdir(parents=True, exist_ok=True)
+        if not (ignore := self.local / ".gitignore").exists():
+            ignore.write_text("*\n")
+
+    def key(self, stage: str, name: str) -> Path:
+        return self.keys / stage / f"{name}.json"
+
+    def output(self, stage: str, name: str) -> Path:
+        return self.artifacts / ("engines" if stage == "build" else stage) / name

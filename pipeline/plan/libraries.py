@@ -1,0 +1,33 @@
+"""The versions of installed libraries by import name, read from their metadata without importing them."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from importlib import metadata
+from pathlib import Path
+
+from pipeline.plan.memo import Memo
+
+
+class Libraries:
+    def __init__(self, memo: Memo) -> None:
+        self._versions: dict[str, str] = {}
+        for folder in reversed([Path(entry) for entry in sys.path if entry]):
+            if records := sorted(record.name for record in folder.glob("*.dist-info")):
+                self._versions |= memo.recall(f"libraries {folder}", records, functools.partial(_scan, folder))
+
+    def version(self, module: str) -> str | None:
+        return self._versions.get(module)
+
+
+def _scan(folder: Path) -> dict[str, str]:
+    """Map each module in a folder to its version. An editable install has no files here, and so counts as source."""
+    versions: dict[str, set[str]] = {}
+    for record in folder.glob("*.dist-info"):
+        distribution = metadata.PathDistribution(record)
+        paths = (line.partition(",")[0] for line in (distribution.read_text("RECORD") or "").splitlines())
+        modules = {path.split("/")[0].split(".")[0] for path in paths if path.endswith((".py", ".so", ".pyd"))}
+        for module in filter(str.isidentifier, modules):
+            versions.setdefault(module, set()).add(distribution.version)
+    return {module: " ".join(sorted(found)) for module, found in versions.items()}

@@ -1,0 +1,65 @@
+"""Remember what was worked out from a file until the file changes, so that an idle run reads none of them."""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from pipeline.files import hash_file, hash_json, read_json_object, visible_files, write_json
+from pipeline.plan.layout import Layout
+
+T = TypeVar("T")
+# A file changed this recently could change again within one tick of its file system's clock.
+_SETTLED_NS = 2_000_000_000
+
+
+def identity(path: Path) -> list[int]:
+    stat = path.stat()
+    return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino]
+
+
+class Memo:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._path = layout.local / "memo.json"
+        self._entries = read_json_object(self._path)
+        self._changed = False
+
+    def recall(self, subject: str, state: Any, compute: Callable[[], T], keep: bool = True) -> T:
+        """Return the JSON value last computed for a subject, unless its state has changed."""
+        known = self.peek(subject)
+        if known and known[0] == state:
+            return cast(T, known[1])
+        value = compute()
+        if keep:
+            self._entries[subject], self._changed = [state, value], True
+        return value
+
+    def peek(self, subject: str) -> list[Any] | None:
+        """Return the last state and value of a subject."""
+        return self._entries.get(subject)
+
+    def of_file(self, kind: str, path: Path, compute: Callable[[Path], T]) -> T:
+        state = identity(path)
+        settled = time.time_ns() - max(state[1:3]) > _SETTLED_NS
+        return self.recall(f"{kind} {path}", state, lambda: compute(path), keep=settled)
+
+    def digest(self, path: Path) -> str:
+        """Hash a file, or the names and contents of all that a folder holds."""
+        if path.is_dir():
+            return hash_json([(file.relative_to(path).as_posix(), self.digest(file)) for file in visible_files(path)])
+        return self.of_file("sha256", path, _hash_source if path.suffix == ".py" else hash_file)
+
+    def save(self) -> None:
+        if self._changed:
+            self._layout.create_local()
+            write_json(self._path, self._entries)
+            self._changed = False
+
+
+def _hash_source(path: Path) -> str:
+    """Hash Python source alike whichever line endings git has given it."""
+    return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()

@@ -1,0 +1,122 @@
+"""Find the user's files and the libraries that a model or a comparison reads."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pipeline.config import locations
+from pipeline.config.model import Model
+from pipeline.errors import BadSetting, PipelineError, suggest
+from pipeline.files import visible_files
+from pipeline.plan import imports
+from pipeline.plan.libraries import Libraries
+from pipeline.plan.memo import Memo
+from pipeline.user import modules
+
+Setting = tuple[str, ...]
+
+
+@dataclass
+class Needs:
+    """Paths relative to the project, each with the setting that leads to it."""
+
+    paths: dict[str, Setting] = field(default_factory=dict)
+    libraries: set[str] = field(default_factory=set)
+
+
+class Finder:
+    def __init__(self, root: Path, memo: Memo, installed: Libraries) -> None:
+        self._root, self._memo, self._installed = root, memo, installed
+
+    def of_model(self, model: Model) -> Needs:
+        named: list[tuple[Setting, str | None]] = [
+            (("source",), None if locations.hub_model(model.source) else model.source),
+            (("data",), model.data),
+            (("weights",), model.weights),
+            *((("deps",), path) for path in model.deps),
+            *((("custom_objects",), text) for text in model.custom_objects),
+            *((("args",), text) for text in _texts(model.args) if self._names_file(text)),
+        ]
+        return self.of_settings([(setting, text) for setting, text in named if text], model.framework)
+
+    def of_settings(self, named: list[tuple[Setting, str]], framework: str | None = None) -> Needs:
+        """List what the settings name, whether or not it exists: a stage of the user's may be about to write it."""
+        needs = Needs()
+        functions = {text: found for _, text in named if (found := locations.function(text))}
+        code = imports.UserCode(self._memo, self._installed, modules.search_path(self._root, list(functions.values())))
+        for setting, text in named:
+            function = functions.get(text)
+            if function and not function.in_file:
+                code.add_module(function.module)
+            else:
+                path = Path(os.path.normpath(self._root / (function.module if function else text)))
+                for file in self._with_companions(path, setting, framework):
+                    needs.paths.setdefault(self._relative(file), setting)
+                sources = visible_files(path) if path.is_dir() and setting == ("deps",) else [path]
+                for file in sources:
+                    if file.suffix == ".py" and file.is_file():
+                        code.add_file(file)
+                if function and path.is_file():
+                    self._check_defined(function, path, setting)
+            for file in sorted(code.files):
+                needs.paths.setdefault(self._relative(file), setting)
+        needs.libraries = code.libraries
+        return needs
+
+    def digests(self, needs: Needs) -> dict[str, str]:
+        for path, setting in needs.paths.items():
+            file = self._root / path
+            if not file.exists():
+                beside = [entry.name for entry in file.parent.iterdir()] if file.parent.is_dir() else []
+                hint = suggest(file.name, beside) if len(beside) <= 1000 else ""
+                hint = f"{hint} " if hint.startswith("Did") else ""
+                raise BadSetting(
+                    setting,
+                    f"{path} does not exist. {hint}Paths are relative to this file; `dvc pull` fetches tracked ones.",
+                )
+        return {path: self._memo.digest(self._root / path) for path in sorted(needs.paths)}
+
+    def _relative(self, path: Path) -> str:
+        return Path(os.path.relpath(path, self._root)).as_posix()
+
+    def _names_file(self, text: str) -> bool:
+        return "." in text and os.path.isfile(self._root / text)  # noqa: PTH113 (this one never raises on odd text)
+
+    def _check_defined(self, function: locations.Function, file: Path, setting: Setting) -> None:
+        names = imports.outline(file, self._memo)["names"]
+        name = function.name.partition(".")[0]
+        if name not in names and not {"*", "__getattr__"} & set(names):
+            raise BadSetting(setting, f"{function.module} has no '{name}'. {suggest(name, names)}")
+
+    def _with_companions(self, path: Path, setting: Setting, framework: str | None) -> list[Path]:
+        """Add the files that a model file is useless without."""
+        if setting == ("source",) and framework == "onnx" and path.suffix != ".py" and path.is_file():
+            try:
+                return [path, *(path.parent / name for name in self._memo.of_file("external", path, _external_files))]
+            except PipelineError as error:
+                raise BadSetting(setting, str(error)) from None
+        if framework == "tensorflow" and path.name == "saved_model.pb":
+            return [path.parent]
+        if framework == "tensorflow" and setting in (("source",), ("weights",)):
+            prefix = path.with_suffix("") if path.suffix == ".meta" else path
+            if Path(f"{prefix}.index").is_file():
+                shards = [p for p in sorted(prefix.parent.iterdir()) if p.name.startswith(f"{prefix.name}.data-")]
+                return [*([path] if path != prefix else []), Path(f"{prefix}.index"), *shards]
+        return [path]
+
+
+def _external_files(path: Path) -> list[str]:
+    from pipeline.graph import files  # slow to import, and needed only when the model has changed
+
+    return files.external_files(files.load(path))
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)

@@ -1,0 +1,89 @@
+"""Make the plan: check the settings, and write one key per job. A fault leaves the last plan as it was."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pipeline.config.params import Params
+from pipeline.data import ranges
+from pipeline.data.interface import Interface
+from pipeline.errors import BadSetting
+from pipeline.plan import stamps, tracked
+from pipeline.plan.host import Host
+from pipeline.plan.key import JobId, Key
+from pipeline.plan.keys import Keys
+from pipeline.plan.layout import ALL, STAGES, Layout
+from pipeline.plan.memo import Memo
+from pipeline.plan.needs import Finder, Needs
+from pipeline.report import metrics
+
+Plan = dict[JobId, Key]
+
+
+def make(params: Params, check_dvc: bool = False) -> Plan:
+    """Return every job's key, in an order that they can run in."""
+    layout = Layout(params.root)
+    memo = Memo(layout)
+    host = Host(memo)
+    finder, keys = Finder(layout.root, memo, host.libraries), Keys(params, layout, memo, host)
+    needs: dict[tuple[str, str | None], Needs] = {}
+    for name, model in params.models.items():
+        with _located(params, name):
+            needs[name, None] = finder.of_model(model)
+    for name, engine in params.engines.items():
+        compare = engine.tolerances.compare
+        with _located(params, engine.model, name):
+            needs[engine.model, name] = finder.of_settings([(("validate", "compare"), compare)] if compare else [])
+    if check_dvc:
+        tracked.check_plan_deps(layout, {path for found in needs.values() for path in found.paths}, memo)
+    hashed = {}
+    for owner, found in needs.items():
+        with _located(params, *owner):
+            hashed[owner] = finder.digests(found), found.libraries
+    jobs = [key for name in params.models for key in keys.of_model(name, *hashed[name, None])]
+    for name, engine in params.engines.items():
+        jobs += keys.of_engine(name, hashed[engine.model, None], hashed[engine.model, name])
+    plan = {(key.stage, key.name): key for key in [*jobs, *keys.of_project(jobs)]}
+    _check_dims(params, plan, layout)
+    memo.save()
+    return plan
+
+
+def write(plan: Plan, layout: Layout) -> list[Key]:
+    """Write the keys, and return those that changed."""
+    changed = [key for key in plan.values() if key != Key.recorded(layout, key.stage, key.name)]
+    metrics.mark_if_stale(layout.metrics, plan["report", ALL].settings["plan"])
+    for stage in STAGES:
+        for path in (layout.keys / stage).glob("*.json"):
+            if (stage, path.stem) not in plan:
+                path.unlink()
+    for key in changed:
+        key.save(layout)
+    return changed
+
+
+def _check_dims(params: Params, plan: Plan, layout: Layout) -> None:
+    """Where a model's axes are known already, refuse wrong `dims` before DVC removes any output."""
+    for name, model in params.models.items():
+        folder = layout.output("save", name)
+        if not stamps.made_by(folder, plan["save", name]):
+            continue
+        try:
+            interface = Interface.load(folder)
+        except (OSError, ValueError, KeyError):
+            continue  # damaged, so `save` will run again
+        with _located(params, name):
+            ranges.resolve(interface, model.dims)
+        for engine_name, engine in params.engines.items():
+            if engine.model == name:
+                with _located(params, name, engine_name):
+                    ranges.resolve(interface, model.dims, engine.dims)
+
+
+@contextmanager
+def _located(params: Params, model: str, engine: str | None = None) -> Iterator[None]:
+    try:
+        yield
+    except BadSetting as error:
+        raise params.locate(error, model, engine) from None

@@ -1,0 +1,51 @@
+"""The stamp in each output folder says which key and which inputs made it, and what it should hold."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from pipeline.files import hash_file, read_json_object, visible_files, write_json
+from pipeline.plan.key import Key
+from pipeline.plan.layout import Layout
+from pipeline.plan.memo import Memo
+
+FILE_NAME = "stamp.json"
+
+
+def input_digests(key: Key, layout: Layout, memo: Memo) -> dict[str, str | None]:
+    folders = {f"{stage}@{name}": layout.output(stage, name) for stage, name in key.reads()}
+    return {job: memo.digest(folder) if folder.is_dir() else None for job, folder in folders.items()}
+
+
+def _contents(folder: Path) -> dict[str, Path]:
+    return {file.relative_to(folder).as_posix(): file for file in visible_files(folder) if file != folder / FILE_NAME}
+
+
+def write(folder: Path, key: Key, inputs: dict[str, str | None]) -> None:
+    files = {name: hash_file(file) for name, file in _contents(folder).items()}
+    write_json(folder / FILE_NAME, {"key": key.digest, "inputs": inputs, "files": files})
+
+
+def _read(folder: Path) -> dict[str, Any]:
+    return read_json_object(folder / FILE_NAME)
+
+
+def made_by(folder: Path, key: Key) -> bool:
+    return _read(folder).get("key") == key.digest
+
+
+def why_stale(key: Key, layout: Layout, memo: Memo) -> str | None:
+    """Return why a job must run, or None if its output is current."""
+    folder = layout.output(key.stage, key.name)
+    stamp = _read(folder)
+    if not stamp:
+        return "it has no output yet"
+    if stamp.get("key") != key.digest:
+        return "its plan changed"
+    for job, digest in input_digests(key, layout, memo).items():
+        if stamp.get("inputs", {}).get(job) != digest:
+            return f"{job} changed"
+    if stamp.get("files") != {name: memo.digest(file) for name, file in _contents(folder).items()}:
+        return "its output was altered"
+    return None

@@ -1,0 +1,1 @@
+"""Metrics, the terminal table, and the gate."""

@@ -1,0 +1,28 @@
+"""The command line that all stages share."""
+
+import argparse
+from pathlib import Path
+from typing import NoReturn
+
+from pipeline.errors import run_command
+from pipeline.plan.layout import STAGES
+from pipeline.stages import runner
+
+
+def main(stage: str, description: str | None) -> NoReturn:
+    parser = argparse.ArgumentParser(prog=f"python -m pipeline.stages.{stage}", description=description)
+    parser.add_argument("--params", type=Path, default=Path("params.yaml"), help="the settings (default: %(default)s)")
+    parser.add_argument("--planned", action="store_true", help="follow the last plan, and run no other stage")
+    per = STAGES[stage].per
+    names = argparse.SUPPRESS if per == "project" else f"the {per}s to work on (default: all)"
+    parser.add_argument("names", nargs="*", metavar="NAME", help=names)
+    options = parser.parse_args()
+
+    def command() -> None:
+        if not options.planned:
+            runner.update(options.params, stage, options.names)
+            return
+        for name in options.names or runner.planned_names(options.params, stage):
+            runner.run_planned(options.params, stage, name)
+
+    run_command(command)

@@ -1,0 +1,30 @@
+"""Export the saved model to ONNX."""
+
+from pipeline import sources
+from pipeline.config.model import ExportSettings, SourceSettings
+from pipeline.console import say
+from pipeline.data import store
+from pipeline.data.interface import Interface
+from pipeline.files import write_json
+from pipeline.graph import canonical, files, lint
+from pipeline.stages import command
+from pipeline.stages.job import Job
+from pipeline.user import code
+
+
+def run(job: Job) -> None:
+    settings, saved = job.settings(SourceSettings), job.input("save")
+    interface = Interface.load(saved)
+    snapshot = sources.named(settings.framework).restore(settings, saved, interface)
+    with code.blaming("The export"):
+        model, exporter = snapshot.export(store.load_arrays(saved / store.EXAMPLE), job.settings(ExportSettings))
+    lint.refuse_training_mode(model)
+    canonical.conform(model, interface.inputs, interface.outputs)
+    files.save(model, job.output / files.MODEL)
+    opset = model.opset_imports.get("")
+    write_json(job.output / "export.json", {"exporter": exporter, "opset": opset})
+    say(f"{job.name}: {len(model.graph)} nodes at opset {opset}" + ("." if exporter == "none" else f", by {exporter}."))
+
+
+if __name__ == "__main__":
+    command.main("export", __doc__)

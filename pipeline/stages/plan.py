@@ -1,0 +1,24 @@
+"""Check params.yaml, and write the key of every stage to stages/."""
+
+import argparse
+from pathlib import Path
+
+from pipeline.config import params
+from pipeline.console import say
+from pipeline.errors import run_command
+from pipeline.plan import planner
+from pipeline.plan.layout import Layout
+
+
+def run(path: Path) -> None:
+    settings = params.load(path)
+    plan = planner.make(settings, check_dvc=True)
+    changed = planner.write(plan, Layout(settings.root))
+    say(f"Planned {len(plan)} jobs; the keys of {len(changed) or 'none'} changed.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m pipeline.stages.plan", description=__doc__)
+    parser.add_argument("--params", type=Path, default=Path("params.yaml"), help="the settings (default: %(default)s)")
+    parser.add_argument("--planned", action="store_true", help=argparse.SUPPRESS)
+    run_command(lambda: run(parser.parse_args().params))

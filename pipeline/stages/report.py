@@ -1,0 +1,23 @@
+"""Write reports/metrics.json, and show it as a table."""
+
+from pipeline.files import read_json, read_json_object
+from pipeline.report import metrics, table
+from pipeline.stages import command
+from pipeline.stages.job import SKIPPED, Job
+
+
+def run(job: Job) -> None:
+    engines = {}
+    for name, planned in job.key.settings["engines"].items():
+        validated = job.layout.output("validate", name)
+        if skipped := read_json_object(validated / SKIPPED):
+            verdict = {"status": metrics.SKIPPED, "reason": skipped["reason"], "error": None}
+        else:
+            verdict = read_json(validated / "verdict.json")
+        engines[name] = verdict | planned | read_json_object(job.layout.output("benchmark", name) / "benchmark.json")
+    metrics.write(job.layout.metrics, job.key.settings["plan"], engines)
+    table.show(engines)
+
+
+if __name__ == "__main__":
+    command.main("report", __doc__)

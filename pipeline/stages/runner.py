@@ -1,0 +1,136 @@
+"""Run one planned job, or bring a stage up to date without DVC."""
+
+from __future__ import annotations
+
+import importlib
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+from pipeline.config import params as settings
+from pipeline.console import say
+from pipeline.errors import BadSetting, PipelineError, SettingsError, suggest
+from pipeline.files import replacing, write_json
+from pipeline.plan import guard, planner, stamps
+from pipeline.plan.key import JobId, Key
+from pipeline.plan.layout import ALL, STAGES, Layout
+from pipeline.plan.memo import Memo
+from pipeline.stages.job import SKIPPED, Job
+from pipeline.user import code, watch
+
+
+def layout_of(params: Path) -> Layout:
+    return Layout(params.absolute().parent.resolve())
+
+
+def planned_names(params: Path, stage: str) -> list[str]:
+    names = sorted(path.stem for path in (layout_of(params).keys / stage).glob("*.json"))
+    if not names:
+        raise PipelineError("There is no plan yet. Run this command without --planned.")
+    return names
+
+
+def run_planned(params: Path, stage: str, name: str) -> None:
+    """Run one job as the last plan describes it, and write its output alone."""
+    layout = layout_of(params)
+    key = Key.recorded(layout, stage, name)
+    if key is None:
+        raise PipelineError(f"{layout.key(stage, name)} is not planned. Run this command without --planned.")
+    try:
+        _run(key, layout)
+    except BadSetting as error:
+        engine = name if STAGES[stage].per == "engine" else None
+        raise settings.load(params).locate(error, str(key.model), engine) from error
+    except PipelineError as error:
+        raise type(error)(f"{key}: {error}") from error
+
+
+def _run(key: Key, layout: Layout) -> None:
+    layout.create_local()
+    memo = Memo(layout)
+    run = importlib.import_module(f"pipeline.stages.{key.stage}").run
+    with FileLock(layout.local / f"{key}.lock"):
+        guard.check(key, layout, memo)
+        if STAGES[key.stage].per == "project":
+            run(Job(key, layout, layout.metrics.parent))
+            return
+        inputs = stamps.input_digests(key, layout, memo)
+        memo.save()
+        with replacing(layout.output(key.stage, key.name), layout.local / "drafts" / str(key)) as folder:
+            if key.skip:
+                write_json(folder / SKIPPED, {"reason": key.skip})
+            else:
+                with _in_project(key, layout):
+                    run(Job(key, layout, folder))
+                guard.check_files(key, layout, memo)
+            stamps.write(folder, key, inputs)
+
+
+@contextmanager
+def _in_project(key: Key, layout: Layout) -> Iterator[None]:
+    found = key.settings
+    functions = [found.get("source"), found.get("data"), *found.get("custom_objects", ()), found.get("compare")]
+    with code.project_context(layout.root, [text for text in functions if text]):
+        if "source" in found:
+            with watch.watching(layout.root, key.files, ours=[layout.artifacts]):
+                yield
+        else:
+            yield
+
+
+def run_in_subprocess(params: Path, stage: str, name: str) -> None:
+    """Run a job as DVC would, so that frameworks never meet and a crash in one is survived."""
+    command = [sys.executable, "-m", f"pipeline.stages.{stage}", "--params", str(params), "--planned", name]
+    status = subprocess.run(command, check=False).returncode
+    if status < 0:
+        raise PipelineError(
+            f"{stage}@{name} was ended by {signal.Signals(-status).name}: a library crashed, or memory ran out. "
+            "Its earlier output is untouched."
+        )
+    if status:
+        sys.exit(status)
+
+
+def update(
+    params: Path, stage: str, names: Sequence[str] = (), run: Callable[[Path, str, str], None] = run_in_subprocess
+) -> list[JobId]:
+    """Plan, and run whatever is stale of a stage's jobs and of those before them. Return the jobs that ran."""
+    loaded = settings.load(params)
+    wanted = {(stage, name) for name in _names(loaded, stage, names)}
+    layout = layout_of(params)
+    plan = planner.make(loaded)
+    planner.write(plan, layout)
+    asked = set(wanted)
+    for job, key in reversed(plan.items()):
+        if job in wanted:
+            wanted.update(key.reads())
+    ran = []
+    for job, key in plan.items():
+        if job not in wanted:
+            continue
+        memo = Memo(layout)
+        reason = "it always runs" if STAGES[key.stage].per == "project" else stamps.why_stale(key, layout, memo)
+        memo.save()
+        if reason:
+            if not key.skip and key.name != ALL:
+                say(f"Running {key}: {reason}.")
+            run(params, *job)
+            ran.append(job)
+        elif job in asked:
+            say(f"{key} is up to date.")
+    return ran
+
+
+def _names(params: settings.Params, stage: str, names: Sequence[str]) -> Sequence[str]:
+    per = STAGES[stage].per
+    known = {"model": list(params.models), "engine": list(params.engines), "project": [ALL]}[per]
+    for name in names:
+        if name not in known:
+            hint = "It takes no names." if per == "project" else suggest(name, known)
+            raise SettingsError(f"`{stage}` runs once per {per}, and there is no {per} '{name}'. {hint}")
+    return names or known
