@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/.installed
 # DVC runs the first `python` on PATH.
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: repro test test-slow lint install schema
+.PHONY: repro test test-slow lint install generated
 
 # Planning first gives our message for a fault in params.yaml that would stop DVC's own parser.
 # A ZIP download has no git repository, and DVC needs one.
@@ -25,8 +25,10 @@ lint: $(INSTALLED)
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
-schema: $(INSTALLED)
+# Files that repeat another. A test fails when they fall behind.
+generated: $(INSTALLED)
 	$(VENV)/bin/python -m pipeline.config.schema > docs/params.schema.json
+	for folder in . examples/*/; do cp pipeline/cli/template/dvc.yaml $$folder; done
 
 install: $(INSTALLED)
 

@@ -6,10 +6,9 @@ import dataclasses
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
-import onnx_ir as ir
 
 from pipeline.config import locations
 from pipeline.config.model import ExportSettings, SourceSettings
@@ -17,6 +16,9 @@ from pipeline.data.interface import Declared, Interface
 from pipeline.errors import BadSetting, PipelineError, require, suggest
 from pipeline.runtime.manifest import Arrays, Tensor
 from pipeline.user import code
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 
 class Source(Protocol):

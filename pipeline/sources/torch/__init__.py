@@ -35,7 +35,8 @@ class Source:
 
     def save(self, folder: Path, interface: Interface, example: Arrays) -> list[Tensor]:
         # The state is written first, because running a model can change it.
-        torch.save(dict(self._loaded.module.state_dict()), folder / _WEIGHTS)
+        with (folder / _WEIGHTS).open("wb") as file:  # given a path, torch would write part of it into the file
+            torch.save(dict(self._loaded.module.state_dict()), file)
         return base.described(Snapshot(self._loaded, self._settings, interface).run(example))
 
 

@@ -95,8 +95,10 @@ def _torchscript(flat: Flat, interface: Interface, tensors: tuple[torch.Tensor, 
     dynamic = {t.name: {i: axis for i, axis in enumerate(t.shape) if isinstance(axis, str)} for t in interface.inputs}
     folder = tempfile.TemporaryDirectory()
     path = Path(folder.name, files.MODEL)
+    scripted = any(isinstance(module, torch.jit.ScriptModule) for module in flat.modules())
     torch.onnx.export(
-        flat,
+        # The exporter's own tracer cannot enter a scripted submodule.
+        torch.jit.trace(flat, tensors, check_trace=False) if scripted else flat,  # type: ignore[no-untyped-call]
         tensors,
         str(path),
         dynamo=False,

@@ -105,7 +105,7 @@ def _from_export(path: Path) -> Loaded:
     inputs = [_declared(s.name, example) for s in specs if isinstance(example := examples[s.name], torch.Tensor)]
 
     def arrange(tensors: dict[str, torch.Tensor]) -> Arguments:
-        flat = [tensors.get(spec.name, spec.value) for spec in specs]
+        flat = [spec.value if hasattr(spec, "value") else tensors[spec.name] for spec in specs]
         arguments: Arguments = _pytree.tree_unflatten(flat, program.call_spec.in_spec)
         return arguments
 

@@ -1,0 +1,151 @@
+"""A project in a temporary folder, and small ONNX models for it."""
+
+import io
+import json
+import os
+import re
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+from ruamel.yaml import YAML
+
+from pipeline.cli import init
+from pipeline.runtime import Engine, Manifest, cuda
+from pipeline.stages import runner
+
+REPOSITORY = Path(__file__).parents[1]
+DATA = Path(__file__).parent / "data"
+HAS_GPU = cuda.find_gpu() is not None
+GOOD = "passed" if HAS_GPU else "unverified"
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def graph(text, opset=17, **weights):
+    """Parse ONNX's text form. Nodes are named like Reshape_0."""
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]> model {text}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(v), k) for k, v in weights.items())
+    for index, node in enumerate(model.graph.node):
+        node.name = f"{node.op_type}_{index}"
+    return model
+
+
+def dense(weight=None):
+    weight = normal(8, 4) if weight is None else weight
+    return graph("(float[batch, 8] x) => (float[batch, 4] y) { h = MatMul(x, w) y = Tanh(h) }", w=weight)
+
+
+def assert_close(got, want, limit=5e-3):
+    got, want = np.asarray(got), np.asarray(want)
+    assert got.shape == want.shape
+    assert np.linalg.norm(want) > 0
+    assert np.linalg.norm(got.astype(float) - want) <= limit * np.linalg.norm(want)
+
+
+def shell(*command, cwd, ok=True, **environment):
+    result = subprocess.run(
+        list(map(str, command)),
+        cwd=cwd,
+        env={**os.environ, **environment},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert (result.returncode == 0) == ok, result.stdout
+    return result.stdout
+
+
+def stages_run(log):
+    return set(re.findall(r"^Running stage '(.+)':", log, re.MULTILINE))
+
+
+class Project:
+    def __init__(self, root):
+        self.root = root
+        self.params = root / "params.yaml"
+        (root / "models").mkdir(parents=True, exist_ok=True)
+
+    def write(self, name, content):
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, onnx.ModelProto):
+            onnx.save(content, path)
+        elif isinstance(content, dict):
+            np.savez(path, **content)
+        else:
+            path.write_text(textwrap.dedent(content), encoding="utf-8")
+        return path
+
+    def configure(self, **settings):
+        text = io.StringIO()
+        YAML().dump(json.loads(json.dumps(settings)), text)
+        self.params.write_text(text.getvalue(), encoding="utf-8")
+
+    def single(self, framework, source, feed=None, engine=None, **model):
+        """Set up the model `m` and its engine `e`."""
+        if isinstance(source, onnx.ModelProto):
+            self.write("models/m.onnx", source)
+            source = "models/m.onnx"
+        if feed is not None:
+            self.write("models/data.npz", feed)
+            model["data"] = "models/data.npz"
+        self.configure(
+            models={"m": {"framework": framework, "source": source, **model}},
+            engines={"e": {"model": "m", **(engine or {})}},
+        )
+
+    def update(self, stage="report", *names):
+        """Run the stages in this process, where the frameworks are imported already."""
+        ran = runner.update(self.params, stage, names, run=runner.run_planned)
+        return {f"{stage}@{name}" for stage, name in ran if name != "all"}
+
+    @property
+    def metrics(self):
+        return json.loads((self.root / "reports/metrics.json").read_text(encoding="utf-8"))
+
+    def entry(self, name="e"):
+        self.update()
+        return self.metrics["engines"][name]
+
+    def engine_folder(self, name="e"):
+        return self.root / "artifacts/engines" / name
+
+    def manifest(self, name="e"):
+        return Manifest.load(self.engine_folder(name))
+
+    def outputs(self, feed, name="e"):
+        """Run the engine, or with no GPU the graph that it was built from."""
+        if HAS_GPU:
+            with Engine.load(self.engine_folder(name)) as engine:
+                return engine(feed)
+        session = onnxruntime.InferenceSession(self.root / f"artifacts/precision/{name}/model.onnx")
+        typed = {tensor.name: np.asarray(feed[tensor.name], tensor.dtype) for tensor in self.manifest(name).inputs}
+        return dict(zip([output.name for output in session.get_outputs()], session.run(None, typed), strict=True))
+
+    def expect(self, feed, limit=5e-3, **wanted):
+        """Build the engine, and compare it with outputs that the test worked out without the pipeline."""
+        entry = self.entry()
+        assert entry["status"] == GOOD, entry["reason"]
+        outputs = self.outputs(feed)
+        assert set(outputs) == set(wanted)
+        for name, want in wanted.items():
+            assert_close(outputs[name], want, limit)
+        return entry
+
+    def with_dvc(self):
+        init.run(self.root, None)
+        return self
+
+    def repro(self, *arguments, **options):
+        return shell(sys.executable, "-m", "dvc", "repro", *arguments, cwd=self.root, **options)
+
+    def stage(self, stage, *arguments, **options):
+        command = [sys.executable, "-m", f"pipeline.stages.{stage}", "--params", "params.yaml", *arguments]
+        return shell(*command, cwd=self.root, **options)

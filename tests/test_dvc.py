@@ -1,0 +1,163 @@
+"""The real `dvc repro`, in temporary repositories."""
+
+import sys
+
+import numpy as np
+import pytest
+from ruamel.yaml import YAML
+from support import GOOD, REPOSITORY, Project, assert_close, dense, normal, shell, stages_run
+
+from pipeline.cli import init
+from pipeline.files import hash_file, visible_files
+from pipeline.plan.layout import STAGES, Layout
+
+SCALED = """
+import numpy as np, onnx
+from {helper} import FACTOR
+def build():
+    text = '<ir_version: 10, opset_import: ["": 17]> g (float[batch, 8] x) => (float[batch, 8] y) {{ y = Mul(x, k) }}'
+    model = onnx.parser.parse_model(text)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(FACTOR), "k"))
+    return model
+"""
+X = normal(4, 8)
+
+
+def snapshot(project):
+    return {
+        file: hash_file(file)
+        for folder in ("artifacts", "stages", "reports")
+        for file in visible_files(project.root / folder)
+    }
+
+
+def test_only_what_changed_reruns_and_going_back_restores(project):
+    project.write("models/a.py", SCALED.format(helper="helper"))
+    project.write("models/helper.py", "FACTOR = 2")
+    project.write("models/b.onnx", dense())
+    models = {
+        "a": {"framework": "onnx", "source": "models/a.py:build"},
+        "b.v1": {"framework": "onnx", "source": "models/b.onnx"},
+    }
+
+    def configure(**options):
+        project.configure(
+            models=models, engines={"a1": {"model": "a"}, "b1": {"model": "b.v1", **options}, "b2": {"model": "b.v1"}}
+        )
+
+    configure()
+    project.with_dvc().repro()
+    assert {entry["status"] for entry in project.metrics["engines"].values()} == {GOOD}
+    first = snapshot(project)
+    assert stages_run(project.repro()) == {"plan"}
+
+    configure(dims={"batch": {"opt": 48, "max": 48}})
+    ran = {f"{stage}@b1" for stage in ("cases", "build", "validate", "benchmark")}
+    assert stages_run(project.repro()) == {"plan", *ran, "report", "gate"}
+    assert {"batch": 48} in project.metrics["engines"]["b1"]["shapes"]
+
+    project.write("models/helper.py", "FACTOR = 3")
+    ran = stages_run(project.repro()) - {"plan", "report", "gate"}
+    assert {name.partition("@")[2] for name in ran} == {"a", "a1"}
+    assert_close(project.outputs({"x": X}, "a1")["y"], 3 * X)
+
+    configure()
+    project.write("models/helper.py", "FACTOR = 2")
+    assert stages_run(project.repro()) <= {"plan", "report", "gate"}
+    assert snapshot(project) == first
+
+    for wrong, message in (
+        ({"precison": "fp16"}, "Did you mean 'precision'?"),
+        ({"dims": {"bach": 2}}, "Did you mean 'batch'?"),
+    ):
+        configure(**wrong)
+        log = project.repro(ok=False)
+        assert message in log and "params.yaml:" in log and "Traceback" not in log
+        assert snapshot(project) == first
+
+    configure(validate={"compare": "models/strict.py:compare"})
+    project.write("models/strict.py", "def compare(outputs, reference): return False")
+    assert "1 of 3 engines do not pass" in project.repro(ok=False)
+    assert project.metrics["engines"]["b1"]["status"] == "failed"
+    assert stages_run(project.repro(ok=False)) == {"plan", "gate"}
+
+
+TRAIN = """
+import sys, numpy as np
+np.save("weights.npy", np.float32(open("rate.txt").read()))
+"""
+
+
+def test_a_nested_pipeline_imports_the_repositorys_code_and_follows_its_training(tmp_path):
+    outer = Project(tmp_path)
+    shell("git", "init", "-q", cwd=tmp_path)
+    shell(sys.executable, "-m", "dvc", "init", "-q", cwd=tmp_path)
+    outer.write("dvc.yaml", "stages:\n  train: {cmd: python train.py, deps: [rate.txt], outs: [weights.npy]}\n")
+    outer.write("train.py", TRAIN)
+    outer.write("rate.txt", "2")
+    outer.write("nets/__init__.py", "")
+    outer.write("nets/scaled.py", SCALED.format(helper=".trained"))
+    outer.write("nets/trained.py", "import numpy as np\nFACTOR = np.load('../weights.npy')")
+    command = [sys.executable, "-m", "pipeline", "init"]
+    assert "trt-pipeline init deploy" in shell(*command, ".", cwd=tmp_path, ok=False)
+    shell(*command, "deploy", cwd=tmp_path)
+    project = Project(tmp_path / "deploy")
+    assert not (project.root / ".git").exists() and not (project.root / ".dvc").exists()
+    project.single("onnx", "nets.scaled:build", deps=["../weights.npy"])
+
+    line = "deps: [models, ../weights.npy]"
+    assert line in project.repro(ok=False)
+    project.write("dvc.yaml", init.template("dvc.yaml").replace("deps: [models]", line))
+    project.repro("build")
+    assert_close(project.outputs({"x": X})["y"], 2 * X)
+    outer.write("rate.txt", "5")
+    project.repro("build")
+    assert_close(project.outputs({"x": X})["y"], 5 * X)
+
+
+def test_every_stage_runs_by_itself_and_leaves_dvc_alone(project):
+    project.single("onnx", dense(), {"x": X})
+    project.update()
+    assert "Planned 11 jobs" in project.stage("plan")
+    for name in STAGES:
+        expected = {"report": "Error / limit", "gate": f"Gate: 1 {GOOD}"}.get(name, "is up to date")
+        assert expected in project.stage(name)
+    assert not (project.root / "dvc.lock").exists()
+
+
+def test_a_stage_takes_names_and_runs_only_what_they_need(project):
+    project.write("models/m.onnx", dense())
+    models = {name: {"framework": "onnx", "source": "models/m.onnx"} for name in "mn"}
+    project.configure(models=models, engines={"first": {"model": "m"}, "second": {"model": "n"}})
+    ran = {"save@m", "reference@m", "export@m", "simplify@m", "precision@first", "build@first"}
+    assert project.update("build", "first") == ran
+    assert project.stage("build", "first") == "build@first is up to date.\n"
+    assert "Did you mean 'second'?" in project.stage("build", "secnd", ok=False)
+
+
+def test_a_crash_in_a_stage_keeps_the_earlier_output(project):
+    project.write("models/a.py", SCALED.format(helper="helper"))
+    project.write("models/helper.py", "FACTOR = 2")
+    project.single("onnx", "models/a.py:build")
+    project.update()
+    project.write("models/helper.py", "import os; os.kill(os.getpid(), 9)")
+    assert "SIGKILL" in project.stage("build", ok=False)
+    assert project.metrics["stale"] is True
+    project.write("models/helper.py", "FACTOR = 2")
+    assert project.update() == set()
+    assert np.allclose(project.outputs({"x": X})["y"], 2 * X)
+
+
+def test_every_dvc_yaml_says_what_the_stage_table_does():
+    text = init.template("dvc.yaml")
+    for path in (REPOSITORY / "dvc.yaml", *REPOSITORY.glob("examples/*/dvc.yaml")):
+        assert path.read_text() == text
+    stages = YAML(typ="safe").load(text)["stages"]
+    assert list(stages) == ["plan", *STAGES]
+    layout = Layout(REPOSITORY)
+    for name, stage in STAGES.items():
+        if stage.per != "project":
+            names = {read: "${key}" if STAGES[read].per == stage.per else "${item.model}" for read in stage.reads}
+            deps = [layout.key(name, "${key}"), *(layout.output(*job) for job in names.items())]
+            assert [REPOSITORY / dep for dep in stages[name]["do"]["deps"]] == deps
+            assert [REPOSITORY / out for out in stages[name]["do"]["outs"]] == [layout.output(name, "${key}")]

@@ -1,0 +1,203 @@
+"""What is in a key, and so what reruns."""
+
+import json
+import os
+import shutil
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import HAS_GPU, Project, dense, normal, shell
+
+from pipeline.config import params
+from pipeline.errors import PipelineError
+from pipeline.plan import host, libraries, memo, planner
+from pipeline.plan.layout import Layout
+from pipeline.stages import runner
+
+SOURCE = "import onnx\n{}\ndef build(): return onnx.load('models/m.onnx')"
+
+
+def keys(project):
+    return planner.make(params.load(project.params))
+
+
+def changed(before, after):
+    return {str(key) for job, key in after.items() if before.get(job) != key} - {"report", "gate"}
+
+
+def with_source(project, line, **model):
+    project.write("models/m.onnx", dense())
+    project.write("models/net.py", SOURCE.format(line))
+    project.single("onnx", "models/net.py:build", {"x": normal(4, 8)}, **{"deps": ["models/m.onnx"], **model})
+
+
+def pretend_versions(monkeypatch, **versions):
+    real = libraries.Libraries.version
+    monkeypatch.setattr(libraries.Libraries, "version", lambda self, name: versions.get(name, real(self, name)))
+
+
+OPTIONS = {
+    "precision": (["fp32", "fp16"], {"precision", "build", "validate"}),
+    "build": ([{}, {"optimization_level": 0}, {"tf32": False}, {"workspace": "1GiB"}], {"build"}),
+    "validate": ([{}, {"max_error": 0.3}, {"min_cosine": 0.9}], {"validate"}),
+    "dims": ([{}, {"batch": 2}, {"batch": {"max": 3}}], {"cases", "build"}),
+}
+ENGINES = st.fixed_dictionaries({name: st.sampled_from(values) for name, (values, _) in OPTIONS.items()})
+
+
+@settings(max_examples=25)
+@given(ENGINES, ENGINES)
+def test_an_engines_options_change_exactly_the_keys_that_use_them(tmp_path_factory, first, second):
+    project = Project(tmp_path_factory.getbasetemp() / "options")
+    project.write("models/m.onnx", dense())
+    plans = []
+    for options in (first, second):
+        models = {"m": {"framework": "onnx", "source": "models/m.onnx"}}
+        project.configure(models=models, engines={"a": {"model": "m", **options}, "b": {"model": "m"}})
+        plans.append(keys(project))
+    stages = {stage for name, (_, stages) in OPTIONS.items() if first[name] != second[name] for stage in stages}
+    assert changed(*plans) == {f"{stage}@a" for stage in stages}
+
+
+@pytest.mark.parametrize(
+    ("line", "files"),
+    [
+        ("import helper", {"models/helper.py": ""}),
+        ("def late():\n    from helper import x", {"models/helper.py": "import deep", "deep.py": ""}),
+        ("import pkg.a", {"pkg/__init__.py": "", "pkg/a.py": "from .sub import b", "pkg/sub/b.py": ""}),
+        ("from lib import a", {"src/lib/a.py": ""}),
+        ("import importlib; importlib.import_module('helper')", {"models/helper.py": ""}),
+    ],
+)
+def test_modules_that_a_model_imports_are_in_its_key(project, line, files):
+    with_source(project, line)
+    project.write("models/unrelated.py", "")
+    for name, text in files.items():
+        project.write(name, text)
+    assert set(keys(project)["save", "m"].files) == {"models/net.py", "models/m.onnx", "models/data.npz", *files}
+
+
+def test_libraries_that_a_model_imports_are_in_its_key(project):
+    with_source(project, "import json, sklearn\ndef never():\n    import not_installed")
+    found = keys(project)["save", "m"].libraries
+    assert found["sklearn"] and not {"json", "not_installed"} & set(found)
+
+
+@pytest.mark.parametrize(
+    ("line", "path"),
+    [("open('vocab.txt').close()", "vocab.txt"), ("__import__('hid' + 'den')", "models/hidden.py")],
+)
+def test_reading_a_file_that_is_not_in_the_plan_gives_the_line_to_add(project, line, path):
+    project.write(path, "")
+    with_source(project, line)
+    with pytest.raises(PipelineError, match=rf"(?s)models.m.deps: .*deps: \[{path}\]"):
+        project.update("save")
+    with_source(project, line, deps=["models/m.onnx", path])
+    assert project.update("save") == {"save@m"}
+
+
+def test_keys_are_the_same_in_another_folder_with_other_line_endings(project, tmp_path):
+    with_source(project, "")
+    other = Project(shutil.copytree(project.root, tmp_path / "elsewhere"))
+    (other.root / "models/net.py").write_bytes(SOURCE.format("").replace("\n", "\r\n").encode())
+    assert keys(project) == keys(other)
+
+
+def test_an_edit_that_keeps_size_and_mtime_is_seen_and_an_idle_file_is_not_read(project, monkeypatch):
+    monkeypatch.setattr(memo, "_SETTLED_NS", 0)
+    path, remembered = project.write("w.bin", "a"), memo.Memo(Layout(project.root))
+    first, stat = remembered.digest(path), path.stat()
+    assert remembered.of_file("sha256", path, lambda _: "read again") == first
+    while path.stat().st_ctime_ns == stat.st_ctime_ns:
+        path.write_text("b")
+        os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert remembered.digest(path) != first
+
+
+def test_a_new_tensorrt_rebuilds_and_does_not_export_again(project, monkeypatch):
+    project.single("onnx", dense(), engine={"backend": "rtx"})
+    before = keys(project)
+    pretend_versions(monkeypatch, tensorrt_rtx="9.9")
+    assert changed(before, keys(project)) == {"build@e", *(["validate@e", "benchmark@e"] if HAS_GPU else [])}
+
+
+def test_a_stage_keeps_its_versions_where_a_library_is_missing_and_says_so_if_it_must_run(project, monkeypatch):
+    project.single("onnx", dense())
+    project.update()
+    pretend_versions(monkeypatch, onnxsim=None)
+    assert project.update() == set()
+    shutil.rmtree(project.root / "artifacts/simplify")
+    with pytest.raises(PipelineError, match=r"onnxsim is not installed.*pip install onnxsim==.*dvc pull"):
+        project.update()
+
+
+def test_frozen_keeps_the_versions_up_to_build(project, monkeypatch):
+    project.single("onnx", dense())
+    project.update("build")
+    before = keys(project)
+    pretend_versions(monkeypatch, numpy="9", onnxsim="9")
+    monkeypatch.setenv("TRT_PIPELINE_FROZEN", "1")
+    assert changed(before, keys(project)) == {"validate@e"}
+
+
+@pytest.mark.parametrize(
+    ("version", "gpu", "problem", "chosen"),
+    [
+        (None, True, None, "rtx"),
+        ("11.0", False, None, "rtx"),
+        ("11.0", True, "broken", "rtx"),
+        ("11.0", True, None, "tensorrt"),
+    ],
+)
+def test_auto_takes_tensorrt_only_where_it_is_usable(project, monkeypatch, version, gpu, problem, chosen):
+    """TensorRT itself cannot be installed where these tests run, so the host's answers are given."""
+    card = {"name": "NVIDIA L4", "compute_capability": "8.9"}
+    pretend_versions(monkeypatch, tensorrt=version)
+    monkeypatch.setattr(host.Host, "gpu", card if gpu else None)
+    monkeypatch.setattr(host, "_probe", lambda: problem)
+    project.single("onnx", dense())
+    key = keys(project)["build", "e"]
+    assert (key.settings["backend"], key.gpu) == (chosen, card if chosen == "tensorrt" else None)
+
+
+def test_an_engine_that_cannot_be_built_here_fails_or_is_skipped_if_optional(project, monkeypatch):
+    pretend_versions(monkeypatch, tensorrt=None)
+    project.single("onnx", dense(), engine={"backend": "tensorrt"})
+    with pytest.raises(PipelineError, match="pip install tensorrt"):
+        project.update()
+    project.single("onnx", dense(), engine={"backend": "tensorrt", "optional": True})
+    entry = project.entry()
+    assert (entry["status"], entry["reason"]) == ("skipped", "TensorRT is not installed (pip install tensorrt)")
+
+
+def test_a_planned_job_refuses_files_that_changed_after_the_plan(project):
+    project.single("onnx", dense())
+    project.update("save")
+    project.write("models/m.onnx", dense(normal(8, 4, seed=1)))
+    with pytest.raises(PipelineError, match="has changed since the plan"):
+        runner.run_planned(project.params, "save", "m")
+
+
+def test_metrics_from_another_plan_are_marked_stale_and_removed_engines_go(project):
+    models = {"m": {"framework": "onnx", "source": "models/m.onnx"}}
+    project.write("models/m.onnx", dense())
+    project.configure(models=models, engines={"a": {"model": "m"}, "b": {"model": "m"}})
+    project.update()
+    project.configure(models=models, engines={"a": {"model": "m"}})
+    project.update("save")
+    assert project.metrics["stale"] is True
+    project.update()
+    assert (project.metrics["stale"], list(project.metrics["engines"])) == (False, ["a"])
+    assert not (project.root / "stages/build/b.json").exists()
+
+
+def test_the_plan_imports_no_framework_and_holds_no_absolute_path(project):
+    with_source(project, "import torch")
+    heavy = ["torch", "tensorflow", "onnx", "tensorrt_rtx", "dvc"]
+    script = f"import sys, pathlib; from pipeline.stages import plan; plan.run(pathlib.Path('params.yaml')); print([m for m in {heavy} if m in sys.modules])"
+    project.single("torch", "models/net.py:build")
+    assert shell(sys.executable, "-c", script, cwd=project.root).endswith("[]\n")
+    for path in (project.root / "stages").rglob("*.json"):
+        assert '"/' not in json.dumps(json.loads(path.read_text()))
