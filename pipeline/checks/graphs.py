@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from pathlib import Path
 
-from pipeline.checks.judge import Findings, Judge
+from pipeline.checks.judge import Findings, Judge, Run
 from pipeline.config.engine import Tolerances
+from pipeline.data import pixels
+from pipeline.data.interface import Interface
 from pipeline.data.store import Reference
 from pipeline.errors import PipelineError
 from pipeline.graph import cpu, files, lint
@@ -73,6 +75,11 @@ def first_difference(graphs: Mapping[str, Path], judge: Judge, last: str) -> str
             run = cpu.faithful_runner(path)
         except cpu.CannotRun:
             continue
-        if judge(run).problems:
+        if judge(run if stage == "precision" else _on_model_inputs(run, judge.reference.interface)).problems:
             return stage
     return last
+
+
+def _on_model_inputs(run: Run, interface: Interface) -> Run:
+    """Adapt a graph from before `preprocess` was folded in."""
+    return lambda feed: run(pixels.to_model(feed, interface))

@@ -48,16 +48,16 @@ class Findings:
 class Judge:
     def __init__(self, reference: Reference, tolerances: Tolerances) -> None:
         assert tolerances.max_error, "defaults are filled in by the plan"
-        self._reference, self._tolerances, self._max_error = reference, tolerances, tolerances.max_error
+        self.reference, self._tolerances, self._max_error = reference, tolerances, tolerances.max_error
         self._compare = tolerances.compare and functools.partial(
             code.load(tolerances.compare), **tolerances.compare_args
         )
 
     def __call__(self, run: Run, most_samples: int | None = None) -> Findings:
         findings, accuracy = Findings(), Accuracy()
-        interface = self._reference.interface
+        interface = self.reference.interface
         largest: tuple[Batch, Arrays] | None = None
-        for batch in self._reference.batches(most_samples):
+        for batch in self.reference.batches(most_samples):
             where = batches.describe(batch, interface)
             outputs = _attempt(run, batch.inputs, where, findings)
             if outputs is None:
@@ -89,7 +89,7 @@ class Judge:
                     )
             else:
                 self._check_values(
-                    name, measures.measure(got, want, self._reference.facts.outputs[name]), where, findings
+                    name, measures.measure(got, want, self.reference.facts.outputs[name]), where, findings
                 )
         if self._compare:
             self._check_with_function(outputs, wanted, where, findings)
@@ -144,11 +144,11 @@ class Judge:
 
     def _check_independence(self, run: Run, batch: Batch, outputs: Arrays, findings: Findings) -> None:
         """Run the first and last sample of the largest batch again, without the others."""
-        interface, facts = self._reference.interface, self._reference.facts.outputs
+        interface, facts = self.reference.interface, self.reference.facts.outputs
         axes = {name: axis for name in batch.outputs if (axis := facts[name].batch_axis) is not None}
         if not interface.batch or batch.rows < 2 or not axes or (self._compare and len(axes) < len(facts)):
             return
-        least = self._reference.ranges[interface.batch].min
+        least = self.reference.ranges[interface.batch].min
         alone = Findings()
         for row in (0, batch.rows - 1):
             where = f"sample {row} alone, against its result in {batches.describe(batch, interface)}"

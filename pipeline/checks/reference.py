@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.checks.accuracy import Accuracy
+from pipeline.config.engine import Preprocess
 from pipeline.config.model import DataSettings
 from pipeline.console import warn
-from pipeline.data import batches, store
+from pipeline.data import batches, pixels, store
 from pipeline.data.batches import SAMPLES, Batch
 from pipeline.data.interface import Interface
-from pipeline.data.ranges import Ranges
+from pipeline.data.ranges import Point, Ranges
 from pipeline.errors import PipelineError
 from pipeline.runtime.manifest import Array, Arrays
 from pipeline.user import code
@@ -27,9 +28,18 @@ class _Output:
 
     def __init__(self) -> None:
         self._axes: set[int] | None = None
+        self._followed: dict[tuple[int, str], set[int]] | None = None
         self._scales: list[float] = []
         self._first: Array | None = None
         self._varies = self._compared = self._flat = False
+
+    def follow(self, array: Array, point: Point) -> None:
+        """Keep the pairs of an output axis and a dynamic axis whose sizes have agreed in every run."""
+        pairs = {
+            (position, axis): n for position, size in enumerate(array.shape) for axis, n in point.items() if size == n
+        }
+        known = {pair: set() for pair in pairs} if self._followed is None else self._followed
+        self._followed = {pair: sizes | {pairs[pair]} for pair, sizes in known.items() if pair in pairs}
 
     def add(self, array: Array, rows: int | None, is_sample: bool) -> None:
         axes = {axis for axis, size in enumerate(array.shape) if size == rows}
@@ -50,7 +60,8 @@ class _Output:
         return min(self._axes or (), default=None)
 
     def facts(self) -> store.OutputFacts:
-        return store.OutputFacts(self.batch_axis, float(np.median(self._scales)) if self._scales else 0.0)
+        follows = [pair for pair, sizes in (self._followed or {}).items() if len(sizes) > 1]
+        return store.OutputFacts(self.batch_axis, float(np.median(self._scales)) if self._scales else 0.0, follows)
 
     def weakness(self) -> str | None:
         if not self._scales:
@@ -61,17 +72,26 @@ class _Output:
 
 
 def record(
-    run: Callable[[Arrays], Arrays], data: DataSettings, interface: Interface, ranges: Ranges, folder: Path
+    run: Callable[[Arrays], Arrays],
+    data: DataSettings,
+    interface: Interface,
+    ranges: Ranges,
+    preprocess: Preprocess | None,
+    folder: Path,
 ) -> store.Facts:
     """Write each batch with the source model's outputs, one at a time."""
     outputs = {tensor.name: _Output() for tensor in interface.outputs}
     accuracy, samples, resized = Accuracy(), 0, 0
     entries: list[dict[str, object]] = []
-    for batch in batches.with_range_ends(batches.samples(data, interface, ranges), interface, ranges):
+    stream = batches.with_range_ends(batches.samples(data, interface, ranges), interface, ranges)
+    interface = pixels.engine_interface(interface, preprocess)
+    for batch in stream:
+        batch = replace(batch, inputs=pixels.to_engine(batch.inputs, interface))
         batch = replace(batch, outputs=_outputs(run, batch, interface))
         rows = batches.row_count(batch.inputs, interface) if interface.batch or interface.fixed_batch else None
         for name, output in outputs.items():
             output.add(batch.outputs[name], rows, batch.role == SAMPLES)
+            output.follow(batch.outputs[name], batches.point_of(batch.inputs, interface))
         accuracy.add(batch, batch.outputs)
         samples += batch.rows * (batch.role == SAMPLES)
         resized += batch.rows * batch.resized
@@ -97,7 +117,7 @@ def _outputs(run: Callable[[Arrays], Arrays], batch: Batch, interface: Interface
     where = batches.describe(batch, interface)
     try:
         with code.blaming("It"):
-            outputs = run(batch.inputs)
+            outputs = run(pixels.to_model(batch.inputs, interface))
     except PipelineError as error:
         raise PipelineError(f"The source model cannot run {where}. {error}\n{_NARROW}") from error
     if list(outputs) != [tensor.name for tensor in interface.outputs]:

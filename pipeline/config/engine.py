@@ -7,7 +7,18 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, JsonValue, model_validator
 
 from pipeline.config.dims import Dims
-from pipeline.config.fields import Bytes, FunctionName, Integer, Positive, Section, shorthand, spelled
+from pipeline.config.fields import (
+    Bytes,
+    FunctionName,
+    Integer,
+    Names,
+    Number,
+    Positive,
+    Section,
+    listed,
+    shorthand,
+    spelled,
+)
 
 Precision = Annotated[Literal["fp32", "fp16"], spelled(float32="fp32", float="fp32", float16="fp16", half="fp16")]
 
@@ -33,6 +44,8 @@ class Build(Section):
     tf32: bool = True
     """Let fp32 layers multiply in TF32."""
     aux_streams: Annotated[Integer, Field(ge=0)] | None = None
+    tune: bool = False
+    """Time candidates on the GPU, and keep the fastest one that passes."""
 
 
 class Tolerances(Section):
@@ -61,10 +74,29 @@ class Tolerances(Section):
         return self.model_copy(update={"max_error": max_error, "max_small_error": chosen})
 
 
-class PrecisionSettings(Section):
+class Preprocess(Section):
+    """The engine takes uint8 NHWC images, and computes (pixel * scale - mean) / std itself."""
+
+    scale: Positive
+    """0.00392156863 maps pixels to 0..1."""
+    mean: Annotated[tuple[Number, ...], listed(float)] = (0.0,)
+    std: Annotated[tuple[Positive, ...], listed(float)] = (1.0,)
+    reverse_channels: bool = False
+    """The engine takes BGR where the model takes RGB, or the other way round."""
+    inputs: Names = ()
+    """The image inputs, where the model has several."""
+
+
+class PixelSettings(Section):
+    preprocess: Preprocess | None = None
+
+
+class PrecisionSettings(PixelSettings):
     precision: Precision = "fp32"
     repair: Annotated[Literal["cpu", False], shorthand(_repair, Literal["cpu", False])] = "cpu"
     """`cpu` keeps the nodes that would overflow in fp32; `false` converts them all."""
+    io: Precision = "fp32"
+    """`fp16` makes the float inputs and outputs fp16 too."""
 
 
 class BuildSettings(Section):

@@ -105,6 +105,10 @@ def _check_engine(params: Params, name: str) -> None:
     if engine.model not in params.models:
         problem = f"there is no model '{engine.model}'. {suggest(engine.model, params.models)}"
         raise params.document.error(["engines", name, "model"], problem)
+    if engine.io == "fp16" and engine.precision != "fp16":
+        raise params.locate(
+            BadSetting(("io",), "this needs `precision: fp16`. Set that, or remove it."), engine.model, name
+        )
     for axis, dim in engine.dims.items():
         try:
             dim.over(params.models[engine.model].dims.get(axis, Dim()))

@@ -22,6 +22,17 @@ class Declared:
 
 
 @dataclass(frozen=True)
+class Pixels:
+    """How an engine turns a uint8 NHWC input into the model's: pixel * gain + offset, by channel."""
+
+    nchw: bool
+    reverse: bool
+    gain: tuple[float, ...]
+    offset: tuple[float, ...]
+    dtype: str
+
+
+@dataclass(frozen=True)
 class Interface:
     inputs: tuple[Tensor, ...]
     batch: str | None  # the dynamic axis that holds independent samples
@@ -30,7 +41,8 @@ class Interface:
     values: dict[str, Bounds]  # the range of each input that could set a shape
     random: bool  # there is no data, and inputs are random
     outputs: tuple[Tensor, ...] = ()
-    nhwc: tuple[str, ...] = field(default=())  # inputs that the model itself takes channels-last
+    nhwc: tuple[str, ...] = ()  # inputs that the model itself takes channels-last
+    pixels: dict[str, Pixels] = field(default_factory=dict)
 
     def batch_axis(self, tensor: Tensor) -> int | None:
         """Return the axis of an input along which its samples lie."""
@@ -53,4 +65,5 @@ class Interface:
             random=record["random"],
             outputs=tuple(map(Tensor.from_json, record["outputs"])),
             nhwc=tuple(record["nhwc"]),
+            pixels={name: Pixels(**steps) for name, steps in record["pixels"].items()},
         )

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,7 @@ def load_arrays(path: Path) -> Arrays:
 class OutputFacts:
     batch_axis: int | None  # the axis whose size followed the batch in every run
     scale: float  # the root mean square of a typical batch
+    follows: Sequence[tuple[int, str]] = ()  # each axis whose size followed a dynamic axis of the inputs
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,14 @@ class Reference:
         self.interface = Interface.load(folder)
         self.ranges = {axis: Range.from_json(sizes) for axis, sizes in record.pop("ranges").items()}
         self.facts = Facts(**{**record, "outputs": {k: OutputFacts(**v) for k, v in record["outputs"].items()}})
+
+    def with_output_axes(self) -> Interface:
+        """Return the interface, with the axes of the outputs named as the runs showed them."""
+        outputs = []
+        for tensor in self.interface.outputs:
+            names = dict(self.facts.outputs[tensor.name].follows)
+            outputs.append(replace(tensor, shape=tuple(names.get(axis, -1) for axis in range(len(tensor.shape)))))
+        return replace(self.interface, outputs=tuple(outputs))
 
     def batches(self, most_samples: int | None = None) -> Iterator[Batch]:
         """Yield the batches at the ends of the range, and then the samples."""

@@ -15,7 +15,8 @@ from pipeline.errors import PipelineError
 from pipeline.graph import edit, files
 from pipeline.runtime.manifest import Array, Arrays
 
-_THREADS = 2  # fixed, so that sums are made in one order on every machine
+_THREADS = 8  # fixed, so that sums are made in one order on every machine
+_FLOATS = {"tensor(float)": "float32", "tensor(float16)": "float16"}
 _NOT_ROUNDED = frozenset(("Cast", "CastLike", "If", "Loop", "Scan", "Shape", "Size"))
 
 
@@ -46,12 +47,12 @@ class Runner:
             self._session = onnxruntime.InferenceSession(str(model), options, providers=["CPUExecutionProvider"])
         except Exception as error:
             raise CannotRun(error) from None
-        self._narrowed = {i.name for i in self._session.get_inputs() if i.type == "tensor(float)"}
+        self._floats = {i.name: _FLOATS[i.type] for i in self._session.get_inputs() if i.type in _FLOATS}
         self._outputs = [output.name for output in self._session.get_outputs()]
 
     def __call__(self, feed: Mapping[str, Array]) -> Arrays:
         with np.errstate(over="ignore"):
-            feed = {name: np.asarray(a, np.float32) if name in self._narrowed else a for name, a in feed.items()}
+            feed = {name: np.asarray(a, self._floats.get(name)) for name, a in feed.items()}
         try:
             return dict(zip(self._outputs, self._session.run(None, feed), strict=True))
         except Exception as error:

@@ -36,3 +36,27 @@ def constant(value: ir.Value | None) -> Any:
 def infer_types(model: ir.Model) -> None:
     """Fill in every type and shape that ONNX can work out."""
     passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
+
+
+class Chain:
+    """New nodes, each reading the one before it. Their constants join the graph; the nodes are yet to be placed."""
+
+    def __init__(self, graph: ir.Graph, value: ir.Value, scope: str) -> None:
+        self._graph, self._scope = graph, scope
+        self.value = value
+        self.nodes: list[ir.Node] = []
+
+    def add(self, op_type: str, *constants: Any, **attributes: Any) -> None:
+        name = f"{self._scope}/{op_type}_{len(self.nodes)}"
+        weights = [weight(self._graph, f"{name}/{index}", array) for index, array in enumerate(constants)]
+        node = ir.node(op_type, [self.value, *weights], attributes, name=name)
+        self.value = node.outputs[0]
+        self.value.name = f"{name}:0"
+        self.nodes.append(node)
+
+
+def weight(graph: ir.Graph, name: str, array: Any) -> ir.Value:
+    tensor = ir.tensor(array, name=name)
+    value = ir.val(name, tensor.dtype, tensor.shape, const_value=tensor)
+    graph.register_initializer(value)
+    return value

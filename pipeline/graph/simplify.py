@@ -8,11 +8,13 @@ import onnx_ir as ir
 import onnxsim
 from onnx_ir.passes import common as passes
 
-from pipeline.graph import edit, files, rewrite
+from pipeline.graph import attention, edit, files, rewrite
 
 _OLDEST_OPSET = 13
 _UPGRADED_OPSET = 17
 _BULKY_BYTES = 1 << 16
+# These suit ONNX Runtime: some write its own operators, and some hide the patterns that TensorRT fuses.
+_SKIPPED = ["fuse_attention", "fuse_gqa", "fuse_rope", "fuse_qkv", "fuse_matmul_add_bias_into_gemm_batched"]
 
 
 def prepare(model: ir.Model) -> list[str]:
@@ -34,14 +36,23 @@ def simplified(model: ir.Model) -> ir.Model:
     # onnxsim's own check runs at batch 1 only, so the stage does the checking. Folding is bounded so that
     # a Tile or Expand does not become a huge constant.
     with contextlib.redirect_stdout(io.StringIO()):
-        proto, _ = onnxsim.simplify(proto, check_n=0, certify=False, tensor_size_threshold="256MB")
+        proto, _ = onnxsim.simplify(
+            proto, check_n=0, certify=False, skipped_optimizers=_SKIPPED, tensor_size_threshold="256MB"
+        )
     result = ir.serde.deserialize_model(proto)
+    if (
+        added := {node.domain for node in result.graph.all_nodes()}
+        - {node.domain for node in model.graph.all_nodes()}
+        - {""}
+    ):
+        raise ValueError(f"it wrote operators of {', '.join(added)}, which TensorRT lacks")
     for value in [value for value in result.graph.inputs if value.name in held]:
         result.graph.inputs.remove(value)
         value.const_value = held[str(value.name)]
         result.graph.register_initializer(value)
     for index, node in enumerate(result.graph.all_nodes()):
         node.name = node.name or f"{node.op_type}_{index}"
+    attention.move_nan_guards(result)
     passes.NameFixPass()(result)
     result.metadata_props.clear()
     return result

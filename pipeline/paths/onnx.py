@@ -13,7 +13,6 @@ from pipeline.data.ranges import Ranges
 from pipeline.engine import parser
 from pipeline.engine.builder import Builder
 from pipeline.errors import BadSetting
-from pipeline.graph import files
 from pipeline.runtime.manifest import Profile, Tensor
 from pipeline.runtime.trt import Backend
 
@@ -37,15 +36,14 @@ def build(graph: Path, interface: Interface, ranges: Ranges, backend: Backend, o
         values[name] = interface.values[name]
     profiles = sizes.profiles(interface, ranges, values)
     parsed = builder.tensors()
-    declared = {str(value.name): list(map(str, value.shape or ())) for value in files.load(graph).graph.outputs}
 
     def typed(tensor: Tensor) -> Tensor:
         dtype = parsed[tensor.name].dtype
         return replace(tensor, dtype=dtype, source_dtype=None if dtype == tensor.dtype else tensor.dtype)
 
     def shaped(tensor: Tensor) -> Tensor:
-        names = dict(enumerate(declared[tensor.name]))
-        shape = (names[i] if n == -1 and names.get(i) in ranges else n for i, n in enumerate(parsed[tensor.name].shape))
+        names = dict(enumerate(tensor.shape))
+        shape = (names.get(i, n) if n == -1 else n for i, n in enumerate(parsed[tensor.name].shape))
         return replace(tensor, shape=tuple(shape))
 
     inputs, outputs = tuple(map(typed, interface.inputs)), tuple(shaped(typed(t)) for t in interface.outputs)

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from pipeline.config import locations
-from pipeline.config.engine import BuildSettings, Engine, PrecisionSettings
+from pipeline.config.engine import BuildSettings, Engine, PixelSettings, PrecisionSettings
 from pipeline.config.model import DataSettings, ExportSettings, Model, SourceSettings
 from pipeline.config.params import Params
 from pipeline.files import hash_json
@@ -73,15 +73,15 @@ class Keys:
             "dims": _group(self._params.models[engine.model], DataSettings)["dims"],
             "engine_dims": engine.model_dump(mode="json")["dims"],
         }
-        if engine.dims:
+        if engine.dims or engine.preprocess:
             cases = self._running("cases", name, engine.model, *model_needs)
-            yield replace(cases, settings=cases.settings | dims)
+            yield replace(cases, settings=cases.settings | dims | _group(engine, PixelSettings))
         else:
             yield self._key(Key("cases", name, engine.model, skip="the model's reference covers this engine's dims"))
         converts = engine.precision != "fp32"
         yield self._key(
             Key("precision", name, engine.model, settings=_group(engine, PrecisionSettings)),
-            (*_GRAPH, "modelopt", "onnx_graphsurgeon") if converts else (),
+            (*_GRAPH, "modelopt", "onnx_graphsurgeon") if converts else ("onnx_ir",),
         )
         yield self._build(name, engine, backend, dims, keep_gpu=bool(obstacle))
         yield from self._checks(name, engine, backend, compare_needs)

@@ -1,9 +1,10 @@
-"""Convert a graph to fp16 with ModelOpt's AutoCast, keeping float32 inputs and outputs."""
+"""Convert a graph to fp16 with ModelOpt's AutoCast."""
 
 from __future__ import annotations
 
 import logging
 import math
+import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 import onnx_ir as ir
 
 from pipeline.errors import PipelineError, summary
-from pipeline.graph import edit, files
+from pipeline.graph import attention, edit, files
 from pipeline.precision import magnitudes
 from pipeline.runtime.manifest import Arrays
 from pipeline.user import code
@@ -29,8 +30,15 @@ class Converted:
     kept: dict[str, str]  # why each node that computes in float32 does so
 
 
-def to_fp16(path: Path, feeds: Iterable[Arrays], protect: bool) -> Converted:
+def to_fp16(source: ir.Model, feeds: Iterable[Arrays], protect: bool, keep_io: bool) -> Converted:
     """Convert the graph. With `protect`, nodes that would overflow stay in float32; without it, none does."""
+    attention.soften_masks(source)
+    with tempfile.TemporaryDirectory() as folder:
+        files.save(source, path := Path(folder, files.MODEL))
+        return _convert(path, feeds, protect, keep_io)
+
+
+def _convert(path: Path, feeds: Iterable[Arrays], protect: bool, keep_io: bool) -> Converted:
     source = files.load(path)
     peaks = magnitudes.measure(path, feeds) if protect else {}
     reasons = {}
@@ -41,7 +49,7 @@ def to_fp16(path: Path, feeds: Iterable[Arrays], protect: bool) -> Converted:
     quantized = any(node.op_type == "DequantizeLinear" for node in source.graph)
     opset = max(source.opset_imports[""], _QUANTIZED_OPSET) if quantized else None
     with code.blaming("ModelOpt's AutoCast", "Use `precision: fp32` for this model."):
-        model = ir.from_proto(_autocast(path, set(reasons), protect, opset))
+        model = ir.from_proto(_autocast(path, set(reasons), protect, keep_io, opset))
     edit.infer_types(model)
     low, kept = 0, {}
     for node in model.graph.all_nodes():
@@ -55,7 +63,7 @@ def to_fp16(path: Path, feeds: Iterable[Arrays], protect: bool) -> Converted:
     return Converted(model, low, kept)
 
 
-def _autocast(path: Path, keep: set[str], protect: bool, opset: int | None) -> Any:
+def _autocast(path: Path, keep: set[str], protect: bool, keep_io: bool, opset: int | None) -> Any:
     try:
         from modelopt.onnx.autocast import convert_to_mixed_precision
         from modelopt.onnx.autocast.logging_config import configure_logging
@@ -67,6 +75,7 @@ def _autocast(path: Path, keep: set[str], protect: bool, opset: int | None) -> A
         ) from None
     configure_logging(logging.ERROR)
     logging.getLogger("modelopt.onnx").setLevel(logging.ERROR)
+    logging.getLogger().setLevel(logging.ERROR)  # it lists integer operators that have no fp16 form there
 
     class Keep(NodeRuleBase):  # type: ignore[misc]
         def _check_inner(self, node: Any) -> bool:
@@ -75,7 +84,7 @@ def _autocast(path: Path, keep: set[str], protect: bool, opset: int | None) -> A
     return convert_to_mixed_precision(
         str(path),
         "fp16",
-        keep_io_types=True,
+        keep_io_types=keep_io,
         custom_rule=Keep(),
         nodes_to_include=None if protect else [".*"],
         data_max=math.inf,  # AutoCast's own measuring holds every tensor of every sample in memory

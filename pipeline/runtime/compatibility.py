@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 
 from pipeline.errors import EngineError
-from pipeline.runtime import trt
+from pipeline.runtime import cuda, trt
 from pipeline.runtime.cuda import Gpu
 from pipeline.runtime.manifest import Manifest
 
@@ -41,6 +41,15 @@ def load_backend(manifest: Manifest) -> trt.Backend:
             "or rebuild it here with `dvc repro`."
         )
     return backend
+
+
+def open_device(manifest: Manifest, index: int) -> cuda.Device:
+    try:
+        gpu = cuda.describe(index)
+    except EngineError as error:
+        raise EngineError(f"Engine '{manifest.name}' needs an NVIDIA GPU to run, and {error}.") from None
+    check_target(manifest, gpu)
+    return cuda.Device(index)
 
 
 def check_target(manifest: Manifest, gpu: Gpu) -> None:

@@ -15,6 +15,9 @@ from cuda.bindings import driver
 from pipeline.errors import EngineError
 from pipeline.runtime.manifest import Array, Shape
 
+DEFAULT_STREAM = 1  # CU_STREAM_LEGACY
+PER_THREAD_STREAM = 2
+
 
 def check(result: tuple[Any, ...]) -> Any:
     """Return the value of a driver call, or raise its error."""
@@ -81,9 +84,18 @@ class Device:
     def __exit__(self, *_: object) -> None:
         driver.cuCtxPopCurrent()
 
-    def own(self, owner: object, release: Callable[..., object], *arguments: object) -> None:
-        """Call `release(*arguments)` on this GPU once `owner` is gone."""
-        weakref.finalize(owner, self._release, release, *arguments).atexit = False
+    def after_other_context(self) -> Device:
+        """Wait for a context of the caller's own, as PyCUDA makes: none of its streams is ordered with ours."""
+        current = int(check(driver.cuCtxGetCurrent()))
+        if current and current != int(self._context):
+            check(driver.cuCtxSynchronize())
+        return self
+
+    def own(self, owner: object, release: Callable[..., object], *arguments: object) -> Callable[[], object]:
+        """Call `release(*arguments)` on this GPU once `owner` is gone. Calling the result does so at once."""
+        finalizer = weakref.finalize(owner, self._release, release, *arguments)
+        finalizer.atexit = False
+        return finalizer
 
     def _release(self, release: Callable[..., object], *arguments: object) -> None:
         with self:
@@ -95,16 +107,46 @@ def free_memory() -> int:
     return int(check(driver.cuMemGetInfo()))
 
 
+def copy(target: int, source: int, size: int, stream: int) -> None:
+    """Queue a copy between any two of device and pinned memory."""
+    if size:
+        check(driver.cuMemcpyAsync(target, source, size, stream))
+
+
+def copy_now(target: int, source: int, size: int) -> None:
+    if size:
+        check(driver.cuMemcpy(target, source, size))
+
+
+def synchronize(stream: int) -> None:
+    check(driver.cuStreamSynchronize(stream))
+
+
+def wait_for(stream: int, earlier: int, device: Device) -> None:
+    """Make one stream wait for all that is queued on another now."""
+    if stream != earlier:
+        event = Event(device)
+        event.record(earlier)
+        event.hold(stream)
+
+
+def is_pinned(address: int) -> bool:
+    failed, kind = driver.cuPointerGetAttribute(driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address)
+    return not failed and bool(kind == driver.CUmemorytype.CU_MEMORYTYPE_HOST)
+
+
+def device_of(address: int) -> int | None:
+    failed, index = driver.cuPointerGetAttribute(
+        driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address
+    )
+    return None if failed else int(index)
+
+
 class Stream:
     def __init__(self, device: Device) -> None:
         self.handle = check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
         self.address = int(self.handle)
         device.own(self, driver.cuStreamDestroy, self.handle)
-
-    def copy(self, target: int, source: int, size: int) -> None:
-        """Queue a copy between any two of device and pinned memory."""
-        if size:
-            check(driver.cuMemcpyAsync(target, source, size, self.handle))
 
     def synchronize(self) -> None:
         check(driver.cuStreamSynchronize(self.handle))
@@ -116,8 +158,12 @@ class Event:
         self.handle = check(driver.cuEventCreate(flags.CU_EVENT_DEFAULT if timed else flags.CU_EVENT_DISABLE_TIMING))
         device.own(self, driver.cuEventDestroy, self.handle)
 
-    def record(self, stream: Any) -> None:
+    def record(self, stream: int) -> None:
         check(driver.cuEventRecord(self.handle, stream))
+
+    def hold(self, stream: int) -> None:
+        """Make a stream wait until this event has happened."""
+        check(driver.cuStreamWaitEvent(stream, self.handle, 0))
 
     def synchronize(self) -> None:
         check(driver.cuEventSynchronize(self.handle))
@@ -147,6 +193,12 @@ class PinnedMemory:
         return np.frombuffer(memoryview(self._bytes), dtype, math.prod(shape)).reshape(shape)
 
 
+def pinned_zeros(device: Device, shape: Shape, dtype: np.dtype[Any]) -> Array:
+    array = PinnedMemory(device, math.prod(shape) * dtype.itemsize).view(shape, dtype)
+    array.fill(0)
+    return array
+
+
 class Graph:
     """The work that `enqueue` puts on a stream, recorded once and launched with one call."""
 
@@ -162,8 +214,7 @@ class Graph:
             self._executable = check(driver.cuGraphInstantiate(graph, 0))
         finally:
             driver.cuGraphDestroy(graph)
-        self._stream = stream
         device.own(self, driver.cuGraphExecDestroy, self._executable)
 
-    def launch(self) -> None:
-        check(driver.cuGraphLaunch(self._executable, self._stream.handle))
+    def launch(self, stream: int) -> None:
+        check(driver.cuGraphLaunch(self._executable, stream))

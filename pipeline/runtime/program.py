@@ -1,6 +1,8 @@
 """An engine on one GPU, with all that its execution contexts share."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from pipeline.errors import EngineError
@@ -13,7 +15,9 @@ from pipeline.runtime.trt import Backend
 class Program:
     """Contexts run one after another on one stream, so one scratch buffer serves them all."""
 
-    def __init__(self, manifest: Manifest, content: bytes, backend: Backend, device: cuda.Device, graphs: bool) -> None:
+    def __init__(
+        self, manifest: Manifest, content: bytes, backend: Backend, device: cuda.Device, graphs: bool, cache: bool
+    ) -> None:
         self.manifest = manifest
         self.backend = backend
         self.device = device
@@ -25,14 +29,36 @@ class Program:
         if self.engine is None:
             raise compatibility.refusal(backend, manifest, self._gpu)
         self._new_context, kernels = backend.context_factory(self.engine)
+        self._compiled = kernels  # RTX needs it to outlive every context
         key = [manifest.hashes["engine"], str(self._gpu), str(backend)]
-        self._kernels = None if kernels is None else KernelCache(kernels, key)
+        self._kernels = KernelCache(kernels, key) if cache and kernels is not None else None
         self.stream = cuda.Stream(device)
+        self._handover = cuda.Event(device)
+        self._last_borrower: int | None = None
         self._scratch = cuda.DeviceMemory(device, backend.scratch_size(self.engine))
+
+    def begin(self) -> int:
+        """Return the program's own stream, for work that is about to be queued on it."""
+        self._last_borrower = None
+        return self.stream.address
+
+    @contextmanager
+    def lent_to(self, stream: int) -> Iterator[None]:
+        """Let a caller's stream use the engine's memory. Our own stream always ends up behind all such work."""
+        if stream != self._last_borrower:
+            self._handover.record(self.stream.address)
+            self._handover.hold(stream)
+        try:
+            yield
+        finally:
+            self._handover.record(stream)
+            self._handover.hold(self.stream.address)
+            # One handle stands for every thread's own default stream.
+            self._last_borrower = None if stream == cuda.PER_THREAD_STREAM else stream
 
     def create_context(self, profile: int) -> Any:
         context = self._new_context()
-        if context is None or (profile and not context.set_optimization_profile_async(profile, self.stream.address)):
+        if context is None or (profile and not context.set_optimization_profile_async(profile, self.begin())):
             raise compatibility.refusal(self.backend, self.manifest, self._gpu)
         self.backend.set_scratch(context, self._scratch.address, self._scratch.size)
         return context
@@ -57,4 +83,4 @@ class Program:
 
     def close(self) -> None:
         """Let go of TensorRT's objects, each before the one that made it."""
-        del self._kernels, self._new_context, self.engine, self._runtime, self._scratch
+        del self._kernels, self._new_context, self._compiled, self.engine, self._runtime, self._scratch

@@ -45,7 +45,7 @@ class Slot:
 
     def __init__(self, program: Program, profile: int, capture_after: int) -> None:
         self._program = program
-        self._context = program.create_context(profile)
+        self.context = program.create_context(profile)
         self._allocators: dict[str, Any] = {}
         self._runs = 0
         self.capture_after = capture_after
@@ -60,7 +60,7 @@ class Slot:
     def bind(self, call: Call) -> None:
         """Set the context to a shape, and bind every tensor by name."""
         self.call, self.graph, self._runs = None, None, 0
-        program, context = self._program, self._context
+        program, context = self._program, self.context
         values = dict(zip(self._shape_inputs, call.values, strict=True))
         for binding, shape in zip(self.inputs, call.shapes, strict=True):
             if not context.set_input_shape(binding.name, shape):
@@ -82,7 +82,7 @@ class Slot:
     def run(self) -> None:
         """Queue the engine on the program's stream. Afterwards the outputs' shapes are known."""
         if self.graph:
-            self.graph.launch()
+            self.graph.launch(self._program.stream.address)
             return
         self._enqueue()
         self._runs += 1
@@ -92,10 +92,10 @@ class Slot:
     def _place(self, binding: Binding, shape: Shape) -> None:
         binding.reshape(shape)
         binding.reserve(self._program, binding.size)
-        self._context.set_tensor_address(binding.name, binding.address)
+        self.context.set_tensor_address(binding.name, binding.address)
 
     def _enqueue(self) -> None:
-        if not self._context.execute_async_v3(self._program.stream.address):
+        if not self.context.execute_async_v3(self._program.stream.address):
             raise self._program.failure("failed to run")
 
     def _capture(self) -> None:
@@ -103,7 +103,7 @@ class Slot:
         program.stream.synchronize()
         if self._allocators:
             program.stop_capturing("the size of an output depends on the data.")
-        elif not program.backend.can_capture(self._context, program.stream.address):
+        elif not program.backend.can_capture(self.context, program.stream.address):
             program.stop_capturing("TensorRT says that it cannot be captured.")
         else:
             try:
@@ -127,4 +127,4 @@ class Slot:
 
         if binding.name not in self._allocators:
             self._allocators[binding.name] = Allocator()
-            self._context.set_output_allocator(binding.name, self._allocators[binding.name])
+            self.context.set_output_allocator(binding.name, self._allocators[binding.name])

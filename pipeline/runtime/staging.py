@@ -1,18 +1,41 @@
 """Move NumPy arrays to and from the GPU through pinned buffers that are reused."""
 
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import numpy as np
 
 from pipeline.runtime import cuda
-from pipeline.runtime.manifest import Array
+from pipeline.runtime.manifest import Array, Arrays
+from pipeline.runtime.pinned import Pool
 from pipeline.runtime.slot import Binding
+
+# Below this a copy costs less than the ways of avoiding it.
+_SMALL_BYTES = 1 << 17
+# One thread copies a piece of this size in about the time that it takes to wake another.
+_PIECE_BYTES = 1 << 20
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_THREADS = min(8, _CORES)
+
+
+@functools.cache
+def _copiers(process: int) -> ThreadPoolExecutor:
+    """Return this process's threads. A forked child has none of its parent's."""
+    return ThreadPoolExecutor(_THREADS, thread_name_prefix="trt-pipeline-copy")
 
 
 class Staging:
     """One pinned buffer per tensor. A buffer may be used again once its stream has finished the last copy."""
 
-    def __init__(self, device: cuda.Device) -> None:
+    def __init__(self, device: cuda.Device, pools: Mapping[str, Pool]) -> None:
         self._device = device
+        self._pools = pools
         self._buffers: dict[str, tuple[cuda.PinnedMemory, Array]] = {}
+        self._results: list[tuple[str, Array, bool]] = []
 
     def _buffer(self, binding: Binding) -> tuple[cuda.PinnedMemory, Array]:
         held = self._buffers.get(binding.name)
@@ -21,13 +44,53 @@ class Staging:
             held = self._buffers[binding.name] = memory, memory.view(binding.shape, binding.dtype)
         return held
 
-    def upload(self, array: Array, binding: Binding, stream: cuda.Stream) -> None:
+    def upload(self, array: Array, binding: Binding, stream: int) -> bool:
+        """Queue an upload. Return whether it reads the caller's own memory, which must then stay as it is."""
+        if binding.size > _SMALL_BYTES and array.flags.c_contiguous and cuda.is_pinned(address := array.ctypes.data):
+            cuda.copy(binding.address, address, binding.size, stream)
+            return True
         memory, view = self._buffer(binding)
-        np.copyto(view, array)
-        stream.copy(binding.address, memory.address, binding.size)
+        if binding.size < 2 * _PIECE_BYTES or _THREADS == 1:
+            np.copyto(view, array)
+            cuda.copy(binding.address, memory.address, binding.size, stream)
+        else:
+            _upload_in_pieces(array, view, binding.address, memory.address, stream)
+        return False
 
-    def download(self, binding: Binding, stream: cuda.Stream) -> Array:
-        """Queue a download. The array that is returned is filled once the stream has finished."""
-        memory, view = self._buffer(binding)
-        stream.copy(memory.address, binding.address, binding.size)
-        return view
+    def download(self, bindings: Sequence[Binding], stream: int) -> None:
+        """Queue the download of the outputs. `results` gives them once the stream has finished."""
+        self._results = []
+        for binding in bindings:
+            size = binding.size
+            loan = self._pools[binding.name].lend(binding.shape, binding.dtype, size) if size > _SMALL_BYTES else None
+            if loan:
+                array, address = loan
+            else:
+                memory, array = self._buffer(binding)
+                address = memory.address
+            cuda.copy(address, binding.address, size, stream)
+            self._results.append((binding.name, array, bool(loan)))
+
+    def results(self) -> Arrays:
+        results, self._results = self._results, []
+        return {name: array if lent else array.copy() for name, array, lent in results}
+
+
+def _upload_in_pieces(array: Array, view: Array, target: int, source: int, stream: int) -> None:
+    """Copy on several threads, and upload each piece while the later ones are still being copied."""
+    if array.flags.c_contiguous:
+        array, view = array.reshape(-1), view.reshape(-1)
+    while len(array) == 1:
+        array, view = array[0], view[0]
+    count = min(len(array), view.nbytes // _PIECE_BYTES, 2 * _THREADS)
+    edges = [len(array) * index // count for index in range(count + 1)]
+    pieces = list(zip(edges, edges[1:], strict=False))  # noqa: RUF007
+    pool, row = _copiers(os.getpid()), view.strides[0]
+    copies = [pool.submit(np.copyto, view[first:last], array[first:last]) for first, last in pieces]
+    try:
+        for (first, last), copied in zip(pieces, copies, strict=True):
+            copied.result()
+            cuda.copy(target + first * row, source + first * row, (last - first) * row, stream)
+    except BaseException:
+        wait(copies)  # or one could still be writing when the next call fills the buffer
+        raise

@@ -37,7 +37,6 @@ def run(job: Job) -> None:
         warn(text)
     errors = {"export": before and before.error, "simplify": after and after.error}
     write_json(job.output / "simplify.json", {"errors": errors, "warnings": warnings})
-    reference.interface.save(job.output)
     say(f"{job.name}: {len(files.load(exported).graph)} nodes became {len(files.load(target).graph)}.")
 
 

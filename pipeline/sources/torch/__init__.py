@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from pipeline.sources.torch import exporting, loading, weights
 from pipeline.sources.torch.calling import Flat, parameters
 
 _WEIGHTS = "weights.pt"
+_THREADS = 4  # fixed, so that sums are made in one order on every machine
 
 
 def load(settings: SourceSettings) -> Source:
@@ -49,6 +51,7 @@ def restore(settings: SourceSettings, folder: Path, interface: Interface) -> Sna
 
 class Snapshot:
     def __init__(self, loaded: loading.Loaded, settings: SourceSettings, interface: Interface) -> None:
+        torch.set_num_threads(_THREADS)
         self._interface = interface
         self._flat = Flat(loaded, [tensor.name for tensor in interface.inputs], settings)
 
@@ -56,6 +59,20 @@ class Snapshot:
         with torch.no_grad():
             outputs = self._flat.named(*self._flat.tensors(feed))
         return {name: np.array(tensor.detach().numpy()) for name, tensor in outputs.items()}
+
+    def on_gpu(self, feed: Arrays, half: bool) -> Callable[[], None] | None:
+        """Return one eager run on the GPU, from and to GPU memory, where PyTorch has a GPU."""
+        if not torch.cuda.is_available():
+            return None
+        flat = self._flat.cuda().half() if half else self._flat.cuda()
+        tensors = [t.cuda().half() if half and t.is_floating_point() else t.cuda() for t in flat.tensors(feed)]
+
+        def run() -> None:
+            with torch.no_grad():
+                flat(*tensors)
+            torch.cuda.synchronize()
+
+        return run
 
     def export(self, example: Arrays, settings: ExportSettings) -> tuple[ir.Model, str]:
         return exporting.export(self._flat, self._interface, example, settings)

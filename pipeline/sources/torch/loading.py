@@ -31,7 +31,7 @@ class Loaded:
 
 
 def load(settings: SourceSettings) -> Loaded:
-    torch.set_num_threads(1)  # sums, and so trained weights and references, depend on the thread count
+    torch.set_num_threads(1)  # weights that the function trains depend on the thread count
     base.seed()
     torch.manual_seed(0)
     hub = locations.hub_model(settings.source)
@@ -62,6 +62,8 @@ def _for_inference(module: Any) -> torch.nn.Module:
 
 def _from_hub(repo: str, settings: SourceSettings) -> Any:
     transformers = require("transformers", extra="hub")
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
     if not isinstance(settings.args, dict):
         raise BadSetting(("args",), "a hub model takes named arguments, which go to from_pretrained.")
     with code.blaming(f"Loading {repo} from the hub", "Check the name, the revision and the network."):

@@ -1,0 +1,90 @@
+"""Rewrites that are made for speed must leave the result as it is."""
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import GOOD, assert_close, graph, normal
+
+from pipeline.errors import PipelineError
+from pipeline.graph import attention, cpu, stem
+
+ATTENTION = """(float[batch, 4, 8] x, bool[batch, 4, 4] seen) => (float[batch, 4, 8] y) {
+    keys = Transpose<perm=[0, 2, 1]>(x) scores = MatMul(x, keys) mask = Where(seen, zero, lowest)
+    masked = Add(scores, mask) p = Softmax<axis=-1>(masked)
+    empty = IsNaN(p) guarded = Where(empty, zero, p) mixed = MatMul(guarded, x) y = Neg(mixed) }"""
+
+
+def test_the_nan_guard_moves_behind_the_product():
+    proto = graph(ATTENTION, zero=np.float32(0), lowest=np.float32("-inf"))
+    feed = {"x": normal(2, 4, 8), "seen": np.tril(np.ones((2, 4, 4), bool), -1)}  # each first row sees nothing
+    want, model = cpu.Runner(ir.from_proto(proto))(feed)["y"], ir.from_proto(proto)
+    attention.move_nan_guards(model)
+    assert [node.op_type for node in model.graph][4:] == ["Softmax", "MatMul", "IsNaN", "Where", "Neg"]
+    assert np.array_equal(cpu.Runner(model)(feed)["y"], want)
+
+
+def test_a_mask_of_float32s_lowest_value_does_not_keep_attention_in_fp32(project):
+    model = graph(ATTENTION, zero=np.float32(0), lowest=np.finfo(np.float32).min)
+    feed = {"x": normal(2, 4, 8), "seen": np.tril(np.ones((2, 4, 4), bool))}
+    project.single("onnx", model, feed, engine={"precision": "fp16"})
+    assert project.expect(feed, **cpu.Runner(ir.from_proto(model))(feed))["fp32_nodes"] == []
+
+
+def test_a_huge_constant_that_reaches_an_output_is_no_mask():
+    model = ir.from_proto(graph("(float[4] x) => (float[4] y) { y = Add(x, low) }", low=np.float32(-1e9)))
+    attention.soften_masks(model)
+    assert model.graph.initializers["low"].const_value.numpy() == -1e9
+
+
+@settings(max_examples=40)
+@given(
+    st.integers(1, 4),
+    st.sampled_from([2, 4]),
+    st.lists(st.integers(1, 7), min_size=2, max_size=2),
+    st.lists(st.integers(0, 3), min_size=4, max_size=4),
+)
+def test_each_form_of_the_first_convolution_gives_the_same_result(channels, stride, taps, pads):
+    text = f"(float[batch, {channels}, 16, 12] x) => (float[batch, 5, h, w] y) {{ y = Conv<strides={[stride] * 2}, pads={pads}>(x, k) }}"
+    proto, feed = graph(text, k=normal(5, channels, *taps)), {"x": normal(2, channels, 16, 12)}
+    want = cpu.Runner(ir.from_proto(proto))(feed)["y"]
+    for rewrite in (stem.space_to_depth, lambda model: stem.pad_channels(model, 8)):
+        model = ir.from_proto(proto)
+        assert rewrite(model) or rewrite is stem.space_to_depth
+        assert_close(cpu.Runner(model)(feed)["y"], want, 1e-5)
+
+
+MEAN, STD = np.float32([0.5, 0.4, 0.3]), np.float32([0.2, 0.3, 0.4])
+PIXELS = np.random.default_rng(0).integers(0, 256, (4, 6, 5, 3), np.uint8)
+NORMALISED = ((PIXELS / 255 - MEAN) / STD).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("nchw", "reverse", "precision"), [(True, False, "fp16"), (True, True, "fp32"), (False, True, "fp16")]
+)
+def test_preprocess_makes_the_engine_take_uint8_nhwc(project, nchw, reverse, precision):
+    x = NORMALISED.transpose(0, 3, 1, 2) if nchw else NORMALISED
+    shape = f"batch, {', '.join(map(str, x.shape[1:]))}"
+    stated = {"scale": 1 / 255, "mean": MEAN.tolist(), "std": STD.tolist(), "reverse_channels": reverse}
+    model = graph(f"(float[{shape}] x) => (float[{shape}] y) {{ y = Tanh(x) }}")
+    project.single("onnx", model, {"x": x}, engine={"preprocess": stated, "precision": precision})
+    project.expect({"x": PIXELS[..., ::-1] if reverse else PIXELS}, y=np.tanh(x))
+    assert str(project.manifest().inputs[0]) == "x uint8[batch, 6, 5, 3]"
+
+
+def test_preprocess_that_contradicts_the_samples_is_refused(project):
+    model = graph("(float[batch, 6, 5, 3] x) => (float[batch, 6, 5, 3] y) { y = Tanh(x) }")
+    project.single("onnx", model, {"x": NORMALISED}, engine={"preprocess": {"scale": 1 / 255}})
+    with pytest.raises(PipelineError, match=r"engines\.e\.preprocess: .*not 0 to 255"):
+        project.update()
+
+
+def test_fp16_inputs_and_outputs(project):
+    model = graph("(float[batch, n] x) => (float[batch, n] y) { y = Tanh(x) }")
+    project.single(
+        "onnx", model, {"x": normal(4, 8)}, dims={"n": {"min": 2}}, engine={"precision": "fp16", "io": "fp16"}
+    )
+    assert project.expect({"x": normal(4, 8)}, y=np.tanh(normal(4, 8)))["status"] == GOOD
+    manifest = project.manifest()
+    assert [str(t) for t in (*manifest.inputs, *manifest.outputs)] == ["x float16[batch, n]", "y float16[batch, n]"]
