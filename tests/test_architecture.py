@@ -4,7 +4,23 @@ import sys
 
 from support import REPOSITORY, shell
 
-LAYERS = "__main__ cli stages plan report paths precision checks sources data engine graph user config runtime".split()
+LAYERS = [
+    "__main__",
+    "cli",
+    "stages",
+    "plan",
+    "report",
+    "paths",
+    "precision",
+    "checks",
+    "sources",
+    "data",
+    "engine",
+    "graph",
+    "user",
+    "config",
+    "runtime",
+]
 SHARED = ["console", "files", "errors"]
 
 
@@ -27,7 +43,10 @@ def test_imports_point_down_the_layers():
 
 
 def test_the_runtime_needs_only_numpy_and_cuda_bindings():
-    script = "import sys, numpy, cuda.bindings.driver; old = set(sys.modules); import pipeline.runtime; print(*set(sys.modules) - old)"
+    script = (
+        "import sys, numpy, cuda.bindings.driver; old = set(sys.modules); "
+        "import pipeline.runtime; print(*set(sys.modules) - old)"
+    )
     loaded = {name.partition(".")[0] for name in shell(sys.executable, "-c", script, cwd=REPOSITORY).split()}
     assert loaded - set(sys.stdlib_module_names) - {"numpy"} == {"pipeline"}
 

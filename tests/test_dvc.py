@@ -3,7 +3,6 @@
 import sys
 
 import numpy as np
-import pytest
 from ruamel.yaml import YAML
 from support import GOOD, REPOSITORY, Project, assert_close, dense, normal, shell, stages_run
 

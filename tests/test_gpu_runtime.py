@@ -16,7 +16,8 @@ from pipeline.stages import runner
 
 pytestmark = pytest.mark.gpu
 WIDTH = 256
-MODEL = f"""(float[batch, n, {WIDTH}] b, float[batch, n, {WIDTH}] a) => (float[batch, n, {WIDTH}] gap, float[batch] total) {{
+MODEL = f"""(float[batch, n, {WIDTH}] b, float[batch, n, {WIDTH}] a)
+    => (float[batch, n, {WIDTH}] gap, float[batch] total) {{
     gap = Sub(b, a) total = ReduceMax<axes=[1, 2], keepdims=0>(a) }}"""
 
 

@@ -196,7 +196,10 @@ def test_metrics_from_another_plan_are_marked_stale_and_removed_engines_go(proje
 def test_the_plan_imports_no_framework_and_holds_no_absolute_path(project):
     with_source(project, "import torch")
     heavy = ["torch", "tensorflow", "onnx", "tensorrt_rtx", "dvc"]
-    script = f"import sys, pathlib; from pipeline.stages import plan; plan.run(pathlib.Path('params.yaml')); print([m for m in {heavy} if m in sys.modules])"
+    script = (
+        f"import sys, pathlib; from pipeline.stages import plan; plan.run(pathlib.Path('params.yaml')); "
+        f"print([m for m in {heavy} if m in sys.modules])"
+    )
     project.single("torch", "models/net.py:build")
     assert shell(sys.executable, "-c", script, cwd=project.root).endswith("[]\n")
     for path in (project.root / "stages").rglob("*.json"):

@@ -1,14 +1,17 @@
 """Rewrites that are made for speed must leave the result as it is."""
 
+import runpy
+
 import numpy as np
 import onnx_ir as ir
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import GOOD, assert_close, graph, normal
 
 from pipeline.errors import PipelineError
-from pipeline.graph import attention, cpu, stem
+from pipeline.graph import activations, attention, cpu, stem
 
 ATTENTION = """(float[batch, 4, 8] x, bool[batch, 4, 4] seen) => (float[batch, 4, 8] y) {
     keys = Transpose<perm=[0, 2, 1]>(x) scores = MatMul(x, keys) mask = Where(seen, zero, lowest)
@@ -46,7 +49,10 @@ def test_a_huge_constant_that_reaches_an_output_is_no_mask():
     st.lists(st.integers(0, 3), min_size=4, max_size=4),
 )
 def test_each_form_of_the_first_convolution_gives_the_same_result(channels, stride, taps, pads):
-    text = f"(float[batch, {channels}, 16, 12] x) => (float[batch, 5, h, w] y) {{ y = Conv<strides={[stride] * 2}, pads={pads}>(x, k) }}"
+    text = (
+        f"(float[batch, {channels}, 16, 12] x) => (float[batch, 5, h, w] y) "
+        f"{{ y = Conv<strides={[stride] * 2}, pads={pads}>(x, k) }}"
+    )
     proto, feed = graph(text, k=normal(5, channels, *taps)), {"x": normal(2, channels, 16, 12)}
     want = cpu.Runner(ir.from_proto(proto))(feed)["y"]
     for rewrite in (stem.space_to_depth, lambda model: stem.pad_channels(model, 8)):
@@ -88,3 +94,31 @@ def test_fp16_inputs_and_outputs(project):
     assert project.expect({"x": normal(4, 8)}, y=np.tanh(normal(4, 8)))["status"] == GOOD
     manifest = project.manifest()
     assert [str(t) for t in (*manifest.inputs, *manifest.outputs)] == ["x float16[batch, n]", "y float16[batch, n]"]
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_pytorchs_attention_comes_out_as_the_pattern_that_tensorrt_fuses(project, masked):
+    text = """
+        import torch
+        class Net(torch.nn.Module):
+            def forward(self, x, seen=None):
+                return torch.nn.functional.scaled_dot_product_attention(x, x.sin(), x.cos(), seen)
+    """
+    module = runpy.run_path(project.write("models/net.py", text))
+    feed = {"x": normal(2, 3, 5, 8), **({"seen": np.tril(np.ones((2, 1, 5, 5), bool))} if masked else {})}
+    project.single("torch", "models/net.py:Net", feed)
+    project.expect(feed, output=module["Net"]()(*map(torch.from_numpy, feed.values())))
+    kinds = [node.op_type for node in ir.load(project.root / "artifacts/precision/e/model.onnx").graph]
+    assert (kinds.count("Mul"), kinds.count("Reshape"), kinds[kinds.index("Softmax") + 1 :].count("MatMul")) == (
+        1,
+        0,
+        1,
+    )
+    assert "IsNaN" not in kinds[: len(kinds) - kinds[::-1].index("MatMul")]
+
+
+def test_erf_by_tanh_is_within_fp16s_rounding():
+    model = ir.from_proto(graph("(float16[n] x) => (float16[n] y) { y = Erf(x) }"))
+    assert activations.erf_as_tanh(model)
+    x = np.float16([*np.linspace(-4, 4, 801), -60000, 60000])
+    assert abs(cpu.Runner(model)({"x": x})["y"] - torch.erf(torch.from_numpy(x).double()).numpy()).max() < 1e-3

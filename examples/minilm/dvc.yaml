@@ -76,6 +76,8 @@ stages:
       cmd: python -m pipeline.stages.build --params params.yaml --planned ${key}
       deps:
         - stages/build/${key}.json
+        - artifacts/reference/${item.model}
+        - artifacts/cases/${key}
         - artifacts/precision/${key}
       outs:
         - artifacts/engines/${key}
@@ -101,6 +103,7 @@ stages:
       cmd: python -m pipeline.stages.benchmark --params params.yaml --planned ${key}
       deps:
         - stages/benchmark/${key}.json
+        - artifacts/save/${item.model}
         - artifacts/reference/${item.model}
         - artifacts/cases/${key}
         - artifacts/engines/${key}

@@ -1,28 +1,68 @@
 """Measure an engine at its tuned shapes, on real samples."""
 
+from __future__ import annotations
+
 import functools
 import itertools
+import time
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from pipeline.checks import timing
-from pipeline.data import batches, ranges
+from pipeline.data import batches, pixels, ranges
+from pipeline.data.batches import Batch
 from pipeline.data.store import Reference
-from pipeline.runtime import Engine
+from pipeline.runtime import Engine, cuda
+from pipeline.runtime.manifest import Arrays
+
+Rival = Callable[[Arrays], Callable[[], None] | None]  # prepares one run of the source model on the GPU
 
 
-def measure(folder: Path, reference: Reference) -> dict[str, Any]:
-    interface, points = reference.interface, ranges.opt_points(reference.ranges)
-    timings = {}
+def tuned_batches(reference: Reference) -> dict[str, Batch]:
+    """Return a batch for each `opt` point, under a label such as `batch=32`."""
+    points, found = ranges.opt_points(reference.ranges), {}
+    for batch in itertools.islice(reference.batches(), len(ranges.checked_points(reference.ranges))):
+        if (point := batches.point_of(batch.inputs, reference.interface)) in points:
+            found[",".join(f"{axis}={size}" for axis, size in point.items()) or "fixed"] = batch
+    return found
+
+
+def measure(folder: Path, reference: Reference, rival: Rival | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the timings and the layers' times, each by shape."""
+    interface, timings, layers = reference.interface, {}, {}
+    tuned = tuned_batches(reference)
+    Engine.load(folder).close()  # starts CUDA and imports TensorRT, which no one shape should be charged for
+    for label, batch in tuned.items():
+        timings[label], layers[label] = _of_engine(folder, batch.inputs, batches.row_count(batch.inputs, interface))
+    for label, batch in tuned.items():
+        if rival and (run := rival(pixels.to_model(batch.inputs, interface))):
+            source = timing.latency(run).p50_ms
+            timings[label] |= {"source_ms": source, "speedup": round(source / timings[label]["device_ms"], 2)}
+    return timings, layers
+
+
+def _of_engine(folder: Path, inputs: Arrays, rows: int) -> tuple[dict[str, Any], dict[str, float]]:
+    free, start = _free_memory(), time.perf_counter()
     with Engine.load(folder) as engine:
-        for batch in itertools.islice(reference.batches(), len(ranges.checked_points(reference.ranges))):
-            point = batches.point_of(batch.inputs, interface)
-            if point in points:
-                latency = timing.latency(functools.partial(engine, batch.inputs))
-                timings[",".join(f"{axis}={size}" for axis, size in point.items()) or "fixed"] = {
-                    **asdict(latency),
-                    "device_ms": round(engine.device_time(batch.inputs), 4),
-                    "samples_per_s": round(batches.row_count(batch.inputs, interface) / latency.p50_ms * 1e3, 1),
-                }
-    return {"timings": timings}
+        engine(inputs)
+        started, used = time.perf_counter() - start, free - _free_memory()
+        feed = {tensor.name: np.asarray(inputs[tensor.name], tensor.dtype) for tensor in engine.manifest.inputs}
+        latency = timing.latency(functools.partial(engine, feed))
+        per_batch = timing.interval(lambda count: engine.map(itertools.repeat(feed, count)), latency.calls)
+        found = {
+            **asdict(latency),
+            "device_ms": round(engine.device_time(feed), 4),
+            "samples_per_s": round(rows / per_batch, 1),
+            "gpu_memory_mib": round(used / 2**20),
+            "start_s": round(started, 3),
+        }
+        return found, {name: round(milliseconds, 4) for name, milliseconds in engine.layer_times(feed).items()}
+
+
+def _free_memory() -> int:
+    with cuda.Device(0):
+        return cuda.free_memory()

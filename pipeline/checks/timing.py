@@ -1,7 +1,8 @@
 """Time calls by the clock on the wall, which is what a caller waits for."""
 
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,3 +30,11 @@ def latency(call: Callable[[], object], seconds: float = 0.5) -> Latency:
         times.append(time.perf_counter() - start)
     p50, p99 = np.percentile(times, [50, 99]) * 1e3
     return Latency(round(float(p50), 4), round(float(p99), 4), len(times))
+
+
+def interval(stream: Callable[[int], Iterable[object]], count: int) -> float:
+    """Return the seconds per result of a stream that is asked for `count` of them."""
+    deque(stream(_WARM_UP), maxlen=0)
+    start = time.perf_counter()
+    deque(stream(count), maxlen=0)
+    return (time.perf_counter() - start) / count

@@ -62,7 +62,7 @@ def to_model(feed: Mapping[str, Array], interface: Interface) -> Arrays:
 
 
 def to_engine(feed: Mapping[str, Array], interface: Interface) -> Arrays:
-    """Turn the model's normalised samples back into pixels. Samples that do not fit show that the settings are wrong."""
+    """Turn the model's normalised samples back into pixels. Samples that do not fit show wrong settings."""
     feed = dict(feed)
     for name, pixels in interface.pixels.items():
         values = (
@@ -71,7 +71,8 @@ def to_engine(feed: Mapping[str, Array], interface: Interface) -> Arrays:
         if not interface.random and np.mean((values < -_MARGIN) | (values > 255 + _MARGIN)) > _STRAY_SHARE:
             raise BadSetting(
                 ("preprocess",),
-                f"undoing this on the samples of '{name}' gives pixels from {values.min():.0f} to {values.max():.0f}, "
+                f"undoing this on the samples of '{name}' gives pixels from "
+                f"{values.min():.0f} to {values.max():.0f}, "
                 "not 0 to 255. Use the scale, mean and std that the samples were made with.",
             )
         feed[name] = np.ascontiguousarray(values.round().clip(0, 255)[..., :: -1 if pixels.reverse else 1], np.uint8)

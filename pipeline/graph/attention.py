@@ -1,5 +1,7 @@
 """Rewrites that let TensorRT fuse attention into one kernel."""
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
@@ -22,6 +24,7 @@ def move_nan_guards(model: ir.Model) -> None:
 
     PyTorch's exporter zeroes the weights of a fully masked row. A Softmax row is all NaN or has none, so zeroing
     the row of the product gives the same result, and leaves nothing between the Softmax and the MatMul.
+    Where no mask can be infinite, only overflow gives NaN, which should show; then the guard goes altogether.
     """
     for test in [node for node in model.graph if node.op_type == "IsNaN"]:
         weights, guard = test.inputs[0], _only_reader(test.outputs[0], "Where")
@@ -36,7 +39,13 @@ def move_nan_guards(model: ir.Model) -> None:
             and product.inputs[1] is not guard.outputs[0]
         )
         last_axis = softmax.attributes.get_int("axis", -1) == -1
-        if zero is None or zero.size != 1 or zero.any() or not in_order or not last_axis or result.is_graph_output():
+        if zero is None or zero.size != 1 or zero.any() or not in_order or not last_axis:
+            continue
+        if not _may_be_infinite(softmax.inputs[0]):
+            product.replace_input_with(0, weights)
+            model.graph.remove([test, guard], safe=True)
+            continue
+        if result.is_graph_output():
             continue
         for use in list(result.uses()):
             use.node.replace_input_with(use.idx, guard.outputs[0])
@@ -46,6 +55,56 @@ def move_nan_guards(model: ir.Model) -> None:
         test.outputs[0].shape = guard.outputs[0].shape = result.shape
         model.graph.remove([test, guard])
         model.graph.insert_after(product, [test, guard])
+
+
+def _may_be_infinite(value: ir.Value | None) -> bool:
+    """Whether scores could hold an infinity other than by overflow. Anything unknown may."""
+    if value is None or (value.dtype is not None and not value.dtype.is_floating_point()):
+        return False
+    if (array := edit.constant(value)) is not None:
+        return not np.isfinite(array).all()
+    node = value.producer()
+    if node is None or node.op_type not in (*_LEADS_TO_MASK, "Sub", "MatMul"):
+        return True
+    return node.op_type != "MatMul" and any(map(_may_be_infinite, node.inputs))
+
+
+def merge_scales(model: ir.Model) -> None:
+    """Turn MatMul(q * a, k * b) into MatMul(q, k) * (a * b). The fused kernel applies that for nothing."""
+    for product in [node for node in model.graph if node.op_type == "MatMul"]:
+        scalings = [value.producer() if value is not None else None for value in product.inputs]
+        factors = [edit.constant(node.inputs[1]) if node and node.op_type == "Mul" else None for node in scalings]
+        result = product.outputs[0]
+        if result.is_graph_output() or not all(
+            f is not None and f.shape in ((), (1,)) and f.dtype == np.float32 for f in factors
+        ):
+            continue
+        uses = list(result.uses())
+        chain = edit.Chain(model.graph, result, str(product.name))
+        chain.add("Mul", np.array(math.prod(np.asarray(factor).item() for factor in factors), np.float32))
+        model.graph.insert_after(product, chain.nodes)
+        for use in uses:
+            use.node.replace_input_with(use.idx, chain.value)
+        for index, scaling in enumerate(scalings):
+            assert scaling is not None
+            product.replace_input_with(index, scaling.inputs[0])
+
+
+def untangle_key_transposes(model: ir.Model) -> None:
+    """In PyTorch's export of attention, turn the keys' Reshape, Transpose and Reshape back into one Transpose."""
+    for swap in list(model.graph):
+        origin = swap.metadata_props.get("pkg.torch.onnx.fx_node", "")
+        if "target=torch.ops.aten.scaled_dot_product_attention" not in origin or swap.op_type != "Transpose":
+            continue
+        back = _only_reader(swap.outputs[0], "Reshape")
+        merge = swap.inputs[0].producer() if swap.inputs[0] is not None else None
+        keys = merge.inputs[0] if merge and merge.op_type == "Reshape" else None
+        if back and keys is not None and tuple(swap.attributes.get_ints("perm", ())) == (0, 2, 1):
+            chain = edit.Chain(model.graph, keys, str(swap.name))
+            chain.add("Transpose", perm=[0, 1, 3, 2])  # the exporter takes attention over four axes only
+            model.graph.insert_before(back, chain.nodes)
+            for use in list(back.outputs[0].uses()):
+                use.node.replace_input_with(use.idx, chain.value)
 
 
 def soften_masks(model: ir.Model) -> None:

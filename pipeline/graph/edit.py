@@ -46,9 +46,11 @@ class Chain:
         self.value = value
         self.nodes: list[ir.Node] = []
 
-    def add(self, op_type: str, *constants: Any, **attributes: Any) -> None:
+    def add(self, op_type: str, *operands: Any, **attributes: Any) -> None:
         name = f"{self._scope}/{op_type}_{len(self.nodes)}"
-        weights = [weight(self._graph, f"{name}/{index}", array) for index, array in enumerate(constants)]
+        weights = [
+            c if isinstance(c, ir.Value) else weight(self._graph, f"{name}/{i}", c) for i, c in enumerate(operands)
+        ]
         node = ir.node(op_type, [self.value, *weights], attributes, name=name)
         self.value = node.outputs[0]
         self.value.name = f"{name}:0"
@@ -57,6 +59,6 @@ class Chain:
 
 def weight(graph: ir.Graph, name: str, array: Any) -> ir.Value:
     tensor = ir.tensor(array, name=name)
-    value = ir.val(name, tensor.dtype, tensor.shape, const_value=tensor)
+    value = ir.val(name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
     graph.register_initializer(value)
     return value

@@ -52,7 +52,10 @@ def simplified(model: ir.Model) -> ir.Model:
         result.graph.register_initializer(value)
     for index, node in enumerate(result.graph.all_nodes()):
         node.name = node.name or f"{node.op_type}_{index}"
+    edit.infer_types(result)
     attention.move_nan_guards(result)
+    attention.merge_scales(result)
+    passes.RemoveUnusedNodesPass()(result)
     passes.NameFixPass()(result)
     result.metadata_props.clear()
     return result

@@ -24,7 +24,11 @@ _PACKAGES = {
 def check(key: Key, layout: Layout, memo: Memo) -> None:
     host = Host(memo)
     _check_libraries(key, host)
-    if key.stage == "build" and not key.skip and (obstacle := host.cannot_build(key.settings["backend"])):
+    if (
+        key.stage == "build"
+        and not key.skip
+        and (obstacle := host.cannot_build(key.settings["backend"], key.settings["build"]["tune"]))
+    ):
         raise PipelineError(f"{obstacle}. Fetch the engine with `dvc pull`, or mark it `optional: true`.")
     if key.gpu and key.gpu != host.gpu:
         raise PipelineError(f"it was planned for {key.gpu['name']}, which this machine does not have. {_REPLAN}")

@@ -34,11 +34,13 @@ class Host:
             return wanted
         return "rtx" if self.cannot_build("tensorrt") else "tensorrt"
 
-    def cannot_build(self, backend: str) -> str | None:
+    def cannot_build(self, backend: str, tune: bool = False) -> str | None:
         """Return why a backend cannot build here, if it cannot."""
         version = self.libraries.version(trt.MODULES[backend])
         if not version:
             return f"{trt.TITLES[backend]} is not installed ({trt.install_command(backend)})"
+        if tune and not self.gpu:
+            return "`build.tune` times candidates on a GPU, and this machine has none"
         if backend == "rtx":
             return None
         if not self.gpu:

@@ -24,6 +24,7 @@ _GRAPH = ("onnx", "onnx_ir", "onnxruntime")
 _RUNS = {"torch": ("torch",), "tensorflow": ("tensorflow", "keras"), "onnx": _GRAPH}
 _EXPORTS = {"torch": ("onnxscript",), "tensorflow": ("tf2onnx",), "onnx": ()}
 _NEVER_FROZEN = ("validate", "benchmark")
+Hashed = tuple[dict[str, str], set[str]]  # the hashes of the user's files, and the libraries that they import
 
 
 def _group(settings: BaseModel, *groups: type[BaseModel]) -> dict[str, Any]:
@@ -35,12 +36,12 @@ class Keys:
         self._params, self._layout, self._memo, self._host = params, layout, memo, host
         self._digests: dict[str, str] = {}
 
-    def of_model(self, name: str, files: dict[str, str], imported: set[str]) -> Iterator[Key]:
-        model = self._params.models[name]
-        running = self._running("save", name, name, files, imported)
+    def of_model(self, name: str, needs: Hashed) -> Iterator[Key]:
+        model, (files, imported) = self._params.models[name], needs
+        running = self._running("save", name, name, needs)
         # With data, the ranges make no difference to what is saved or exported.
         yield replace(running, settings=running.settings | ({"dims": {}} if model.data else {}))
-        yield self._running("reference", name, name, files, imported)
+        yield self._running("reference", name, name, needs)
         yield self._key(
             Key("export", name, name, settings=_group(model, SourceSettings, ExportSettings), files=files),
             (*_RUNS[model.framework], *_EXPORTS[model.framework], "onnx", "onnx_ir", *_hub_libraries(model)),
@@ -49,9 +50,9 @@ class Keys:
         )
         yield self._key(Key("simplify", name, name), (*_GRAPH, "onnxsim"))
 
-    def _running(self, stage: str, name: str, model_name: str, files: dict[str, str], imported: set[str]) -> Key:
+    def _running(self, stage: str, name: str, model_name: str, needs: Hashed) -> Key:
         """Return the key of a stage that runs the source model on the data."""
-        model = self._params.models[model_name]
+        model, (files, imported) = self._params.models[model_name], needs
         return self._key(
             Key(stage, name, model_name, settings=_group(model, SourceSettings, DataSettings), files=files),
             ("numpy", *_RUNS[model.framework], *(["PIL"] if model.images else []), *_hub_libraries(model)),
@@ -59,12 +60,10 @@ class Keys:
             code=[f"pipeline.sources.{model.framework}"],
         )
 
-    def of_engine(
-        self, name: str, model_needs: tuple[dict[str, str], set[str]], compare_needs: tuple[dict[str, str], set[str]]
-    ) -> Iterator[Key]:
+    def of_engine(self, name: str, model_needs: Hashed, compare_needs: Hashed) -> Iterator[Key]:
         engine = self._params.engines[name]
         backend = self._backend(name, engine)
-        obstacle = self._host.cannot_build(backend)
+        obstacle = self._host.cannot_build(backend, engine.build.tune)
         if obstacle and engine.optional:
             for stage in ("cases", "precision", "build", "validate", "benchmark"):
                 yield self._key(Key(stage, name, engine.model, skip=obstacle))
@@ -74,7 +73,7 @@ class Keys:
             "engine_dims": engine.model_dump(mode="json")["dims"],
         }
         if engine.dims or engine.preprocess:
-            cases = self._running("cases", name, engine.model, *model_needs)
+            cases = self._running("cases", name, engine.model, model_needs)
             yield replace(cases, settings=cases.settings | dims | _group(engine, PixelSettings))
         else:
             yield self._key(Key("cases", name, engine.model, skip="the model's reference covers this engine's dims"))
@@ -83,8 +82,11 @@ class Keys:
             Key("precision", name, engine.model, settings=_group(engine, PrecisionSettings)),
             (*_GRAPH, "modelopt", "onnx_graphsurgeon") if converts else ("onnx_ir",),
         )
-        yield self._build(name, engine, backend, dims, keep_gpu=bool(obstacle))
-        yield from self._checks(name, engine, backend, compare_needs)
+        yield self._build(name, engine, backend, dims, compare_needs, keep_gpu=bool(obstacle))
+        gpu = self._host.gpu
+        runs_with = trt.MODULES[backend] if gpu else "onnxruntime"
+        yield self._judging(Key("validate", name, engine.model, gpu=gpu), engine, [runs_with], compare_needs)
+        yield self._benchmark(name, engine, backend, model_needs)
 
     def _backend(self, name: str, engine: Engine) -> str:
         chosen = self._host.backend(engine.backend)
@@ -92,28 +94,40 @@ class Keys:
         keeps = engine.backend == "auto" and (self._host.frozen or self._host.cannot_build(chosen))
         return str(recorded.settings.get("backend", chosen)) if recorded and keeps else chosen
 
-    def _build(self, name: str, engine: Engine, backend: str, dims: dict[str, Any], keep_gpu: bool) -> Key:
+    def _build(
+        self, name: str, engine: Engine, backend: str, dims: dict[str, Any], needs: Hashed, keep_gpu: bool
+    ) -> Key:
         settings = {**_group(engine, BuildSettings), "backend": backend, "precision": engine.precision, **dims}
-        gpu = self._host.gpu if backend == "tensorrt" else None  # an RTX engine is portable
-        recorded = Key.recorded(self._layout, "build", name)
-        if keep_gpu and recorded and backend == "tensorrt":
-            gpu = gpu or recorded.gpu
-        return self._key(Key("build", name, engine.model, settings=settings, gpu=gpu), [trt.MODULES[backend]])
+        key = Key("build", name, engine.model, settings=settings)
+        if backend == "tensorrt" or engine.build.tune:  # otherwise the GPU makes no difference to the engine
+            recorded = Key.recorded(self._layout, "build", name)
+            key = replace(key, gpu=self._host.gpu or (recorded.gpu if recorded and keep_gpu else None))
+        libraries = [trt.MODULES[backend]]
+        return self._judging(key, engine, libraries, needs) if engine.build.tune else self._key(key, libraries)
 
-    def _checks(self, name: str, engine: Engine, backend: str, needs: tuple[dict[str, str], set[str]]) -> Iterator[Key]:
-        gpu, (files, imported) = self._host.gpu, needs
+    def _judging(self, key: Key, engine: Engine, libraries: list[str], needs: Hashed) -> Key:
+        """Complete the key of a stage that applies the engine's tolerances."""
         tolerances = engine.tolerances.with_defaults(engine.precision)
-        ours = locations.function(tolerances.compare or "")
-        yield self._key(
-            Key("validate", name, engine.model, settings=tolerances.model_dump(mode="json"), files=files, gpu=gpu),
-            ["numpy", trt.MODULES[backend] if gpu else "onnxruntime"],
-            imported,
-            code=[ours.module] if ours and ours.module.startswith("pipeline.") else [],
+        compare = locations.function(tolerances.compare or "")
+        return self._key(
+            replace(key, settings=key.settings | tolerances.model_dump(mode="json"), files=needs[0]),
+            ["numpy", *libraries],
+            needs[1],
+            code=[compare.module] if compare and compare.module.startswith("pipeline.") else [],
         )
-        if gpu:
-            yield self._key(Key("benchmark", name, engine.model, gpu=gpu), [trt.MODULES[backend]])
-        else:
-            yield self._key(Key("benchmark", name, engine.model, skip="this machine has no GPU"))
+
+    def _benchmark(self, name: str, engine: Engine, backend: str, needs: Hashed) -> Key:
+        if not self._host.gpu:
+            return self._key(Key("benchmark", name, engine.model, skip="this machine has no GPU"))
+        key, model = Key("benchmark", name, engine.model, gpu=self._host.gpu), self._params.models[engine.model]
+        if model.framework != "torch" or not self._host.libraries.version("torch"):
+            return self._key(key, [trt.MODULES[backend]])
+        settings = {**_group(model, SourceSettings), "precision": engine.precision}
+        return self._key(
+            replace(key, settings=settings, files=needs[0]),
+            [trt.MODULES[backend], "torch"],
+            code=["pipeline.sources.torch"],
+        )
 
     def of_project(self, earlier: Iterable[Key]) -> Iterator[Key]:
         params = self._params

@@ -22,9 +22,9 @@ STAGES = {
     "simplify": Stage("model", ("export", "reference")),
     "cases": Stage("engine", ("save",)),
     "precision": Stage("engine", ("simplify", "reference")),
-    "build": Stage("engine", ("precision",)),
+    "build": Stage("engine", ("reference", "cases", "precision")),
     "validate": Stage("engine", ("reference", "export", "simplify", "cases", "precision", "build")),
-    "benchmark": Stage("engine", ("reference", "cases", "build", "validate")),
+    "benchmark": Stage("engine", ("save", "reference", "cases", "build", "validate")),
     "report": Stage("project", ("validate", "benchmark")),
     "gate": Stage("project", ("report",)),
 }

@@ -41,7 +41,7 @@ def make(params: Params, check_dvc: bool = False) -> Plan:
     for owner, found in needs.items():
         with _located(params, *owner):
             hashed[owner] = finder.digests(found), found.libraries
-    jobs = [key for name in params.models for key in keys.of_model(name, *hashed[name, None])]
+    jobs = [key for name in params.models for key in keys.of_model(name, hashed[name, None])]
     for name, engine in params.engines.items():
         jobs += keys.of_engine(name, hashed[engine.model, None], hashed[engine.model, name])
     plan = {(key.stage, key.name): key for key in [*jobs, *keys.of_project(jobs)]}

@@ -132,7 +132,8 @@ class Calls:
     def _checked(self, view: View, binding: Binding) -> int:
         if (view.shape, view.dtype) != (binding.shape, binding.dtype.name):
             raise InputError(
-                f"'{binding.name}' in `out` is {view.dtype}{list(view.shape)}; this call gives {binding.dtype}{list(binding.shape)}."
+                f"'{binding.name}' in `out` is {view.dtype}{list(view.shape)}; "
+                f"this call gives {binding.dtype}{list(binding.shape)}."
             )
         self._check_device(binding.name, view)
         return view.address

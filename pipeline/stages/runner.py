@@ -77,7 +77,7 @@ def _in_project(key: Key, layout: Layout) -> Iterator[None]:
     functions = [found.get("source"), found.get("data"), *found.get("custom_objects", ()), found.get("compare")]
     with code.project_context(layout.root, [text for text in functions if text]):
         if "source" in found:
-            with watch.watching(layout.root, key.files, ours=[layout.artifacts]):
+            with watch.watching(layout.root, key.files, ours=[layout.artifacts], pinned=bool(found["revision"])):
                 yield
         else:
             yield

@@ -28,6 +28,7 @@ def run(job: Job) -> None:
         "toolchain": manifest.toolchain,
         **read_json(job.input("export") / "export.json"),
         **read_json_object(job.input("precision") / "precision.json"),
+        **read_json_object(job.input("build") / "tuning.json"),
         "warnings": [*reference.facts.warnings, *simplified["warnings"]],
     }
     write_json(job.output / "verdict.json", entry)

@@ -29,7 +29,7 @@ def _install_hook() -> None:
 
 
 @contextmanager
-def watching(root: Path, planned: Iterable[str], ours: Iterable[Path]) -> Iterator[None]:
+def watching(root: Path, planned: Iterable[str], ours: Iterable[Path], pinned: bool) -> Iterator[None]:
     """Fail if the block reads a file of the repository that is not planned, ours, or written by the block itself.
 
     Python reports what it opens itself. A library that opens a file from C or Rust is not seen.
@@ -42,7 +42,7 @@ def watching(root: Path, planned: Iterable[str], ours: Iterable[Path]) -> Iterat
         yield
     finally:
         _watching.pop()
-    for path in opened:
+    for path in () if pinned else opened:
         if found := _HUB_BRANCH.search(Path(path).as_posix()):
             warn(
                 f"'{found[1].replace('--', '/')}' is loaded from the hub at '{found[2]}', which can move without "

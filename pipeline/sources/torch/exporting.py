@@ -17,7 +17,7 @@ from pipeline.console import warn
 from pipeline.data import batches
 from pipeline.data.interface import Interface
 from pipeline.errors import BadSetting, PipelineError, summary
-from pipeline.graph import canonical, files
+from pipeline.graph import attention, canonical, files
 from pipeline.runtime.manifest import Arrays
 from pipeline.sources.torch.calling import Flat
 
@@ -82,6 +82,7 @@ def _dynamo(flat: Flat, interface: Interface, tensors: tuple[torch.Tensor, ...],
         {tensor.name: str(value.name) for value, tensor in zip(model.graph.outputs, interface.outputs, strict=True)},
     )
     canonical.rename_by_position(model, _module_of)
+    attention.untangle_key_transposes(model)  # now, while the nodes say where they came from
     return model
 
 

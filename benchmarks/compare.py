@@ -1,0 +1,103 @@
+"""Race the runtime against its peers on this machine's GPU, and write results.json: python -m benchmarks.compare"""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import polygraphy
+import torch
+import transformers
+
+from benchmarks import contests, table
+from pipeline.config import params
+from pipeline.files import read_json, write_json
+from pipeline.plan import planner
+from pipeline.runtime import Manifest, cuda
+from pipeline.stages import runner
+
+PARAMS = Path(__file__).parent / "project" / "params.yaml"
+LAYOUT = runner.layout_of(PARAMS)
+MIXED = "bert-mixed"
+PEERS = (("host", "polygraphy"), ("device", "torch-compile"), ("device", "raw-graph"), ("stream", "floor"))
+
+
+def contest(name: str, everyone_ready: Any, turn: Any) -> list[dict[str, Any]]:
+    """Build and compile beside the other models, and then time with the GPU and the cores to itself."""
+    try:
+        runner.update(PARAMS, "validate", [name], run=runner.run_planned)
+        verdict = read_json(LAYOUT.output("validate", name) / "verdict.json")
+        if verdict["status"] != "passed":
+            raise SystemExit(f"{name} is {verdict['status']}: {verdict['reason']}")
+        folder = LAYOUT.output("build", name)
+        if name == MIXED:
+            timings = [contests.mixed_lengths(folder)]
+        else:
+            timings = [contests.against_peers(name, folder, batch) for batch in contests.BATCHES]
+    finally:
+        everyone_ready.wait()
+    with turn:
+        results = [time() for time in timings]
+        print(name, results, flush=True)
+    everyone_ready.wait()  # freeing memory would disturb whoever is timing
+    return results
+
+
+def start_times() -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as cache:
+
+        def start(*flags: str) -> float:
+            command = [sys.executable, "-m", "benchmarks.start", str(LAYOUT.output("build", "resnet50")), *flags]
+            return float(subprocess.check_output(command, env={**os.environ, "TRT_PIPELINE_CACHE": cache}))
+
+        cold = start()
+        return {
+            "cold": cold,
+            "warm": sorted(start() for _ in range(3))[1],
+            "warm, CUDA running": sorted(start("--cuda-running") for _ in range(3))[1],
+        }
+
+
+def main() -> None:
+    gpu, names = cuda.describe(), [*contests.MODELS, MIXED]
+    planner.write(planner.make(params.load(PARAMS)), LAYOUT)
+    spawn = multiprocessing.get_context("spawn")
+    with spawn.Manager() as manager, ProcessPoolExecutor(len(names), spawn) as pool:
+        ready, turn = manager.Barrier(len(names)), manager.Lock()
+        futures = [pool.submit(contest, name, ready, turn) for name in names]
+        for future in futures:
+            future.add_done_callback(lambda done: ready.abort() if done.exception() else None)
+        *races, (mixed,) = [future.result() for future in futures]
+    times = [entry for race in races for entry in race]
+    versions = {module.__name__: module.__version__ for module in (torch, transformers, polygraphy)}
+    results = {
+        "gpu": gpu.name,
+        "versions": Manifest.load(LAYOUT.output("build", "resnet50")).toolchain | versions,
+        "ratios": [
+            {
+                "model": t["model"],
+                "batch": t["batch"],
+                "measure": m,
+                "peer": p,
+                "ratio": round(t["ms"][p] / t["ms"][m], 3),
+            }
+            for t in times
+            for m, p in PEERS
+        ],
+        "times": times,
+        "mixed_lengths_ms": mixed,
+        "resnet50_start_s": start_times(),
+        "tuning": {name: read_json(LAYOUT.output("build", name) / "tuning.json")["tuning"] for name in contests.MODELS},
+    }
+    write_json(table.RESULTS, results)
+    print(table.render(results))
+
+
+if __name__ == "__main__":
+    main()

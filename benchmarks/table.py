@@ -1,0 +1,69 @@
+"""Write the tables of results.json into docs/performance.md: python -m benchmarks.table"""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from pipeline.files import read_json
+
+RESULTS = Path(__file__).with_name("results.json")
+PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+START, END = "<!-- results -->\n", "<!-- end of results -->\n"
+
+
+def goal(ratio: dict[str, Any]) -> float:
+    """Return the least ratio that the project aims at."""
+    if ratio["peer"] == "polygraphy":
+        return 2.5 if ratio["model"] == "resnet50" else 1.0
+    if ratio["peer"] == "torch-compile":
+        return 1.2 if ratio["batch"] == 1 else 1.0
+    return 0.95 if ratio["peer"] == "raw-graph" else 0.9
+
+
+def _table(head: list[str], rows: Iterable[Iterable[object]]) -> str:
+    return "".join(f"| {' | '.join(map(str, row))} |\n" for row in [head, ["---"] * len(head), *rows])
+
+
+def render(results: dict[str, Any]) -> str:
+    times = {(entry["model"], entry["batch"]): entry["ms"] for entry in results["times"]}
+    ratios = [
+        (
+            r["measure"],
+            r["peer"],
+            r["model"],
+            r["batch"],
+            *(f"{times[r['model'], r['batch']][who]:.3f}" for who in (r["measure"], r["peer"])),
+            f"{r['ratio']:.2f}",
+            f"{goal(r):g}, " + ("met" if r["ratio"] >= goal(r) else "**missed**"),
+        )
+        for r in sorted(
+            results["ratios"], key=lambda r: (r["measure"] != "host", r["measure"], r["peer"] == "raw-graph")
+        )
+    ]
+    mixed = results["mixed_lengths_ms"]
+    tuning = [
+        (name, trial["candidate"], trial["device_ms"] or "", trial["outcome"])
+        for name, trials in results["tuning"].items()
+        for trial in trials
+    ]
+    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
+    return "\n".join(
+        [
+            f"{results['gpu']}; {versions}.\n",
+            _table(["Measure", "Peer", "Model", "Batch", "Ours, ms", "Peer, ms", "Ratio", "Goal"], ratios),
+            _table(["ResNet-50, `load` to the first result", "Seconds"], results["resnet50_start_s"].items()),
+            _table(
+                ["BERT-base, mixed lengths, ms per call", *mixed["later"]], ([k, *v.values()] for k, v in mixed.items())
+            ),
+            _table(["Model", "`tune` candidate", "Mean ms", "Outcome"], tuning),
+        ]
+    )
+
+
+def updated_page() -> str:
+    before, _, rest = PAGE.read_text(encoding="utf-8").partition(START)
+    return before + START + render(read_json(RESULTS)) + END + rest.partition(END)[2]
+
+
+if __name__ == "__main__":
+    PAGE.write_text(updated_page(), encoding="utf-8")
