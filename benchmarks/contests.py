@@ -48,7 +48,7 @@ def against_peers(name: str, folder: Path, batch: int) -> Timing:
     for key, array in feeds[0].items():
         pinned[key][...] = array
     raw = peers.RawGraph(backend, serialized, profile, feeds[0], output)
-    polygraphy, compiled = peers.polygraphy(backend, serialized, profile), peers.torch_compile(model, feeds[0])
+    polygraphy, compiled = peers.polygraphy(serialized, profile), peers.torch_compile(model, feeds[0])
     uploads = [(tensors[key], torch.from_numpy(array).pin_memory()) for key, array in feeds[0].items()]
     downloaded = torch.empty_like(raw.output, device="cpu").pin_memory()
     want = _expected(model, feeds[0])

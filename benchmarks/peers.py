@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import copy
-import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from polygraphy.backend.trt import TrtRunner, engine_from_bytes
 
 from pipeline.runtime import trt
 from pipeline.runtime.manifest import Arrays
@@ -44,11 +44,8 @@ class RawGraph:
         return self.output
 
 
-def polygraphy(backend: trt.Backend, serialized: bytes, profile: int) -> Callable[[Arrays], Any]:
+def polygraphy(serialized: bytes, profile: int) -> Callable[[Arrays], Any]:
     """Polygraphy's runner on an exact profile, with its input checks off. It returns views of its own buffers."""
-    os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = str(int(backend.name == "rtx"))
-    from polygraphy.backend.trt import TrtRunner, engine_from_bytes
-
     runner = TrtRunner(engine_from_bytes(serialized), optimization_profile=profile)
     runner.activate()
     return lambda feed: runner.infer(feed, check_inputs=False)
