@@ -28,25 +28,30 @@ MIXED = "bert-mixed"
 PEERS = (("host", "polygraphy"), ("device", "torch-compile"), ("device", "raw-graph"), ("stream", "floor"))
 
 
-def contest(name: str, everyone_ready: Any, turn: Any) -> list[dict[str, Any]]:
+def prepare(name: str) -> list[contests.Timing]:
+    runner.update(PARAMS, "validate", [name], run=runner.run_planned)
+    verdict = read_json(LAYOUT.output("validate", name) / "verdict.json")
+    if verdict["status"] != "passed":
+        raise SystemExit(f"{name} is {verdict['status']}: {verdict['reason']}")
+    folder = LAYOUT.output("build", name)
+    if name == MIXED:
+        return [contests.mixed_lengths(folder)]
+    return [contests.against_peers(name, folder, batch) for batch in contests.BATCHES]
+
+
+def contest(name: str, barrier: Any, turn: Any) -> list[dict[str, Any]]:
     """Build and compile beside the other models, and then time with the GPU and the cores to itself."""
     try:
-        runner.update(PARAMS, "validate", [name], run=runner.run_planned)
-        verdict = read_json(LAYOUT.output("validate", name) / "verdict.json")
-        if verdict["status"] != "passed":
-            raise SystemExit(f"{name} is {verdict['status']}: {verdict['reason']}")
-        folder = LAYOUT.output("build", name)
-        if name == MIXED:
-            timings = [contests.mixed_lengths(folder)]
-        else:
-            timings = [contests.against_peers(name, folder, batch) for batch in contests.BATCHES]
+        try:
+            timings = prepare(name)
+        finally:
+            barrier.wait()
+        with turn:
+            results = [time() for time in timings]
+            print(name, results, flush=True)
+        return results
     finally:
-        everyone_ready.wait()
-    with turn:
-        results = [time() for time in timings]
-        print(name, results, flush=True)
-    everyone_ready.wait()  # freeing memory would disturb whoever is timing
-    return results
+        barrier.wait()  # freeing memory would disturb whoever is timing
 
 
 def start_times() -> dict[str, float]:
@@ -71,8 +76,6 @@ def main() -> None:
     with spawn.Manager() as manager, ProcessPoolExecutor(len(names), spawn) as pool:
         ready, turn = manager.Barrier(len(names)), manager.Lock()
         futures = [pool.submit(contest, name, ready, turn) for name in names]
-        for future in futures:
-            future.add_done_callback(lambda done: ready.abort() if done.exception() else None)
         *races, (mixed,) = [future.result() for future in futures]
     times = [entry for race in races for entry in race]
     versions = {module.__name__: module.__version__ for module in (torch, transformers, polygraphy)}

@@ -14,7 +14,7 @@ import torch
 
 from benchmarks import clock, peers
 from benchmarks.project.models import nets
-from pipeline.runtime import Buckets, Engine, slots, trt
+from pipeline.runtime import Buckets, Engine, trt
 
 MODELS: dict[str, tuple[Callable[[], Any], Callable[..., dict[str, Any]]]] = {
     "resnet50": (nets.resnet50, nets.images),
@@ -83,9 +83,9 @@ def against_peers(name: str, folder: Path, batch: int) -> Timing:
 
 
 def mixed_lengths(folder: Path) -> Timing:
-    """Ten sequence lengths in random order, none of them tuned, after enough calls for graphs to be earned."""
+    """Ten sequence lengths in random order, none of them tuned."""
     feeds = [nets.tokens(1, length, length) for length in _LENGTHS]
-    order = random.Random(0).choices(feeds, k=_STREAMED)
+    order = random.Random(0).choices(feeds, k=clock.CALLS)
     runners: dict[str, Callable[[Any], Any]] = {
         "no graphs": Engine.load(folder, graphs=False),
         "default": Engine.load(folder),
@@ -100,9 +100,6 @@ def mixed_lengths(folder: Path) -> Timing:
         return clock.repeat(lambda index: run(order[index % len(order)]))
 
     def time() -> dict[str, Any]:
-        contenders = {name: stream(run) for name, run in runners.items()}
-        early = clock.race(contenders, _STREAMED // 2)
-        contenders["default"](slots.PROMOTE_AFTER * len(feeds))
-        return {"first calls": early, "later": clock.race(contenders, _STREAMED // 2)}
+        return dict(clock.race({name: stream(run) for name, run in runners.items()}))
 
     return time

@@ -40,7 +40,6 @@ def render(results: dict[str, Any]) -> str:
             results["ratios"], key=lambda r: (r["measure"] != "host", r["measure"], r["peer"] == "raw-graph")
         )
     ]
-    mixed = results["mixed_lengths_ms"]
     tuning = [
         (name, trial["candidate"], trial["device_ms"] or "", trial["outcome"])
         for name, trials in results["tuning"].items()
@@ -52,9 +51,7 @@ def render(results: dict[str, Any]) -> str:
             f"{results['gpu']}; {versions}.\n",
             _table(["Measure", "Peer", "Model", "Batch", "Ours, ms", "Peer, ms", "Ratio", "Goal"], ratios),
             _table(["ResNet-50, `load` to the first result", "Seconds"], results["resnet50_start_s"].items()),
-            _table(
-                ["BERT-base, mixed lengths, ms per call", *mixed["later"]], ([k, *v.values()] for k, v in mixed.items())
-            ),
+            _table(["BERT-base at batch 1, ten lengths mixed", "ms per call"], results["mixed_lengths_ms"].items()),
             _table(["Model", "`tune` candidate", "Mean ms", "Outcome"], tuning),
         ]
     )

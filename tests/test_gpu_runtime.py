@@ -88,7 +88,7 @@ def test_graphs_are_earned_and_bounded(folder):
     with Engine.load(folder, max_graphs=2) as engine:
         for n in (3, 4, 5, 6):
             given = feed(2, n)
-            for _ in range(4 * slots.PROMOTE_AFTER + 2):
+            for _ in range(slots.REPLACE_AFTER + 2):
                 outputs = engine(given)
             assert_right(outputs, given)
             assert 1 <= engine.graph_count <= 2

@@ -42,9 +42,20 @@ def test_zeroed_scores_do_not_hide_behind_boxes(axes):
     assert measure(want.astype(np.float16).transpose(axes), want.transpose(axes), facts).small_error < 1e-3
 
 
+def test_one_small_column_is_judged_across_the_batch():
+    want = normal(32, 5) * [300, 300, 300, 300, 1]
+    assert measure(want * [1, 1, 1, 1, 0], want, ROWS).small_error == pytest.approx(1)
+
+
 def test_values_that_are_small_by_chance_do_not_fail_an_honest_engine():
     logits = normal(1, 50_000)
     assert measure(logits + 2e-3 * normal(1, 50_000, seed=1), logits, ROWS).small_error == 0
+    for classes in (10, 1000):  # two samples that look alike, repeated to fill a batch
+        logits = np.tile(normal(1, classes) + 1e-3 * normal(2, classes), (16, 1))
+        logits[:, 0] = 1e-4
+        assert measure(logits + 2e-3 * normal(1, classes, seed=1), logits, ROWS).small_error < 0.1
+    logits = normal(1, 1000) + 1e-4 * normal(32, 1000)
+    assert measure(logits + 2e-3 * normal(1, 1000, seed=1), logits, ROWS).small_error < 0.1
     before = normal(2, 512, 7, 7) + 1.5 * normal(1, 512, 1, 1) - 1  # many channels are nearly dead
     noisy = before + 3e-3 * normal(2, 512, 7, 7, seed=1)
     assert 0 < measure(np.maximum(noisy, 0), np.maximum(before, 0), ROWS).small_error < 0.1

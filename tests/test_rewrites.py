@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import GOOD, assert_close, graph, normal
 
 from pipeline.errors import PipelineError
-from pipeline.graph import activations, attention, cpu, stem
+from pipeline.graph import attention, cpu, stem
 
 ATTENTION = """(float[batch, 4, 8] x, bool[batch, 4, 4] seen) => (float[batch, 4, 8] y) {
     keys = Transpose<perm=[0, 2, 1]>(x) scores = MatMul(x, keys) mask = Where(seen, zero, lowest)
@@ -115,10 +115,3 @@ def test_pytorchs_attention_comes_out_as_the_pattern_that_tensorrt_fuses(project
         1,
     )
     assert "IsNaN" not in kinds[: len(kinds) - kinds[::-1].index("MatMul")]
-
-
-def test_erf_by_tanh_is_within_fp16s_rounding():
-    model = ir.from_proto(graph("(float16[n] x) => (float16[n] y) { y = Erf(x) }"))
-    assert activations.erf_as_tanh(model)
-    x = np.float16([*np.linspace(-4, 4, 801), -60000, 60000])
-    assert abs(cpu.Runner(model)({"x": x})["y"] - torch.erf(torch.from_numpy(x).double()).numpy()).max() < 1e-3

@@ -14,6 +14,7 @@ NEAR_ZERO = 1e-6
 SMALL_SHARE = 1 / 8  # a channel below this share of the rest is small
 SMALL_FLOOR = 1e-4
 _ENOUGH_VALUES = 16  # fewer than this can be small by chance
+_ENOUGH_CHANNELS = 1 / 32  # and so can a smaller share of the channels
 _LEVELS = 3
 
 
@@ -68,6 +69,9 @@ def _small_error(got: Array, want: Array, facts: OutputFacts) -> float:
     They are pooled, so that one nearly dead channel cannot fail an honest engine.
     """
     worst = 0.0
+    if facts.batch_axis is not None:  # samples repeated to fill a batch are no further evidence
+        distinct = np.unique(np.linalg.norm(_rows(want, facts), axis=1).astype(np.float32), return_index=True)[1]
+        got, want = (np.take(array, distinct, facts.batch_axis) for array in (got, want))
     squares, misses = want**2, (got - want) ** 2
     for axis, count in enumerate(want.shape):
         if axis == facts.batch_axis or count < 2 or want.size // count < _ENOUGH_VALUES:
@@ -77,7 +81,7 @@ def _small_error(got: Array, want: Array, facts: OutputFacts) -> float:
         for _ in range(_LEVELS):
             small = (power < SMALL_SHARE**2 * power.mean()) & (used > 0)
             power, miss, used = power[small], miss[small], used[small]
-            if used.sum() < _ENOUGH_VALUES:
+            if used.sum() < _ENOUGH_VALUES or len(used) < _ENOUGH_CHANNELS * count:
                 break
             worst = max(worst, float(np.sqrt(miss.mean() / max(power.mean(), SMALL_FLOOR**2))))
     return worst

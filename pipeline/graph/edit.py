@@ -46,11 +46,9 @@ class Chain:
         self.value = value
         self.nodes: list[ir.Node] = []
 
-    def add(self, op_type: str, *operands: Any, **attributes: Any) -> None:
+    def add(self, op_type: str, *constants: Any, **attributes: Any) -> None:
         name = f"{self._scope}/{op_type}_{len(self.nodes)}"
-        weights = [
-            c if isinstance(c, ir.Value) else weight(self._graph, f"{name}/{i}", c) for i, c in enumerate(operands)
-        ]
+        weights = [weight(self._graph, f"{name}/{index}", array) for index, array in enumerate(constants)]
         node = ir.node(op_type, [self.value, *weights], attributes, name=name)
         self.value = node.outputs[0]
         self.value.name = f"{name}:0"

@@ -8,11 +8,10 @@ import onnx_ir as ir
 import onnxsim
 from onnx_ir.passes import common as passes
 
-from pipeline.graph import attention, edit, files, rewrite
+from pipeline.graph import attention, bulk, edit, rewrite
 
 _OLDEST_OPSET = 13
 _UPGRADED_OPSET = 17
-_BULKY_BYTES = 1 << 16
 # These suit ONNX Runtime: some write its own operators, and some hide the patterns that TensorRT fuses.
 _SKIPPED = ["fuse_attention", "fuse_gqa", "fuse_rope", "fuse_qkv", "fuse_matmul_add_bias_into_gemm_batched"]
 
@@ -27,7 +26,7 @@ def prepare(model: ir.Model) -> list[str]:
 
 def simplified(model: ir.Model) -> ir.Model:
     """Return a simpler model. This uses up `model`."""
-    held = _hold_back_weights(model) if files.is_large(model) else {}
+    held = bulk.hold_back(model)  # TensorRT folds them itself
     ir.external_data.load_to_model(model)
     model.ir_version = max(model.ir_version, 7)
     proto = ir.to_proto(model)
@@ -46,10 +45,7 @@ def simplified(model: ir.Model) -> ir.Model:
         - {""}
     ):
         raise ValueError(f"it wrote operators of {', '.join(added)}, which TensorRT lacks")
-    for value in [value for value in result.graph.inputs if value.name in held]:
-        result.graph.inputs.remove(value)
-        value.const_value = held[str(value.name)]
-        result.graph.register_initializer(value)
+    bulk.put_back(result, held)
     for index, node in enumerate(result.graph.all_nodes()):
         node.name = node.name or f"{node.op_type}_{index}"
     edit.infer_types(result)
@@ -59,16 +55,3 @@ def simplified(model: ir.Model) -> ir.Model:
     passes.NameFixPass()(result)
     result.metadata_props.clear()
     return result
-
-
-def _hold_back_weights(model: ir.Model) -> dict[str, ir.TensorProtocol]:
-    """Show onnxsim the bulky weights as inputs, so that it never copies them. TensorRT folds them itself."""
-    held = {}
-    for name, value in list(model.graph.initializers.items()):
-        tensor = value.const_value
-        if tensor is not None and tensor.nbytes > _BULKY_BYTES:
-            held[name] = tensor
-            del model.graph.initializers[name]
-            value.const_value, value.dtype, value.shape = None, tensor.dtype, ir.Shape(tensor.shape.numpy())
-            model.graph.inputs.append(value)
-    return held

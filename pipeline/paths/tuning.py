@@ -18,12 +18,12 @@ from pipeline.checks.judge import Judge
 from pipeline.config.engine import Build
 from pipeline.console import say
 from pipeline.errors import PipelineError
-from pipeline.graph import activations, files, stem
+from pipeline.graph import files, stem
 from pipeline.runtime import Engine, Manifest
 
 Make = Callable[[Path, Build, Path], None]  # builds a graph, with options, into a folder
 _LEAST_GAIN = 0.02  # less than this is within the noise of the timing
-_ROUNDS, _RUNS = 5, 30
+_ROUNDS, _RUNS = 20, 10
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,6 @@ class Candidate:
 CANDIDATES = (
     Candidate("first convolution's stride folded into its channels", stem.space_to_depth),
     Candidate("first convolution's channels padded to 8", functools.partial(stem.pad_channels, multiple=8)),
-    Candidate("GELU by tanh", activations.erf_as_tanh),
     Candidate("optimization level 5", options={"optimization_level": 5}),
     Candidate("no auxiliary streams", options={"aux_streams": 0}),
     Candidate("4 auxiliary streams", options={"aux_streams": 4}),

@@ -13,7 +13,7 @@ from typing import Any
 import onnx_ir as ir
 
 from pipeline.errors import PipelineError, summary
-from pipeline.graph import attention, edit, files
+from pipeline.graph import attention, bulk, edit, files
 from pipeline.precision import magnitudes
 from pipeline.runtime.manifest import Arrays
 from pipeline.user import code
@@ -34,13 +34,15 @@ def to_fp16(source: ir.Model, feeds: Iterable[Arrays], protect: bool, keep_io: b
     """Convert the graph. With `protect`, nodes that would overflow stay in float32; without it, none does."""
     attention.soften_masks(source)
     with tempfile.TemporaryDirectory() as folder:
+        peaks = magnitudes.measure(source.clone(), feeds) if protect else {}
+        held = bulk.hold_back(source)
+        peaks |= {name: magnitudes.of_weight(tensor) for name, tensor in held.items() if protect}
         files.save(source, path := Path(folder, files.MODEL))
-        return _convert(path, feeds, protect, keep_io)
+        return _convert(path, peaks, held, protect, keep_io)
 
 
-def _convert(path: Path, feeds: Iterable[Arrays], protect: bool, keep_io: bool) -> Converted:
+def _convert(path: Path, peaks: dict[str, float], held: bulk.Held, protect: bool, keep_io: bool) -> Converted:
     source = files.load(path)
-    peaks = magnitudes.measure(path, feeds) if protect else {}
     reasons = {}
     for node in source.graph:
         peak = max((peaks.get(str(v.name), 0.0) for v in (*node.inputs, *node.outputs) if v is not None), default=0.0)
@@ -51,6 +53,7 @@ def _convert(path: Path, feeds: Iterable[Arrays], protect: bool, keep_io: bool) 
     with code.blaming("ModelOpt's AutoCast", "Use `precision: fp32` for this model."):
         model = ir.from_proto(_autocast(path, set(reasons), protect, keep_io, opset))
     edit.infer_types(model)
+    bulk.put_back(model, held)
     low, kept = 0, {}
     for node in model.graph.all_nodes():
         dtypes = {value.dtype for value in (*node.inputs[:1], *node.outputs) if value is not None}

@@ -1,18 +1,24 @@
 """Measure how large every float32 tensor of a graph gets on the samples."""
 
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.graph import cpu, edit, files
+from pipeline.graph import cpu, edit
 from pipeline.runtime.manifest import Arrays
 
 
-def measure(path: Path, feeds: Iterable[Arrays]) -> dict[str, float]:
-    """Return each tensor's largest finite magnitude. The graph reduces each to a number, so memory stays flat."""
-    model = files.load(path)
+def of_weight(tensor: ir.TensorProtocol) -> float:
+    array = tensor.numpy()
+    return float(np.abs(array).max(where=np.isfinite(array), initial=0)) if array.dtype.kind == "f" else 0.0
+
+
+def measure(model: ir.Model, feeds: Iterable[Arrays]) -> dict[str, float]:
+    """Return each tensor's largest finite magnitude. This uses up `model`.
+
+    The graph itself reduces each tensor to a number, so memory stays flat.
+    """
     edit.infer_types(model)
     graph = model.graph
     zero = ir.val("magnitude_zero", const_value=ir.tensor(np.zeros((), np.float32)))

@@ -7,10 +7,12 @@ from pipeline.runtime.program import Program
 from pipeline.runtime.signature import Call, Signature
 from pipeline.runtime.slot import Slot
 
-# A graph saves about half a millisecond a call. Capturing one takes about 2 ms, and a context for it
-# over 100 ms. Each is paid for once a shape has been used often enough to have earned it back.
+# Each cost is paid once a shape has been used often enough to have earned it back. A graph takes about 2 ms to
+# capture, and saves half a millisecond a call. A context takes over 100 ms to make, and saves a change of shape,
+# which costs RTX about 10 ms on a transformer.
 CAPTURE_AFTER = 8
-PROMOTE_AFTER = 256
+PROMOTE_AFTER = 16
+REPLACE_AFTER = 1024  # far more, or many frequent shapes would push each other out for ever
 _COUNTED_SHAPES = 4096
 _COMPILING_SECONDS = 0.5
 
@@ -51,9 +53,8 @@ class Slots:
         if len(self._uses) >= _COUNTED_SHAPES:
             self._uses.clear()
         self._uses[call] += 1
-        # Pushing another shape out must be earned again and again, or many shapes would take turns for ever.
         full = len(self._frequent) >= self._max_graphs
-        if self._uses[call] >= PROMOTE_AFTER * (4 if full else 1) and self._max_graphs and self._program.graphs:
+        if self._uses[call] >= (REPLACE_AFTER if full else PROMOTE_AFTER) and self._max_graphs and self._program.graphs:
             if full:
                 self._program.stream.synchronize()
                 self._frequent.popitem(last=False)
