@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/.installed
 # DVC runs the first `python` on PATH.
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: repro test test-slow lint install generated
+.PHONY: repro test test-gpu test-slow lint install generated
 
 # Planning first gives our message for a fault in params.yaml that would stop DVC's own parser.
 # A ZIP download has no git repository, and DVC needs one.
@@ -16,6 +16,9 @@ repro: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+
+test-gpu: $(INSTALLED)
+	$(VENV)/bin/python -m pytest -m gpu
 
 test-slow: $(INSTALLED)
 	$(VENV)/bin/python -m pytest -m slow
