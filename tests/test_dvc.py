@@ -51,7 +51,7 @@ def test_only_what_changed_reruns_and_going_back_restores(project):
     assert stages_run(project.repro()) == {"plan"}
 
     configure(dims={"batch": {"opt": 48, "max": 48}})
-    ran = {f"{stage}@b1" for stage in ("cases", "build", "validate", "benchmark")}
+    ran = {f"{stage}@b1" for stage in ("cases", "precision", "build", "validate", "benchmark")}
     assert stages_run(project.repro()) == {"plan", *ran, "report", "gate"}
     assert {"batch": 48} in project.metrics["engines"]["b1"]["shapes"]
 

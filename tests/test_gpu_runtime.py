@@ -215,7 +215,7 @@ def test_a_failed_capture_falls_back_and_says_so(folder, monkeypatch):
     monkeypatch.setattr(cuda.Graph, "__init__", spoiled)
     with Engine.load(folder) as engine:
         with pytest.warns(match="runs without CUDA graphs"):
-            engine(feed())
+            list(map(engine, [feed()] * 3))
         assert_right(engine(feed(seed=1)), feed(seed=1))
         assert engine.graph_count == 0
 

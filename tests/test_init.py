@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import GOOD, REPOSITORY, Project, dense, graph, normal, shell
 
-from pipeline.cli import init
+from pipeline.cli import entries, init
 from pipeline.config import params
 from pipeline.errors import PipelineError
 
@@ -78,3 +78,17 @@ def test_init_from_a_checkpoint_leaves_a_function_to_fill_in(project):
     assert (model.source, model.weights) == ("models/best_model.py:build", "best.pt")
     with pytest.raises(PipelineError, match="return your model here"):
         project.update()
+
+
+@pytest.mark.parametrize(
+    ("declared", "written"),
+    [
+        ("float[T, batch_size] a, float[T, batch_size] b", [("T", "batch"), ("T", "batch")]),
+        ("float[n, 8] a, float[m, 8] b", [("n", 8), ("m", 8)]),
+        ("float[?, ?] a, float[N, ?] b", [("batch", "axis1_a"), ("batch", "axis1_b")]),
+    ],
+)
+def test_init_keeps_different_axes_apart(project, declared, written):
+    model = project.write("m.onnx", graph(f"({declared}) => (float[?, ?] y) {{ y = Neg(a) }}"))
+    project.write("params.yaml", entries.describe(model, project.root).text)
+    assert [given.shape for given in params.load(project.params).models["m"].inputs.values()] == written

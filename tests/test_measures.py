@@ -3,7 +3,7 @@ import pytest
 from support import normal
 
 from pipeline.checks import boxes
-from pipeline.checks.measures import measure, new_nonfinite
+from pipeline.checks.measures import Gathered, measure, new_nonfinite
 from pipeline.data.store import OutputFacts
 
 ROWS = OutputFacts(batch_axis=0, scale=1.0)
@@ -103,3 +103,17 @@ def test_detr_outputs_are_decoded():
     want = {"logits": np.array([[[9.0, 0, 0], [0, 0, 9]]]), "pred_boxes": np.full((1, 2, 4), 0.5)}
     assert boxes.match(want, want, layout="detr") == 0
     assert boxes.match({**want, "logits": want["logits"][..., [1, 0, 2]]}, want, layout="detr") == 1
+
+
+@pytest.mark.parametrize("fill", [-1e9, -1e4])
+def test_a_masks_fill_value_hides_nothing(fill):
+    logits, masked = normal(4, 20), normal(4, 20, seed=1) > 0
+    want, facts = np.where(masked, fill, logits), OutputFacts(0, abs(fill))
+    assert measure(np.where(masked, fill, -logits), want, facts).error == pytest.approx(2)
+    assert measure(want * 1.001, want, facts).error < 2e-3
+
+
+def test_a_small_column_is_judged_across_small_batches():
+    gathered = Gathered(ROWS)
+    batches = [normal(2, 5, seed=seed) * [300, 300, 300, 300, 1] for seed in range(10)]
+    assert [gathered.add(want * [1, 1, 1, 1, 0], want) for want in batches][-1] == pytest.approx(1)

@@ -204,3 +204,33 @@ def test_the_plan_imports_no_framework_and_holds_no_absolute_path(project):
     assert shell(sys.executable, "-c", script, cwd=project.root).endswith("[]\n")
     for path in (project.root / "stages").rglob("*.json"):
         assert '"/' not in json.dumps(json.loads(path.read_text()))
+
+
+def test_weights_that_python_cannot_see_opened_are_in_the_key(project):
+    for name in ("models/w.safetensors", "tuned/config.json"):
+        project.write(name, "")
+    with_source(project, "WEIGHTS = 'w.safetensors'", args={"folder": "tuned", "here": ".", "word": "relu"})
+    assert set(keys(project)["save", "m"].files) - {"models/net.py", "models/m.onnx", "models/data.npz"} == {
+        "models/w.safetensors",
+        "tuned",
+    }
+
+
+def test_a_pretrained_folder_and_weights_outside_the_repository_are_asked_for(project):
+    for name in ("tuned/config.json", "tuned/model.safetensors", "../best.pth"):
+        project.write(name, "")
+    with_source(project, "open('tuned/config.json').close(); open('../best.pth').close()")
+    with pytest.raises(PipelineError, match=r"deps: \[\.\./best\.pth, tuned\]"):
+        project.update("save")
+
+
+def test_a_file_that_the_comparison_reads_is_planned_too(project):
+    project.write("check.py", "def compare(outputs, reference): return float(open('error.txt').read())")
+    project.write("error.txt", "0")
+    project.single("onnx", dense(), engine={"validate": {"compare": "check.py:compare"}})
+    with pytest.raises(PipelineError, match=r"(?s)engines\.e\.validate\.deps: .*error\.txt"):
+        project.update()
+    project.single("onnx", dense(), engine={"validate": {"compare": "check.py:compare", "deps": "error.txt"}})
+    project.update()
+    project.write("error.txt", "1")
+    assert project.entry()["status"] == "failed"

@@ -161,3 +161,11 @@ def test_an_operation_that_tf2onnx_lacks_is_named(project):
     project.single("tensorflow", "models/net.py:build", {"x": X})
     with pytest.raises(PipelineError, match=r"(?s)cannot convert.*Lgamma"):
         project.update()
+
+
+def test_gelu_and_a_recurrent_loop_in_fp16(project):
+    layers = [keras.layers.Dense(8, activation="gelu"), keras.layers.GRU(8), keras.layers.Dense(4, name="y")]
+    model, x = keras.Sequential([keras.Input((6, 3), name="x"), *layers]), normal(4, 6, 3)
+    model.save(project.root / "models/m.keras")
+    project.single("tensorflow", "models/m.keras", {"x": x}, engine={"precision": "fp16"})
+    assert project.expect({"x": x}, y=model(x))["low_precision_nodes"] > 0

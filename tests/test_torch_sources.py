@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from support import normal
+from support import assert_close, normal
 
 from pipeline.errors import PipelineError
+from pipeline.graph import cpu
 
 NET = """
 import torch
@@ -173,11 +174,52 @@ def test_a_hugging_face_model_with_batch_and_sequence_shared_between_inputs(proj
     assert str(project.manifest().dims["input_ids_1"]) == "5 to 12"
 
 
+@pytest.mark.filterwarnings("ignore")
 def test_auto_falls_back_to_torchscript_and_says_so(project, capsys):
-    source = forward(project, "x", "return x * 2 if x.abs().sum() >= 0 else x")
-    project.single("torch", source, {"x": X})
+    body = "return x.new_tensor(numpy.frombuffer(bytes(torch.ones(1).numpy().data), 'f4').copy()) * x * 2"
+    project.single("torch", forward(project, "x", body, prelude="import numpy"), {"x": X})
     assert project.expect({"x": X}, output=X * 2)["exporter"] == "torchscript"
     assert "The torchscript exporter is used instead" in capsys.readouterr().err
+
+
+def test_a_branch_on_the_data_is_frozen_only_if_the_user_says_so(project):
+    source = forward(project, "x", "return x / 255 if x.abs().max() > 10 else x * 2")
+    project.single("torch", source, {"x": X})
+    with pytest.raises(PipelineError, match=r"branches on its data at net\.py:5"):
+        project.update()
+    project.single("torch", source, {"x": X}, exporter="torchscript")
+    assert "net.py:5" in project.expect({"x": X}, output=X * 2)["warnings"][0]
+
+
+def test_a_time_major_rnn_with_a_dynamic_length(project):
+    text = "import torch\ndef build():\n    torch.manual_seed(1)\n    return torch.nn.GRU(5, 4)"
+    model, x = runpy.run_path(project.write("models/net.py", text))["build"](), normal(9, 2, 5)
+    settings = {"inputs": {"input": {"shape": ["time", "batch", 5]}}, "dims": {"time": {"min": 2, "max": 9}}}
+    project.single("torch", "models/net.py:build", {"input": normal(7, 3, 5)}, outputs=["output_0"], **settings)
+    project.update("simplify")
+    outputs = cpu.Runner(project.root / "artifacts/simplify/m/model.onnx")({"input": x})
+    assert_close(outputs["output_0"], model(torch.from_numpy(x))[0].detach())
+
+
+def test_a_forward_that_takes_one_dict(project):
+    feed = {"b": normal(6, 8, seed=1), "a": X}
+    project.single("torch", forward(project, "batch", "return batch['a'] - batch['b']"), feed)
+    project.expect(feed, output=X - feed["b"])
+
+
+def test_a_squeeze_that_drops_a_batch_of_one_is_named(project):
+    source = forward(project, "x", "return x[..., None].squeeze()")
+    project.single("torch", source, {"x": X})
+    with pytest.raises(PipelineError, match=r"Give squeeze\(\) its axis"):
+        project.update()
+
+
+def test_the_ends_of_a_stated_range_of_values_are_checked(project):
+    source = forward(project, "x, k", "return x[:, : k.tolist()[0]].sum(1, keepdim=True).expand(-1, k[0])")
+    inputs = {"k": {"shape": [1], "values": {"min": 1, "max": 8}}}
+    project.single("torch", source, {"x": X, "k": np.int64([3])}, inputs=inputs, exporter="torchscript")
+    entry = project.entry()
+    assert (entry["status"], entry["first_difference"]) == ("failed", "export")
 
 
 def test_a_branch_lost_in_the_export_fails_at_export(project):

@@ -65,8 +65,9 @@ stages:
       cmd: python -m pipeline.stages.precision --params params.yaml --planned ${key}
       deps:
         - stages/precision/${key}.json
-        - artifacts/simplify/${item.model}
         - artifacts/reference/${item.model}
+        - artifacts/simplify/${item.model}
+        - artifacts/cases/${key}
       outs:
         - artifacts/precision/${key}
 

@@ -41,7 +41,7 @@ def check_export(path: Path, reference: Reference) -> Findings | None:
     if findings and findings.crash:
         raise PipelineError(
             f"The exported graph has a size built in: {findings.crash}.\nRemove Python branches and int() calls on "
-            "shapes from the model, or narrow the model's `dims`."
+            "shapes from the model, try the other PyTorch `exporter`, or narrow the model's `dims`."
         )
     return findings
 

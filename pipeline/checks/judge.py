@@ -13,7 +13,7 @@ import numpy as np
 
 from pipeline.checks import measures
 from pipeline.checks.accuracy import Accuracy
-from pipeline.checks.measures import Measures
+from pipeline.checks.measures import Gathered, Measures
 from pipeline.config.engine import Tolerances
 from pipeline.data import batches
 from pipeline.data.batches import Batch
@@ -33,6 +33,7 @@ class Findings:
     shapes: list[dict[str, int]] = field(default_factory=list)
     crash: str | None = None
     batch_independent: bool | None = None  # None where that could not be checked
+    gathered: dict[str, Gathered] = field(default_factory=dict)
     _problems: dict[tuple[str, str], tuple[float, str]] = field(default_factory=dict)
 
     def fail(self, kind: tuple[str, str], text: str, size: float = math.inf) -> None:
@@ -88,17 +89,15 @@ class Judge:
                         (name, "shape"), f"'{name}' has shape {list(got.shape)}, not {list(want.shape)}, on {where}"
                     )
             else:
-                self._check_values(
-                    name, measures.measure(got, want, self.reference.facts.outputs[name]), where, findings
-                )
+                facts = self.reference.facts.outputs[name]
+                across = Measures(small_error=findings.gathered.setdefault(name, Gathered(facts)).add(got, want))
+                self._check_values(name, measures.measure(got, want, facts).worst(across), where, findings)
         if self._compare:
             self._check_with_function(outputs, wanted, where, findings)
 
     def _check_values(self, name: str, found: Measures, where: str, findings: Findings) -> None:
-        limits, before = self._tolerances, findings.outputs.get(name, Measures())
-        findings.outputs[name] = Measures(
-            max(before.error, found.error), max(before.small_error, found.small_error), min(before.cosine, found.cosine)
-        )
+        limits = self._tolerances
+        findings.outputs[name] = found.worst(findings.outputs.get(name, Measures()))
         if limits.min_cosine and found.cosine < limits.min_cosine:
             text = f"'{name}' has cosine {found.cosine:.6f}, below min_cosine {limits.min_cosine:g}, on {where}"
             findings.fail((name, "cosine"), text, -found.cosine)

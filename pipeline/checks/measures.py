@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,6 +16,8 @@ SMALL_FLOOR = 1e-4
 _ENOUGH_VALUES = 16  # fewer than this can be small by chance
 _ENOUGH_CHANNELS = 1 / 32  # and so can a smaller share of the channels
 _LEVELS = 3
+_SHORT_OUTPUT = 512
+_LEAST_FILL, _FILL_GAP = 5000, 64
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,11 @@ class Measures:
     error: float = 0.0
     small_error: float = 0.0
     cosine: float = 1.0
+
+    def worst(self, other: Measures) -> Measures:
+        return Measures(
+            max(self.error, other.error), max(self.small_error, other.small_error), min(self.cosine, other.cosine)
+        )
 
 
 def new_nonfinite(got: Array, want: Array) -> str | None:
@@ -48,6 +55,18 @@ def measure(got: Array, want: Array, facts: OutputFacts) -> Measures:
         return Measures(error=float(((got != want).sum(axis=1) / in_use).max()))
     finite = np.isfinite(want)
     got, want = (np.where(finite, array, 0).astype(np.float64) for array in (got, want))
+    whole = _measure(got, want, facts)
+    size = np.abs(want)
+    filled = size >= size.max() / 2
+    rest = np.where(filled, 0, want)
+    if size.max() < _LEAST_FILL or not 0 < np.abs(rest).max() < size.max() / _FILL_GAP:
+        return whole
+    # A mask's fill value, such as -1e9, would hide every real value beside it.
+    scale = float(np.sqrt(np.mean(want[~filled] ** 2)))
+    return whole.worst(_measure(np.where(filled, 0, got), rest, replace(facts, scale=scale)))
+
+
+def _measure(got: Array, want: Array, facts: OutputFacts) -> Measures:
     got_rows, want_rows = _rows(got, facts), _rows(want, facts)
     floor = max(NEAR_ZERO_SHARE * facts.scale, NEAR_ZERO) * np.sqrt(want_rows.shape[1])
     got_norms, want_norms = np.linalg.norm(got_rows, axis=1), np.linalg.norm(want_rows, axis=1)
@@ -85,3 +104,22 @@ def _small_error(got: Array, want: Array, facts: OutputFacts) -> float:
                 break
             worst = max(worst, float(np.sqrt(miss.mean() / max(power.mean(), SMALL_FLOOR**2))))
     return worst
+
+
+class Gathered:
+    """Collects the samples of small batches, because a short output shows its small channels only across many."""
+
+    def __init__(self, facts: OutputFacts) -> None:
+        self._facts = facts
+        self._pairs: list[tuple[Array, Array]] = []
+
+    def add(self, got: Array, want: Array) -> float:
+        """Return the small channels' error over the latest samples."""
+        axis = self._facts.batch_axis
+        if axis is None or want.dtype.kind != "f" or not 0 < want.size // want.shape[axis] <= _SHORT_OUTPUT:
+            return 0.0
+        pair = np.moveaxis(got, axis, 0), np.moveaxis(want, axis, 0)
+        alike = [old for old in self._pairs if old[1].shape[1:] == pair[1].shape[1:]]
+        self._pairs = [*alike[-_ENOUGH_VALUES:], pair]
+        got, want = (np.concatenate(side)[-2 * _ENOUGH_VALUES :] for side in zip(*self._pairs, strict=True))
+        return measure(got, want, replace(self._facts, batch_axis=0)).small_error

@@ -122,7 +122,12 @@ def _outputs(run: Callable[[Arrays], Arrays], batch: Batch, interface: Interface
         raise PipelineError(f"The source model cannot run {where}. {error}\n{_NARROW}") from error
     if list(outputs) != [tensor.name for tensor in interface.outputs]:
         raise PipelineError(f"The source model gives other outputs for {where}: {', '.join(outputs)}. Set `outputs`.")
-    for name, array in outputs.items():
+    for tensor, (name, array) in zip(interface.outputs, outputs.items(), strict=True):
+        if array.ndim != len(tensor.shape) and interface.batch not in tensor.shape:
+            raise PipelineError(
+                f"The source model's '{name}' has {array.ndim} axes for {where}, and {len(tensor.shape)} elsewhere; an "
+                f"engine's number is fixed. Give squeeze() its axis. {_NARROW}"
+            )
         if array.dtype.kind == "f" and np.isnan(array).any():
             in_data = [key for key, a in batch.inputs.items() if a.dtype.kind == "f" and not np.isfinite(a).all()]
             fix = (

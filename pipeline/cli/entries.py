@@ -114,21 +114,35 @@ def _inputs(framework: str, model: Path) -> Sequence[Declared] | None:
 
 def _input_lines(inputs: Sequence[Declared]) -> list[str]:
     lines, axes = ["inputs:"], {}
-    for tensor in inputs:
+    for tensor, shape in zip(inputs, _shapes(inputs), strict=True):
         if tensor.shape is None:
             lines.append(f"  {scalar(tensor.name)}: {{dtype: {tensor.dtype}}}  # add its shape, or give `data`")
             continue
-        shape = [_axis(axis, position) for position, axis in enumerate(tensor.shape)]
         axes.update(dict.fromkeys(axis for axis in shape if isinstance(axis, str)))
         lines.append(f"  {scalar(tensor.name)}: {{shape: {flow(shape)}, dtype: {tensor.dtype}}}")
     ranges = [f"  {scalar(axis)}: {_BATCH_RANGE if axis == BATCH else _GUESSED_RANGE}" for axis in axes]
     return [*lines, *(["dims:", *ranges] if ranges else [])]
 
 
-def _axis(axis: int | str | None, position: int) -> int | str:
-    if isinstance(axis, int):
-        return axis
-    named = isinstance(axis, str) and axis.isidentifier() and not ANONYMOUS.fullmatch(axis)
-    if (named and BATCH in str(axis).lower()) or (position == 0 and not (named and NOT_A_BATCH.search(str(axis)))):
-        return BATCH
-    return str(axis) if named else f"axis{position}"
+def _shapes(inputs: Sequence[Declared]) -> list[list[int | str]]:
+    """Keep the model's names for axes. Axis 0 is the batch only where the inputs agree on it and no other is."""
+    shapes = [
+        [None if isinstance(a, str) and (ANONYMOUS.fullmatch(a) or not a.isidentifier()) else a for a in t.shape or ()]
+        for t in inputs
+    ]
+    named = {axis for shape in shapes for axis in shape if isinstance(axis, str)}
+    leading = {shape[0] for shape in shapes if shape and isinstance(shape[0], str)}
+    batch = next((axis for axis in sorted(named) if BATCH in axis.lower()), None)
+    first_is_batch = (
+        leading <= {batch} if batch else len(leading) <= 1 and not any(NOT_A_BATCH.search(str(a)) for a in leading)
+    )
+
+    def name(tensor: Declared, position: int, axis: int | str | None) -> int | str:
+        if not isinstance(axis, int) and ((batch and axis == batch) or (position == 0 and first_is_batch)):
+            return BATCH
+        return axis or re.sub(r"\W+", "_", f"axis{position}_{tensor.name}")
+
+    return [
+        [name(t, position, axis) for position, axis in enumerate(shape)]
+        for t, shape in zip(inputs, shapes, strict=True)
+    ]

@@ -9,6 +9,7 @@ from pydantic import Field, JsonValue, model_validator
 from pipeline.config.dims import Dims
 from pipeline.config.fields import (
     Bytes,
+    FilePath,
     FunctionName,
     Integer,
     Names,
@@ -59,6 +60,8 @@ class Tolerances(Section):
     compare: FunctionName | None = None
     """`file.py:function` that replaces the error and shape checks."""
     compare_args: dict[str, JsonValue] = Field(default_factory=dict)
+    deps: Annotated[tuple[FilePath, ...], listed(str)] = ()
+    """Other files and folders that the function reads."""
 
     @model_validator(mode="after")
     def _check(self) -> Tolerances:
@@ -91,7 +94,7 @@ class PixelSettings(Section):
     preprocess: Preprocess | None = None
 
 
-class PrecisionSettings(PixelSettings):
+class PrecisionSettings(Section):
     precision: Precision = "fp32"
     repair: Annotated[Literal["cpu", False], shorthand(_repair, Literal["cpu", False])] = "cpu"
     """`cpu` keeps the nodes that would overflow in fp32; `false` converts them all."""
@@ -105,7 +108,7 @@ class BuildSettings(Section):
     build: Build = Build()
 
 
-class EngineOptions(BuildSettings, PrecisionSettings):
+class EngineOptions(BuildSettings, PrecisionSettings, PixelSettings):
     """Engine settings that every engine starts from."""
 
     optional: bool = False

@@ -118,6 +118,13 @@ def with_range_ends(batches: Iterator[Batch], interface: Interface, ranges: Rang
         inputs = joined(first, interface, point)
         yield Batch(role, inputs, row_count(inputs, interface))
     yield from itertools.chain(first, batches)
+    for end in ("min", "max") if interface.stated_values else ():
+        inputs = dict(first[0].inputs)
+        for name in interface.stated_values:
+            inputs[name] = np.array(getattr(interface.values[name], end), inputs[name].dtype).reshape(
+                inputs[name].shape
+            )
+        yield Batch(f"{end} values'", inputs, first[0].rows)
 
 
 def joined(batches: list[Batch], interface: Interface, point: Point) -> Arrays:

@@ -42,6 +42,7 @@ class Interface:
     random: bool  # there is no data, and inputs are random
     outputs: tuple[Tensor, ...] = ()
     nhwc: tuple[str, ...] = ()  # inputs that the model itself takes channels-last
+    stated_values: tuple[str, ...] = ()  # inputs whose range of values the user has given
     pixels: dict[str, Pixels] = field(default_factory=dict)
 
     def batch_axis(self, tensor: Tensor) -> int | None:
@@ -65,5 +66,6 @@ class Interface:
             random=record["random"],
             outputs=tuple(map(Tensor.from_json, record["outputs"])),
             nhwc=tuple(record["nhwc"]),
+            stated_values=tuple(record["stated_values"]),
             pixels={name: Pixels(**steps) for name, steps in record["pixels"].items()},
         )

@@ -22,7 +22,7 @@ from pipeline.runtime.manifest import Bounds, Range, Shape, Tensor
 DEFAULT_MAX_BATCH = 32
 _MAX_SHAPE_VALUES = 8  # TensorRT's tensors have at most 8 axes
 ANONYMOUS = re.compile(r"unk__?\d+|\?|-1|None|(p2o\.)?DynamicDimension\.\d+|.*_dynamic_axes_\d+|s\d+")
-NOT_A_BATCH = re.compile("seq|time|len|frame|token|node|point|box", re.IGNORECASE)
+NOT_A_BATCH = re.compile("seq|time|len|sample|frame|token|node|point|box", re.IGNORECASE)
 Axis = int | str | None
 
 
@@ -72,6 +72,7 @@ def survey(
     inputs = tuple(Tensor(t.name, _dtype(t, seen), shape) for t, shape in zip(wanted, shapes, strict=True))
     interface = Interface(inputs, batch, fixed_batch, {}, {}, random=not data.data, nhwc=source.nchw)
     interface = replace(interface, ranges=_ranges(interface, seen), values=_values(inputs, seen, source.inputs))
+    interface = replace(interface, stated_values=tuple(name for name, given in source.inputs.items() if given.values))
     if interface.random:
         synthetic.check(interface, data.dims)
         interface = replace(interface, ranges=ranges.resolve(interface, data.dims))

@@ -26,12 +26,16 @@ _NOT_IN_KEYS = (
     "pipeline.errors",
     "pipeline.console",
 )
+# Libraries open these from C or Rust, where a stage cannot watch them.
+_OPENED_UNSEEN = (".safetensors", ".h5", ".hdf5", ".pt", ".ts", ".tflite", ".pb")
 _IMPORT_CALLS = ("import_module", "__import__")
 
 
 def outline(file: Path, memo: Memo) -> dict[str, Any]:
-    """Return a file's `imports`, with their leading dots, and the `names` that it may define."""
-    return memo.of_file("outline", file, _outline)
+    """Return a file's `imports`, with their leading dots, the `names` that it may define, and the `weights` files
+    that it spells out.
+    """
+    return memo.of_file("python outline", file, _outline)
 
 
 def _outline(file: Path) -> dict[str, Any]:
@@ -42,7 +46,7 @@ def _outline(file: Path) -> dict[str, Any]:
     except (SyntaxError, ValueError) as error:
         line = getattr(error, "lineno", None) or 1
         raise PipelineError(f"{file}:{line}: this is not valid Python: {getattr(error, 'msg', error)}.") from None
-    imports, names = set(), set()
+    imports, names, weights = set(), set(), set()
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             imports |= {alias.name for alias in node.names}
@@ -55,9 +59,11 @@ def _outline(file: Path) -> dict[str, Any]:
             names.add(node.name)
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             names.add(node.id)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.endswith(_OPENED_UNSEEN):
+            weights.add(node.value)
         elif isinstance(node, ast.alias):
             names.add(node.asname or node.name)
-    return {"imports": sorted(imports), "names": sorted(names)}
+    return {"imports": sorted(imports), "names": sorted(names), "weights": sorted(weights)}
 
 
 def _files_of(name: str, folders: Iterable[Path]) -> list[Path]:

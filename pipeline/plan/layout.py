@@ -21,7 +21,7 @@ STAGES = {
     "export": Stage("model", ("save",)),
     "simplify": Stage("model", ("export", "reference")),
     "cases": Stage("engine", ("save",)),
-    "precision": Stage("engine", ("simplify", "reference")),
+    "precision": Stage("engine", ("reference", "simplify", "cases")),
     "build": Stage("engine", ("reference", "cases", "precision")),
     "validate": Stage("engine", ("reference", "export", "simplify", "cases", "precision", "build")),
     "benchmark": Stage("engine", ("save", "reference", "cases", "build", "validate")),

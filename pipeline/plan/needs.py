@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pipeline.config import locations
+from pipeline.config.engine import Tolerances
 from pipeline.config.model import Model
 from pipeline.errors import BadSetting, PipelineError, suggest
 from pipeline.files import visible_files
@@ -40,9 +41,16 @@ class Finder:
             *((("custom_objects",), text) for text in model.custom_objects),
             *((("args",), text) for text in _texts(model.args) if self._names_file(text)),
         ]
-        return self.of_settings([(setting, text) for setting, text in named if text], model.framework)
+        return self._of_settings([(setting, text) for setting, text in named if text], model.framework)
 
-    def of_settings(self, named: list[tuple[Setting, str]], framework: str | None = None) -> Needs:
+    def of_tolerances(self, tolerances: Tolerances) -> Needs:
+        named: list[tuple[Setting, str]] = [(("validate", "deps"), path) for path in tolerances.deps]
+        named += [
+            (("validate", "compare_args"), text) for text in _texts(tolerances.compare_args) if self._names_file(text)
+        ]
+        return self._of_settings([(("validate", "compare"), tolerances.compare), *named] if tolerances.compare else [])
+
+    def _of_settings(self, named: list[tuple[Setting, str]], framework: str | None = None) -> Needs:
         """List what the settings name, whether or not it exists: a stage of the user's may be about to write it."""
         needs = Needs()
         functions = {text: found for _, text in named if (found := locations.function(text))}
@@ -55,14 +63,15 @@ class Finder:
                 path = Path(os.path.normpath(self._root / (function.module if function else text)))
                 for file in self._with_companions(path, setting, framework):
                     needs.paths.setdefault(self._relative(file), setting)
-                sources = visible_files(path) if path.is_dir() and setting == ("deps",) else [path]
+                sources = visible_files(path) if path.is_dir() and setting[-1] == "deps" else [path]
                 for file in sources:
                     if file.suffix == ".py" and file.is_file():
                         code.add_file(file)
                 if function and path.is_file():
                     self._check_defined(function, path, setting)
             for file in sorted(code.files):
-                needs.paths.setdefault(self._relative(file), setting)
+                for path in (file, *self._spelled_in(file)):
+                    needs.paths.setdefault(self._relative(path), setting)
         needs.libraries = code.libraries
         return needs
 
@@ -83,7 +92,15 @@ class Finder:
         return Path(os.path.relpath(path, self._root)).as_posix()
 
     def _names_file(self, text: str) -> bool:
-        return "." in text and os.path.isfile(self._root / text)  # noqa: PTH113 (this one never raises on odd text)
+        """Whether an argument is the path of a file or folder, other than one that holds our own outputs."""
+        path = Path(os.path.normpath(self._root / text))
+        exists = os.path.exists(path)  # noqa: PTH110 (this one never raises on odd text)
+        return exists and not any((self._root / own).is_relative_to(path) for own in ("artifacts", "stages", "reports"))
+
+    def _spelled_in(self, file: Path) -> list[Path]:
+        names = imports.outline(file, self._memo)["weights"] if file.suffix == ".py" else []
+        places = (folder / name for name in names for folder in (self._root, file.parent))
+        return list(filter(os.path.isfile, places))
 
     def _check_defined(self, function: locations.Function, file: Path, setting: Setting) -> None:
         names = imports.outline(file, self._memo)["names"]

@@ -32,9 +32,8 @@ def make(params: Params, check_dvc: bool = False) -> Plan:
         with _located(params, name):
             needs[name, None] = finder.of_model(model)
     for name, engine in params.engines.items():
-        compare = engine.tolerances.compare
         with _located(params, engine.model, name):
-            needs[engine.model, name] = finder.of_settings([(("validate", "compare"), compare)] if compare else [])
+            needs[engine.model, name] = finder.of_tolerances(engine.tolerances)
     if check_dvc:
         tracked.check_plan_deps(layout, {path for found in needs.values() for path in found.paths}, memo)
     hashed = {}

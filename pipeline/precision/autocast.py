@@ -12,9 +12,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from pipeline.errors import PipelineError, summary
+from pipeline.errors import BadSetting, PipelineError, summary
 from pipeline.graph import attention, bulk, edit, files
-from pipeline.precision import magnitudes
+from pipeline.precision import control_flow, magnitudes
 from pipeline.runtime.manifest import Arrays
 from pipeline.user import code
 
@@ -37,13 +37,18 @@ def to_fp16(source: ir.Model, feeds: Iterable[Arrays], protect: bool, keep_io: b
         peaks = magnitudes.measure(source.clone(), feeds) if protect else {}
         held = bulk.hold_back(source)
         peaks |= {name: magnitudes.of_weight(tensor) for name, tensor in held.items() if protect}
+        cuts = control_flow.cut_out(source)
+        if cuts and not keep_io:
+            raise BadSetting(("io",), "the model has loops or branches, which stay in fp32. Remove this.")
         files.save(source, path := Path(folder, files.MODEL))
-        return _convert(path, peaks, held, protect, keep_io)
+        return _convert(path, peaks, cuts, held, protect, keep_io)
 
 
-def _convert(path: Path, peaks: dict[str, float], held: bulk.Held, protect: bool, keep_io: bool) -> Converted:
+def _convert(
+    path: Path, peaks: dict[str, float], cuts: list[control_flow.Cut], held: bulk.Held, protect: bool, keep_io: bool
+) -> Converted:
     source = files.load(path)
-    reasons = {}
+    reasons = {str(cut.node.name): "it is a loop or a branch" for cut in cuts}
     for node in source.graph:
         peak = max((peaks.get(str(v.name), 0.0) for v in (*node.inputs, *node.outputs) if v is not None), default=0.0)
         if peak > LARGEST:
@@ -51,11 +56,12 @@ def _convert(path: Path, peaks: dict[str, float], held: bulk.Held, protect: bool
     quantized = any(node.op_type == "DequantizeLinear" for node in source.graph)
     opset = max(source.opset_imports[""], _QUANTIZED_OPSET) if quantized else None
     with code.blaming("ModelOpt's AutoCast", "Use `precision: fp32` for this model."):
-        model = ir.from_proto(_autocast(path, set(reasons), protect, keep_io, opset))
+        model = ir.from_proto(_autocast(path, set(reasons), protect, keep_io, opset, bool(cuts)))
+    control_flow.splice_in(model, cuts)
     edit.infer_types(model)
     bulk.put_back(model, held)
     low, kept = 0, {}
-    for node in model.graph.all_nodes():
+    for node in model.graph:
         dtypes = {value.dtype for value in (*node.inputs[:1], *node.outputs) if value is not None}
         if node.op_type in ("Cast", "Constant", "Identity", "Shape"):
             continue
@@ -66,7 +72,7 @@ def _convert(path: Path, peaks: dict[str, float], held: bulk.Held, protect: bool
     return Converted(model, low, kept)
 
 
-def _autocast(path: Path, keep: set[str], protect: bool, keep_io: bool, opset: int | None) -> Any:
+def _autocast(path: Path, keep: set[str], protect: bool, keep_io: bool, opset: int | None, types_only: bool) -> Any:
     try:
         from modelopt.onnx.autocast import convert_to_mixed_precision
         from modelopt.onnx.autocast.logging_config import configure_logging
@@ -92,4 +98,5 @@ def _autocast(path: Path, keep: set[str], protect: bool, keep_io: bool, opset: i
         nodes_to_include=None if protect else [".*"],
         data_max=math.inf,  # AutoCast's own measuring holds every tensor of every sample in memory
         opset=opset,
+        use_standalone_type_inference=types_only,
     )

@@ -87,7 +87,7 @@ class Device:
     def after_other_context(self) -> Device:
         """Wait for a context of the caller's own, as PyCUDA makes: none of its streams is ordered with ours."""
         current = int(check(driver.cuCtxGetCurrent()))
-        if current and current != int(self._context):
+        if current and current != int(self._context) and int(check(driver.cuCtxGetDevice())) == self.index:
             check(driver.cuCtxSynchronize())
         return self
 

@@ -15,6 +15,7 @@ from pipeline.runtime.program import Program
 from pipeline.runtime.signature import Call
 
 _ALIGNMENT = 256
+_CAPTURE_RETRIES = 2
 
 
 @dataclass
@@ -109,7 +110,9 @@ class Slot:
             try:
                 self.graph = cuda.Graph(program.device, program.stream, self._enqueue)
             except EngineError as error:
-                program.stop_capturing(str(error))
+                # Another thread that waits for the whole device spoils a capture, so it is tried again.
+                if self._runs >= self.capture_after + _CAPTURE_RETRIES:
+                    program.stop_capturing(str(error))
 
     def _allocate_on_demand(self, binding: Binding) -> None:
         """Let TensorRT ask for the memory of an output whose size depends on the data."""

@@ -2,7 +2,7 @@
 
 from pipeline import sources
 from pipeline.config.model import ExportSettings, SourceSettings
-from pipeline.console import say
+from pipeline.console import say, warn
 from pipeline.data import store
 from pipeline.data.interface import Interface
 from pipeline.files import write_json
@@ -21,8 +21,11 @@ def run(job: Job) -> None:
     lint.refuse_training_mode(model)
     canonical.conform(model, interface.inputs, interface.outputs)
     files.save(model, job.output / files.MODEL)
+    warnings = model.meta.get("warnings", [])
+    for text in warnings:
+        warn(text)
     opset = model.opset_imports.get("")
-    write_json(job.output / "export.json", {"exporter": exporter, "opset": opset})
+    write_json(job.output / "export.json", {"exporter": exporter, "opset": opset, "warnings": warnings})
     say(f"{job.name}: {len(model.graph)} nodes at opset {opset}" + ("." if exporter == "none" else f", by {exporter}."))
 
 

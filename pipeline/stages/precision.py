@@ -2,8 +2,6 @@
 
 from pipeline.config.engine import PrecisionSettings
 from pipeline.console import say
-from pipeline.data import pixels
-from pipeline.data.store import Reference
 from pipeline.files import write_json
 from pipeline.graph import files
 from pipeline.precision import autocast, folding
@@ -12,15 +10,15 @@ from pipeline.stages.job import Job
 
 
 def run(job: Job) -> None:
-    settings, reference = job.settings(PrecisionSettings), Reference(job.input("reference"))
-    interface = pixels.engine_interface(reference.with_output_axes(), settings.preprocess)
+    settings, reference = job.settings(PrecisionSettings), job.engine_reference()
+    interface = reference.with_output_axes()
     interface.save(job.output)
     model = files.load(job.input("simplify") / files.MODEL)
     folding.fold_pixels(model, interface)
     if settings.precision == "fp32":
         files.save(model, job.output / files.MODEL)
         return
-    feeds = (pixels.to_engine(batch.inputs, interface) for batch in reference.batches())
+    feeds = (batch.inputs for batch in reference.batches())
     converted = autocast.to_fp16(model, feeds, protect=bool(settings.repair), keep_io=settings.io == "fp32")
     files.save(converted.model, job.output / files.MODEL)
     kept = [{"name": name, "reason": reason} for name, reason in converted.kept.items()]

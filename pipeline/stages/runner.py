@@ -76,8 +76,11 @@ def _in_project(key: Key, layout: Layout) -> Iterator[None]:
     found = key.settings
     functions = [found.get("source"), found.get("data"), *found.get("custom_objects", ()), found.get("compare")]
     with code.project_context(layout.root, [text for text in functions if text]):
-        if "source" in found:
-            with watch.watching(layout.root, key.files, ours=[layout.artifacts], pinned=bool(found["revision"])):
+        if any(functions):
+            ours, pinned = [layout.artifacts], bool(found.get("revision"))
+            with watch.watching(
+                layout.root, key.files, ours, pinned, ("deps",) if "source" in found else ("validate", "deps")
+            ):
                 yield
         else:
             yield

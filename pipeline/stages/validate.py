@@ -16,6 +16,7 @@ def run(job: Job) -> None:
     graphs = {stage: job.input(stage) / files.MODEL for stage in ("export", "simplify", "precision")}
     reached = verdict.reach(job.input("build"), graphs, Judge(reference, tolerances), on_gpu=bool(gpu))
     manifest, simplified = Manifest.load(job.input("build")), read_json(job.input("simplify") / "simplify.json")
+    exported = read_json(job.input("export") / "export.json")
     entry = reached.to_json()
     entry |= {
         "max_error": tolerances.max_error,
@@ -26,10 +27,10 @@ def run(job: Job) -> None:
         "error_by_stage": {**simplified["errors"], "engine" if gpu else "precision": entry["error"]},
         "backend": manifest.backend,
         "toolchain": manifest.toolchain,
-        **read_json(job.input("export") / "export.json"),
+        **exported,
         **read_json_object(job.input("precision") / "precision.json"),
         **read_json_object(job.input("build") / "tuning.json"),
-        "warnings": [*reference.facts.warnings, *simplified["warnings"]],
+        "warnings": [*reference.facts.warnings, *exported["warnings"], *simplified["warnings"]],
     }
     write_json(job.output / "verdict.json", entry)
     say(f"{job.name}: {reached.status}: {reached.reason}")

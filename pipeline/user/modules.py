@@ -8,6 +8,20 @@ from pathlib import Path
 from pipeline.config.locations import Function
 
 PIPELINE = Path(__file__).resolve().parents[1]
+WEIGHT_SUFFIXES = (
+    ".pt",
+    ".pth",
+    ".ts",
+    ".ckpt",
+    ".bin",
+    ".safetensors",
+    ".h5",
+    ".hdf5",
+    ".keras",
+    ".pb",
+    ".tflite",
+    ".onnx",
+)
 
 
 def repository(root: Path) -> Path:

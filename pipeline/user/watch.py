@@ -15,6 +15,7 @@ from pipeline.user import modules
 from pipeline.user.code import module_file
 
 _HUB_BRANCH = re.compile(r"models--([^/]+)/refs/([^/]+)$")
+_NOT_THE_USERS = ("__pycache__", ".egg-info", ".dist-info")
 _watching: list[dict[str, bool]] = []
 
 
@@ -29,8 +30,10 @@ def _install_hook() -> None:
 
 
 @contextmanager
-def watching(root: Path, planned: Iterable[str], ours: Iterable[Path], pinned: bool) -> Iterator[None]:
-    """Fail if the block reads a file of the repository that is not planned, ours, or written by the block itself.
+def watching(
+    root: Path, planned: Iterable[str], ours: Iterable[Path], pinned: bool, setting: tuple[str, ...]
+) -> Iterator[None]:
+    """Fail if the block reads a file of the user's that is not planned, ours, or written by the block itself.
 
     Python reports what it opens itself. A library that opens a file from C or Rust is not seen.
     """
@@ -52,22 +55,35 @@ def watching(root: Path, planned: Iterable[str], ours: Iterable[Path], pinned: b
     used = {*(Path(path) for path, read in opened.items() if read), *filter(None, imported)}
     known = [*((root / path).resolve() for path in planned), *ours]
     top = modules.repository(root)
-    unplanned = sorted(Path(os.path.relpath(path, root)).as_posix() for path in used if _is_unplanned(path, top, known))
+    unplanned = [path for path in used if _is_unplanned(path, top, known)]
     if unplanned:
-        paths = unplanned if len(unplanned) <= 5 else sorted({os.path.dirname(p) or p for p in unplanned})  # noqa: PTH120
+        paths = sorted({_to_list(path, root, many=len(unplanned) > 5) for path in unplanned})
         raise BadSetting(
-            ("deps",),
-            f"the model's code reads files that are not in the plan, so a change to them would leave the engine "
-            f"stale. Add them, or their folder:\n    deps: [{', '.join(paths)}]",
+            setting,
+            "the code reads files that are not in the plan, so a change to them would leave the result stale. "
+            f"Add them:\n    deps: [{', '.join(paths)}]",
         )
 
 
+def _to_list(path: Path, root: Path, many: bool) -> str:
+    """Name the whole folder where a library may have read weights from it unseen, as from_pretrained does."""
+    folder = path.parent
+    has_weights = path.name == "config.json" and any(
+        file.suffix in modules.WEIGHT_SUFFIXES for file in folder.iterdir()
+    )
+    whole = (many or has_weights) and not root.is_relative_to(folder)
+    return Path(os.path.relpath(folder if whole else path, root)).as_posix()
+
+
 def _is_unplanned(path: Path, top: Path, known: list[Path]) -> bool:
-    if not path.is_relative_to(top) or any(
-        part[0] == "." or part == "__pycache__" for part in path.relative_to(top).parts
-    ):
+    inside = path.is_relative_to(top)
+    parts = path.relative_to(top).parts if inside else path.parts
+    if any(part[0] == "." or part.endswith(_NOT_THE_USERS) for part in parts):
         return False
-    if any(part.endswith((".egg-info", ".dist-info")) for part in path.parts):
+    # Outside the repository, libraries read all manner of things, so only weights and arrays count.
+    if not inside and (
+        path.suffix not in (*modules.WEIGHT_SUFFIXES, ".npy", ".npz") or {"hub", "snapshots"} & set(parts)
+    ):
         return False
     real = path.resolve()
     covered = any(path.is_relative_to(entry) or real.is_relative_to(entry) for entry in known)

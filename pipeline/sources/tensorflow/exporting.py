@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -45,6 +46,8 @@ def convert(
     opset = settings.opset or DEFAULT_OPSET
     proto, _ = getattr(tf2onnx.convert, entry)(*arguments, opset=opset, inputs_as_nchw=nchw)
     model = ir.from_proto(proto)
+    for node in [node for node in model.graph.all_nodes() if node.op_type == "Erfc"]:
+        _as_one_minus_erf(node)
     # tf2onnx copies an operation that it cannot convert into the graph as it is.
     unknown = [node for node in model.graph.all_nodes() if not node.domain and not onnx.defs.has(node.op_type)]
     if unknown:
@@ -55,6 +58,18 @@ def convert(
     canonical.rename_ends(model, inputs, outputs)
     canonical.rename_by_position(model, _layer_of)
     return model, "tf2onnx"
+
+
+def _as_one_minus_erf(node: ir.Node) -> None:
+    """Keras writes GELU with Erfc, which ONNX lacks."""
+    (source,) = node.inputs
+    assert source is not None and isinstance(node.graph, ir.Graph)
+    one = ir.node("Constant", [], {"value": ir.tensor(np.ones((), (source.dtype or ir.DataType.FLOAT).numpy()))})
+    erf = ir.node("Erf", [source], name=f"{node.name}_erf")
+    difference = ir.node("Sub", [*one.outputs, *erf.outputs], name=node.name)
+    ir.convenience.replace_nodes_and_values(
+        node.graph, node, [node], [one, erf, difference], node.outputs, difference.outputs
+    )
 
 
 def _layer_of(node: ir.Node) -> str:

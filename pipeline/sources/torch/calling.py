@@ -23,6 +23,14 @@ def parameters(module: torch.nn.Module) -> tuple[list[str], bool]:
     return names, any(p.kind is p.VAR_KEYWORD for p in found)
 
 
+def _takes_more(module: torch.nn.Module) -> bool:
+    """Whether `forward` has *args."""
+    scripted = isinstance(module, torch.jit.ScriptModule)
+    return not scripted and any(
+        p.kind is p.VAR_POSITIONAL for p in inspect.signature(module.forward).parameters.values()
+    )
+
+
 class Flat(torch.nn.Module):
     """The reference and the export both go through this, so they call the model in the same way."""
 
@@ -37,6 +45,8 @@ class Flat(torch.nn.Module):
         self._by_keyword = set(names) <= set(taken) or (takes_any and (not taken or taken[0] in names))
         in_stated_order = len(names) == 1 or list(settings.inputs) == names
         misplaced = any(name in taken and taken.index(name) != index for index, name in enumerate(names))
+        if len(names) > 1 and len(taken) == 1 and not (self._arrange or self._by_keyword or _takes_more(loaded.module)):
+            self._arrange = lambda tensors: ((tensors,), {})  # forward(batch: dict)
         if not (self._arrange or self._by_keyword or (in_stated_order and not misplaced)):
             # The order of a file's arrays is an accident, and a swap would be wrong in the reference too.
             raise BadSetting(

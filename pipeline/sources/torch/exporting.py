@@ -32,21 +32,47 @@ def export(flat: Flat, interface: Interface, example: Arrays, settings: ExportSe
         exporters = {settings.exporter: exporters[settings.exporter]}
     elif isinstance(flat.model, torch.jit.ScriptModule) or opset < _OLDEST_DYNAMO_OPSET:
         del exporters["dynamo"]
+    elif _recurs_over_a_dynamic_axis(flat, interface):
+        exporters = dict(reversed(exporters.items()))  # dynamo builds the length of an RNN's input into the graph
     tensors = flat.tensors(_widened(flat, interface, example))
     failures: list[str] = []
     for name, exporter in exporters.items():
         try:
-            with _quiet(), torch.no_grad():
+            with _quiet() as notices, torch.no_grad():
                 model = exporter(flat, interface, tensors, opset)
         except Exception as error:
             failures.append(f"The {name} exporter failed with {summary(_first_cause(error))}")
             continue
         if model.opset_imports[""] != opset:
             raise BadSetting(("opset",), f"the {name} exporter cannot write this model at opset {opset}. Remove this.")
+        branches = _frozen_branches(notices)
+        if branches and any("DataDependent" in failure for failure in failures):
+            raise BadSetting(
+                ("exporter",),
+                f"the model branches on its data at {branches}, and an export would keep only the side that one sample "
+                "takes. Use torch.where or torch.cond; or, if that side is always right, set `exporter: torchscript`.",
+            )
+        model.meta["warnings"] = [f"Tracing keeps one side of the Python branches at {branches}."] if branches else []
         if failures:
             warn(f"{failures[0]}\nThe {name} exporter is used instead. Set `exporter: {name}` to skip the first try.")
         return model, name
     raise PipelineError("\n".join([*failures, "Rewrite the operation that is named, or try another `opset`."]))
+
+
+def _recurs_over_a_dynamic_axis(flat: Flat, interface: Interface) -> bool:
+    return bool(interface.ranges.keys() - {interface.batch}) and any(
+        isinstance(m, torch.nn.RNNBase) for m in flat.modules()
+    )
+
+
+def _frozen_branches(notices: list[warnings.WarningMessage]) -> str:
+    """Return the lines at which the tracer turned a tensor into a Python bool."""
+    lines = (
+        f"{Path(notice.filename).name}:{notice.lineno}"
+        for notice in notices
+        if "Python boolean" in str(notice.message) and "/torch/" not in Path(notice.filename).as_posix()
+    )
+    return ", ".join(dict.fromkeys(lines))
 
 
 def _widened(flat: Flat, interface: Interface, example: Arrays) -> Arrays:
@@ -120,16 +146,16 @@ def _first_cause(error: BaseException) -> BaseException:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Hide the exporters' notices and graph dumps. What they warn of is checked by running the result."""
+def _quiet() -> Iterator[list[warnings.WarningMessage]]:
+    """Hide the exporters' notices and graph dumps, and collect their warnings."""
     logging.disable(logging.CRITICAL)
     try:
         with (
-            warnings.catch_warnings(),
+            warnings.catch_warnings(record=True) as notices,
             contextlib.redirect_stdout(io.StringIO()),
             contextlib.redirect_stderr(io.StringIO()),
         ):
-            warnings.simplefilter("ignore")
-            yield
+            warnings.simplefilter("always")
+            yield notices
     finally:
         logging.disable(logging.NOTSET)

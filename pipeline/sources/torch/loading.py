@@ -32,6 +32,7 @@ class Loaded:
 
 def load(settings: SourceSettings) -> Loaded:
     torch.set_num_threads(1)  # weights that the function trains depend on the thread count
+    torch.backends.mha.set_fastpath_enabled(False)  # it zeroes padded positions, and no export does
     base.seed()
     torch.manual_seed(0)
     hub = locations.hub_model(settings.source)
