@@ -1,4 +1,5 @@
 # Models and engines are set in params.yaml. The only line to edit here is the plan's `deps`.
+# A stage lists only its nearest inputs: each output's stamp holds the hashes of what it was made from.
 stages:
   # Writes stages/<stage>/<name>.json, which holds all that a stage's result depends on.
   plan:
@@ -65,7 +66,6 @@ stages:
       cmd: python -m pipeline.stages.precision --params params.yaml --planned ${key}
       deps:
         - stages/precision/${key}.json
-        - artifacts/reference/${item.model}
         - artifacts/simplify/${item.model}
         - artifacts/cases/${key}
       outs:
@@ -77,8 +77,6 @@ stages:
       cmd: python -m pipeline.stages.build --params params.yaml --planned ${key}
       deps:
         - stages/build/${key}.json
-        - artifacts/reference/${item.model}
-        - artifacts/cases/${key}
         - artifacts/precision/${key}
       outs:
         - artifacts/engines/${key}
@@ -89,11 +87,6 @@ stages:
       cmd: python -m pipeline.stages.validate --params params.yaml --planned ${key}
       deps:
         - stages/validate/${key}.json
-        - artifacts/reference/${item.model}
-        - artifacts/export/${item.model}
-        - artifacts/simplify/${item.model}
-        - artifacts/cases/${key}
-        - artifacts/precision/${key}
         - artifacts/engines/${key}
       outs:
         - artifacts/validate/${key}
@@ -104,10 +97,6 @@ stages:
       cmd: python -m pipeline.stages.benchmark --params params.yaml --planned ${key}
       deps:
         - stages/benchmark/${key}.json
-        - artifacts/save/${item.model}
-        - artifacts/reference/${item.model}
-        - artifacts/cases/${key}
-        - artifacts/engines/${key}
         - artifacts/validate/${key}
       outs:
         - artifacts/benchmark/${key}

@@ -147,6 +147,10 @@ def test_a_crash_in_a_stage_keeps_the_earlier_output(project):
     assert np.allclose(project.outputs({"x": X})["y"], 2 * X)
 
 
+def before(stage):
+    return {earlier for read in STAGES[stage].reads for earlier in (read, *before(read))}
+
+
 def test_every_dvc_yaml_says_what_the_stage_table_does():
     text = init.template("dvc.yaml")
     for path in (REPOSITORY / "dvc.yaml", *REPOSITORY.glob("examples/*/dvc.yaml")):
@@ -156,7 +160,8 @@ def test_every_dvc_yaml_says_what_the_stage_table_does():
     layout = Layout(REPOSITORY)
     for name, stage in STAGES.items():
         if stage.per != "project":
-            names = {read: "${key}" if STAGES[read].per == stage.per else "${item.model}" for read in stage.reads}
+            nearest = [read for read in stage.reads if not any(read in before(other) for other in stage.reads)]
+            names = {read: "${key}" if STAGES[read].per == stage.per else "${item.model}" for read in nearest}
             deps = [layout.key(name, "${key}"), *(layout.output(*job) for job in names.items())]
             assert [REPOSITORY / dep for dep in stages[name]["do"]["deps"]] == deps
             assert [REPOSITORY / out for out in stages[name]["do"]["outs"]] == [layout.output(name, "${key}")]

@@ -260,19 +260,29 @@ def test_memory_stays_flat(folder):
         pytest.skip("needs the GPU to itself")
     feeds = [feed(), feed(2, 3), feed(2, 4)]
 
-    def cycle(loads, calls):
-        for _ in range(loads):
-            with Engine.load(folder) as engine:
-                for index in range(calls):
-                    engine(feeds[index % 3])
-                list(engine.map(feeds))
+    def used():
+        gc.collect()
         with cuda.Device(0):
             return np.array([psutil.Process().memory_info().rss, -cuda.free_memory()]) / 2**20
 
-    cycle(1, 3000)
-    before = cycle(10, 3)
-    cycle(1, 100_000)
-    assert (cycle(100, 3) - before < [30, 8]).all()
+    def growth(step, warm_up, count):
+        for _ in range(warm_up):
+            step()
+        before = used()
+        for _ in range(count):
+            step()
+        return used() - before
+
+    def load():
+        with Engine.load(folder) as engine:
+            list(map(engine, feeds))
+            list(engine.map(feeds))
+
+    with Engine.load(folder) as engine:
+        calls = growth(lambda: [engine(given) for given in feeds], 1000, 33_334)
+    loads = growth(load, 10, 100)
+    print("MiB gained on the host and the GPU:", calls, loads)
+    assert (calls < [30, 8]).all() and (loads < [30, 8]).all()
 
 
 def test_an_engine_from_a_damaged_graph_fails_on_the_gpu_alone(project):

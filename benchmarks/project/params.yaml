@@ -1,4 +1,5 @@
-defaults: {precision: fp16, build: {tune: true}}
+# Stating these two spares `tune` three builds a model: on RTX 1.4 their other values give the same engine.
+defaults: {precision: fp16, build: {tune: true, optimization_level: 3, aux_streams: 0}}
 
 models:
   resnet50:

@@ -33,7 +33,8 @@ def check(key: Key, layout: Layout, memo: Memo) -> None:
     if key.gpu and key.gpu != host.gpu:
         raise PipelineError(f"it was planned for {key.gpu['name']}, which this machine does not have. {_REPLAN}")
     check_files(key, layout, memo)
-    if any(imports.pipeline_digest(module, memo) != digest for module, digest in key.code.items()):
+    own_code = imports.OwnCode(memo)
+    if any(own_code.digest(module) != digest for module, digest in key.code.items()):
         raise PipelineError(f"trt-pipeline has changed since the plan was made. {_REPLAN}")
     for stage, name in key.reads():
         earlier = Key.recorded(layout, stage, name)

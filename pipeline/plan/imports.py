@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ast
+import functools
 import importlib.util
+import os
 import sys
 import warnings
 from collections.abc import Iterable
@@ -140,14 +142,36 @@ def _elsewhere(top: str) -> list[Path]:
     return [Path(place).parent for place in places if place]
 
 
-def pipeline_digest(module: str, memo: Memo) -> str:
-    """Hash one of our own modules, with all of ours that it imports."""
-    files: dict[str, Path] = {}
-    names = [module]
-    for name in names:
-        found = _files_of(name, [modules.PIPELINE.parent]) if not name.startswith(_NOT_IN_KEYS) else []
-        key = found[-1].relative_to(modules.PIPELINE).as_posix() if len(found) > 1 else None
-        if key and key not in files:
-            files[key] = found[-1]
-            names += [n for n in outline(found[-1], memo)["imports"] if n.startswith("pipeline.") and n not in names]
-    return hash_json([(key, memo.digest(files[key])) for key in sorted(files)])
+@functools.cache
+def _own_file(name: str) -> str | None:
+    """Return the file of one of our modules, or of the module that holds one of our names, within the package."""
+    stem = name.partition(".")[2].replace(".", "/")
+    for file in (f"{stem}.py", f"{stem}/__init__.py") if stem else ():
+        if os.path.isfile(f"{modules.PIPELINE}/{file}"):  # noqa: PTH113 (pathlib would triple the time of an idle plan)
+            return file
+    return _own_file(name.rpartition(".")[0]) if stem else None
+
+
+class OwnCode:
+    """Hashes each of our own modules, with all of ours that it imports."""
+
+    def __init__(self, memo: Memo) -> None:
+        self._memo = memo
+        self._files: dict[str, tuple[str, set[str]]] = {}
+
+    def digest(self, module: str) -> str:
+        reached = list(filter(None, [_own_file(module)]))
+        for file in reached:
+            reached += self._read(file)[1].difference(reached)
+        return hash_json([(file, self._read(file)[0]) for file in sorted(reached)])
+
+    def _read(self, file: str) -> tuple[str, set[str]]:
+        if file not in self._files:
+            path = modules.PIPELINE / file
+            names = (
+                n
+                for n in outline(path, self._memo)["imports"]
+                if n.startswith("pipeline.") and not n.startswith(_NOT_IN_KEYS)
+            )
+            self._files[file] = self._memo.digest(path), set(filter(None, map(_own_file, names)))
+        return self._files[file]

@@ -34,7 +34,7 @@ def _group(settings: BaseModel, *groups: type[BaseModel]) -> dict[str, Any]:
 class Keys:
     def __init__(self, params: Params, layout: Layout, memo: Memo, host: Host) -> None:
         self._params, self._layout, self._memo, self._host = params, layout, memo, host
-        self._digests: dict[str, str] = {}
+        self._own_code = imports.OwnCode(memo)
 
     def of_model(self, name: str, needs: Hashed) -> Iterator[Key]:
         model, (files, imported) = self._params.models[name], needs
@@ -148,11 +148,8 @@ class Keys:
     ) -> Key:
         """Add the versions of the libraries, and the hashes of our own code."""
         modules = [f"pipeline.stages.{key.stage}", *code]
-        for module in modules:
-            if module not in self._digests:
-                self._digests[module] = imports.pipeline_digest(module, self._memo)
         versions = self._versions(key, set(libraries), set(imported))
-        return replace(key, code={module: self._digests[module] for module in modules}, libraries=versions)
+        return replace(key, code={module: self._own_code.digest(module) for module in modules}, libraries=versions)
 
     def _versions(self, key: Key, required: set[str], imported: set[str]) -> dict[str, str | None]:
         """Return the installed versions; or the recorded ones, when frozen or where one of those is missing here."""

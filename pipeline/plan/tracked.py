@@ -21,12 +21,11 @@ def check_plan_deps(layout: Layout, paths: Iterable[str], memo: Memo) -> None:
     top = modules.repository(layout.root)
     if not dvc_file.is_file() or not (top / ".dvc").is_dir():
         return
-    document = Document(Path(os.path.relpath(dvc_file)))
-    try:
-        listed = list(document.data["stages"]["plan"].get("deps") or [])
-    except (KeyError, TypeError, AttributeError):
+    shown = Path(os.path.relpath(dvc_file))
+    listed = memo.of_file("plan deps", dvc_file, lambda _: _plan_deps(shown))
+    if listed is None:
         return
-    deps = [_absolute(layout.root / str(dep)) for dep in listed]
+    deps = [_absolute(layout.root / dep) for dep in listed]
     needed = [_absolute(layout.root / path) for path in paths]
     outside = [path for path in needed if not any(path.is_relative_to(dep) for dep in deps)]
     if not outside:
@@ -40,11 +39,18 @@ def check_plan_deps(layout: Layout, paths: Iterable[str], memo: Memo) -> None:
         }
     )
     if missing:
-        raise document.error(
+        raise Document(shown).error(
             ["stages", "plan", "deps"],
             f"DVC produces or tracks {', '.join(missing)}, and could do so after the plan has hashed it, which would "
-            f"leave the engine stale. Change the line to:\n    deps: [{', '.join(map(str, [*listed, *missing]))}]",
+            f"leave the engine stale. Change the line to:\n    deps: [{', '.join([*listed, *missing])}]",
         )
+
+
+def _plan_deps(dvc_file: Path) -> list[str] | None:
+    try:
+        return list(map(str, Document(dvc_file).data["stages"]["plan"].get("deps") or []))
+    except (KeyError, TypeError, AttributeError):
+        return None
 
 
 def _absolute(path: Path) -> Path:

@@ -50,11 +50,11 @@ class Staging:
             cuda.copy(binding.address, address, binding.size, stream)
             return True
         memory, view = self._buffer(binding)
-        if binding.size < 2 * _PIECE_BYTES or _THREADS == 1:
+        if binding.size < 2 * _PIECE_BYTES or _THREADS == 1 or stream == cuda.PER_THREAD_STREAM:
             np.copyto(view, array)
             cuda.copy(binding.address, memory.address, binding.size, stream)
         else:
-            _upload_in_pieces(array, view, binding.address, memory.address, stream)
+            _upload_in_pieces(array, view, binding.address, memory.address, stream, self._device)
         return False
 
     def download(self, bindings: Sequence[Binding], stream: int) -> None:
@@ -76,21 +76,24 @@ class Staging:
         return {name: array if lent else array.copy() for name, array, lent in results}
 
 
-def _upload_in_pieces(array: Array, view: Array, target: int, source: int, stream: int) -> None:
-    """Copy on several threads, and upload each piece while the later ones are still being copied."""
+def _upload_in_pieces(array: Array, view: Array, target: int, source: int, stream: int, device: cuda.Device) -> None:
+    """Give each thread one piece to copy and upload, so that the first uploads overlap the last copies."""
     if array.flags.c_contiguous:
         array, view = array.reshape(-1), view.reshape(-1)
     while len(array) == 1:
         array, view = array[0], view[0]
-    count = min(len(array), view.nbytes // _PIECE_BYTES, 2 * _THREADS)
-    edges = [len(array) * index // count for index in range(count + 1)]
-    pieces = list(zip(edges, edges[1:], strict=False))  # noqa: RUF007
-    pool, row = _copiers(os.getpid()), view.strides[0]
-    copies = [pool.submit(np.copyto, view[first:last], array[first:last]) for first, last in pieces]
-    try:
-        for (first, last), copied in zip(pieces, copies, strict=True):
-            copied.result()
+    count, row = min(len(array), view.nbytes // _PIECE_BYTES, _THREADS), view.strides[0]
+
+    def send(piece: int) -> None:
+        first, last = len(array) * piece // count, len(array) * (piece + 1) // count
+        np.copyto(view[first:last], array[first:last])
+        with device:
             cuda.copy(target + first * row, source + first * row, (last - first) * row, stream)
-    except BaseException:
-        wait(copies)  # or one could still be writing when the next call fills the buffer
-        raise
+
+    others = [_copiers(os.getpid()).submit(send, piece) for piece in range(1, count)]
+    try:
+        send(0)
+    finally:
+        wait(others)  # even on an error, or one could still be writing when the next call fills the buffer
+    for sent in others:
+        sent.result()

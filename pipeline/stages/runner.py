@@ -20,6 +20,7 @@ from pipeline.plan import guard, planner, stamps
 from pipeline.plan.key import JobId, Key
 from pipeline.plan.layout import ALL, STAGES, Layout
 from pipeline.plan.memo import Memo
+from pipeline.runtime.kernels import cache_folder
 from pipeline.stages.job import SKIPPED, Job
 from pipeline.user import code, watch
 
@@ -77,7 +78,7 @@ def _in_project(key: Key, layout: Layout) -> Iterator[None]:
     functions = [found.get("source"), found.get("data"), *found.get("custom_objects", ()), found.get("compare")]
     with code.project_context(layout.root, [text for text in functions if text]):
         if any(functions):
-            ours, pinned = [layout.artifacts], bool(found.get("revision"))
+            ours, pinned = [layout.artifacts, cache_folder().absolute()], bool(found.get("revision"))
             with watch.watching(
                 layout.root, key.files, ours, pinned, ("deps",) if "source" in found else ("validate", "deps")
             ):
