@@ -55,3 +55,8 @@ def test_links_in_the_docs_lead_somewhere():
     for page in (REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")):
         for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8")):
             assert (page.parent / link).exists(), f"{page} links to {link}"
+
+
+def test_the_docs_show_the_benchmarks_results():
+    script = "from benchmarks import table; assert table.updated_page() == table.PAGE.read_text(encoding='utf-8')"
+    assert shell(sys.executable, "-c", script, cwd=REPOSITORY) == ""

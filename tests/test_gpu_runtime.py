@@ -12,6 +12,7 @@ import pytest
 from support import Project, assert_close, dense, graph, normal
 
 from pipeline.runtime import Buckets, Engine, EngineError, InputError, cuda, pinned, slot, slots, trt
+from pipeline.runtime.kernels import cache_folder
 from pipeline.stages import runner
 
 pytestmark = pytest.mark.gpu
@@ -254,10 +255,11 @@ def test_layers_are_timed_and_warm_up_captures_every_tuned_shape(engine):
     assert times and min(times.values()) > 0 and engine.device_time(feed()) > 0
 
 
-def test_memory_stays_flat(folder):
+def test_memory_stays_flat(folder, tmp_path, monkeypatch):
     """Other programs change the GPU's free memory, so run this alone. `make test-gpu` does."""
     if "PYTEST_XDIST_WORKER" in os.environ:
         pytest.skip("needs the GPU to itself")
+    monkeypatch.setenv("TRT_PIPELINE_CACHE", str(tmp_path))
     feeds = [feed(), feed(2, 3), feed(2, 4)]
 
     def used():
@@ -278,11 +280,34 @@ def test_memory_stays_flat(folder):
             list(map(engine, feeds))
             list(engine.map(feeds))
 
+    def load_by_hand():
+        """RTX 1.4 itself keeps some memory for each context. This is the same work with TensorRT's API alone."""
+        runtime = backend.api.Runtime(backend.logger)
+        plain = runtime.deserialize_cuda_engine((folder / "model.engine").read_bytes())
+        config = plain.create_runtime_config()
+        config.set_runtime_cache(kernels := config.create_runtime_cache())
+        kernels.deserialize(compiled)
+        for profile, batches in ((0, feeds[:1]), (plain.num_optimization_profiles - 1, feeds[1:] * 2)):
+            context = plain.create_execution_context(config)
+            context.set_optimization_profile_async(profile, stream.address)
+            for given in batches:
+                for name in ("a", "b", "gap", "total"):
+                    context.set_tensor_address(name, memory.address)
+                assert all(context.set_input_shape(name, array.shape) for name, array in given.items())
+                assert context.execute_async_v3(stream.address)
+                stream.synchronize()
+        kernels.serialize()
+        del context, config, kernels, plain
+
     with Engine.load(folder) as engine:
         calls = growth(lambda: [engine(given) for given in feeds], 1000, 33_334)
     loads = growth(load, 10, 100)
-    print("MiB gained on the host and the GPU:", calls, loads)
-    assert (calls < [30, 8]).all() and (loads < [30, 8]).all()
+    backend, compiled = trt.load("rtx"), next((cache_folder() / "kernels").iterdir()).read_bytes()[32:]
+    with (device := cuda.Device(0)):
+        stream, memory = cuda.Stream(device), cuda.DeviceMemory(device, 1 << 20)
+        unavoidable = growth(load_by_hand, 10, 100)
+    print("MiB gained on the host and the GPU:", calls, loads, unavoidable)
+    assert (calls < [30, 8]).all() and (loads - unavoidable < [30, 8]).all()
 
 
 def test_an_engine_from_a_damaged_graph_fails_on_the_gpu_alone(project):
