@@ -209,7 +209,11 @@ def test_the_plan_imports_no_framework_and_holds_no_absolute_path(project):
 def test_weights_that_python_cannot_see_opened_are_in_the_key(project):
     for name in ("models/w.safetensors", "tuned/config.json"):
         project.write(name, "")
-    with_source(project, "WEIGHTS = 'w.safetensors'", args={"folder": "tuned", "here": ".", "word": "relu"})
+    with_source(
+        project,
+        "WEIGHTS = 'w.safetensors'",
+        args={"folder": "tuned", "here": ".", "cache_dir": "models", "word": "relu"},
+    )
     assert set(keys(project)["save", "m"].files) - {"models/net.py", "models/m.onnx", "models/data.npz"} == {
         "models/w.safetensors",
         "tuned",

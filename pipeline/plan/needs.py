@@ -132,8 +132,11 @@ def _external_files(path: Path) -> list[str]:
 
 
 def _texts(value: object) -> Iterator[str]:
+    """Yield the texts in arguments, apart from those like `cache_dir`: that folder changes by itself."""
     if isinstance(value, str):
         yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
+    elif isinstance(value, dict):
+        yield from _texts([item for key, item in value.items() if "cache" not in key.lower()])
+    elif isinstance(value, list):
+        for item in value:
             yield from _texts(item)
