@@ -128,7 +128,7 @@ def test_a_stage_takes_names_and_runs_only_what_they_need(project):
     project.write("models/m.onnx", dense())
     models = {name: {"framework": "onnx", "source": "models/m.onnx"} for name in "mn"}
     project.configure(models=models, engines={"first": {"model": "m"}, "second": {"model": "n"}})
-    ran = {"save@m", "reference@m", "export@m", "simplify@m", "precision@first", "build@first"}
+    ran = {"save@m", "reference@m", "export@m", "simplify@m", "cases@first", "precision@first", "build@first"}
     assert project.update("build", "first") == ran
     assert project.stage("build", "first") == "build@first is up to date.\n"
     assert "Did you mean 'second'?" in project.stage("build", "secnd", ok=False)

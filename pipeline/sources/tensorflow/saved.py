@@ -49,7 +49,13 @@ class Source:
         outputs = named(*(tf.constant(feed[name]) for name in names))
         module = tf.Module()
         module.serve = tf.function(lambda *tensors: list(named(*tensors).values()), input_signature=_specs(interface))
-        module.held = [self._loaded.variables(), list(module.serve.get_concrete_function().variables)]
+        traced = module.serve.get_concrete_function()
+        # `variables` has no steady order, and the captured handles have.
+        handles = [id(handle) for handle in traced.captured_inputs]
+        used = sorted(
+            (v for v in traced.variables if id(v.handle) in handles), key=lambda v: handles.index(id(v.handle))
+        )
+        module.held = [self._loaded.variables(), used]
         tf.saved_model.save(module, str(folder / _FOLDER))
         (folder / _FOLDER / "fingerprint.pb").unlink(missing_ok=True)  # it holds a random id
         return base.described({name: np.asarray(tensor) for name, tensor in outputs.items()})
