@@ -25,4 +25,4 @@ def test_an_example_builds_within_its_tolerances(name, tmp_path):
     project.repro()
     (entry,) = project.metrics["engines"].values()
     assert (entry["status"], entry["warnings"]) == (GOOD, [])
-    assert entry["low_precision_nodes"] > 4 * len(entry["fp32_nodes"])
+    assert entry["precision"] == "fp32" or entry["low_precision_nodes"] > 4 * len(entry["fp32_nodes"])

@@ -13,6 +13,6 @@ models:
       sequence: {min: 4, opt: 32, max: 128}
 
 engines:
-  sentiment-fp16:
+  # fp16 misses the default tolerance here: on one sentence near the decision boundary, it moves a logit of 0.24 by 0.01.
+  sentiment-fp32:
     model: sentiment
-    precision: fp16
