@@ -11,6 +11,7 @@ import numpy as np
 from pipeline.data.arrays import UNNAMED, StoredArray
 from pipeline.data.feeds import LABELS, Feed
 from pipeline.data.interface import Declared
+from pipeline.data.pixels import TO_NCHW
 from pipeline.errors import BadSetting
 from pipeline.runtime.manifest import Array, Tensor
 
@@ -76,10 +77,10 @@ class _ChannelsFirst:
 
     def __init__(self, array: Stored) -> None:
         self._array, self.dtype = array, array.dtype
-        self.shape = tuple(array.shape[axis] for axis in (0, 3, 1, 2))
+        self.shape = tuple(array.shape[axis] for axis in TO_NCHW)
 
     def __getitem__(self, rows: slice) -> Array:
-        return self._array[rows].transpose(0, 3, 1, 2)
+        return self._array[rows].transpose(TO_NCHW)
 
     def __array__(self, dtype: object = None, copy: object = None) -> Array:
         return self[:]

@@ -10,8 +10,9 @@ from pipeline.sources.base import Framework
 
 def named(framework: str) -> Framework:
     """Import a framework's module, and with it the framework."""
-    if framework != "onnx":
+    if framework == "tensorflow":
         quiet_tensorflow()
+    if framework != "onnx":
         require(framework, extra=framework)
     return cast(Framework, importlib.import_module(f"pipeline.sources.{framework}"))
 

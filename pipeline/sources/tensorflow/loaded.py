@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.data.interface import Declared, Interface
+from pipeline.data.pixels import TO_NHWC
 from pipeline.errors import BadSetting, suggest
 from pipeline.runtime.manifest import Arrays
 
 DEFAULT_SIGNATURE = "serving_default"
-TO_NHWC = (0, 2, 3, 1)
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,11 @@ import tensorflow as tf
 
 from pipeline.config.model import ExportSettings, SourceSettings
 from pipeline.data.interface import Declared, Interface
+from pipeline.data.pixels import TO_NHWC
 from pipeline.runtime.manifest import Arrays, Tensor
 from pipeline.sources import base
 from pipeline.sources.tensorflow import exporting
-from pipeline.sources.tensorflow.loaded import TO_NHWC, Loaded, in_own_layout
+from pipeline.sources.tensorflow.loaded import Loaded, in_own_layout
 
 _FOLDER = "saved_model"
 
