@@ -2,13 +2,14 @@
 
 import dataclasses
 import json
+import os
 import shutil
 
 import numpy as np
 import pytest
 from support import HAS_GPU, Project, graph, normal
 
-from pipeline.runtime import Engine, EngineError, InputError, Manifest, compatibility
+from pipeline.runtime import Engine, EngineError, InputError, Manifest, compatibility, kernels
 from pipeline.runtime.cuda import Gpu
 from pipeline.runtime.manifest import Target
 from pipeline.runtime.signature import Signature
@@ -96,3 +97,12 @@ A = normal(2, 8)
 def test_a_wrong_call_gets_the_allowed_range(built, feed, message):
     with pytest.raises(InputError, match=message):
         profile_for(built, feed)
+
+
+@pytest.mark.parametrize(("room", "left"), [(30, "abc"), (25, "bc"), (5, "c")])
+def test_the_kernel_cache_drops_the_files_used_longest_ago(tmp_path, room, left):
+    for age, name in enumerate("cba"):
+        (tmp_path / f"{name}.bin").write_bytes(bytes(10))
+        os.utime(tmp_path / f"{name}.bin", (1000 - age, 1000 - age))
+    kernels.prune(tmp_path, room)
+    assert "".join(sorted(file.stem for file in tmp_path.iterdir())) == left

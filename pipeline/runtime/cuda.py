@@ -84,6 +84,10 @@ class Device:
     def __exit__(self, *_: object) -> None:
         driver.cuCtxPopCurrent()
 
+    def adopt_thread(self) -> None:
+        """Make this context current for good, on a thread of our own."""
+        check(driver.cuCtxSetCurrent(self._context))
+
     def after_other_context(self) -> Device:
         """Wait for a context of the caller's own, as PyCUDA makes: none of its streams is ordered with ours."""
         current = int(check(driver.cuCtxGetCurrent()))

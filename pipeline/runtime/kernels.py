@@ -1,5 +1,6 @@
 """Keep the kernels that TensorRT-RTX compiles on load, so that the next start is quick."""
 
+import contextlib
 import hashlib
 import os
 import warnings
@@ -9,6 +10,7 @@ from typing import Any
 from pipeline.files import hash_json, write_bytes
 
 _CHECKSUM_BYTES = 32
+MOST_BYTES = 1 << 30
 
 
 def cache_folder() -> Path:
@@ -16,6 +18,17 @@ def cache_folder() -> Path:
         return Path(chosen)
     base = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or Path.home() / ".cache"
     return Path(base, "trt-pipeline")
+
+
+def prune(folder: Path, most_bytes: int = MOST_BYTES) -> None:
+    """Remove the files that were used longest ago, until the rest fit. The latest always stays."""
+    with contextlib.suppress(FileNotFoundError):  # another process is pruning too
+        files = sorted(((file.stat(), file) for file in folder.glob("*.bin")), key=lambda pair: -pair[0].st_mtime)
+        total = 0
+        for number, (stat, file) in enumerate(files):
+            total += stat.st_size
+            if number and total > most_bytes:
+                file.unlink()
 
 
 class KernelCache:
@@ -32,6 +45,8 @@ class KernelCache:
         checksum, content = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
         if hashlib.sha256(content).digest() == checksum and cache.deserialize(content):
             self._saved_size = len(content)
+            with contextlib.suppress(OSError):  # the folder may be read-only
+                os.utime(self._path)
 
     def save(self) -> None:
         """Write the cache, if it has gained kernels."""
@@ -40,6 +55,7 @@ class KernelCache:
             self._saved_size = len(content)
             try:
                 write_bytes(self._path, hashlib.sha256(content).digest() + content)
+                prune(self._path.parent)
             except OSError as error:
                 warnings.warn(
                     f"Compiled kernels cannot be kept ({error}), so every start compiles them again. "

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import functools
-import os
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 
-from pipeline.runtime import cuda
+from pipeline.runtime import copiers, cuda
 from pipeline.runtime.manifest import Array, Arrays
 from pipeline.runtime.pinned import Pool
 from pipeline.runtime.slot import Binding
@@ -18,14 +15,6 @@ from pipeline.runtime.slot import Binding
 _SMALL_BYTES = 1 << 17
 # One thread copies a piece of this size in about the time that it takes to wake another.
 _PIECE_BYTES = 1 << 20
-_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-_THREADS = min(8, _CORES)
-
-
-@functools.cache
-def _copiers(process: int) -> ThreadPoolExecutor:
-    """Return this process's threads. A forked child has none of its parent's."""
-    return ThreadPoolExecutor(_THREADS, thread_name_prefix="trt-pipeline-copy")
 
 
 class Staging:
@@ -50,7 +39,7 @@ class Staging:
             cuda.copy(binding.address, address, binding.size, stream)
             return True
         memory, view = self._buffer(binding)
-        if binding.size < 2 * _PIECE_BYTES or _THREADS == 1 or stream == cuda.PER_THREAD_STREAM:
+        if binding.size < 2 * _PIECE_BYTES or copiers.THREADS == 1 or stream == cuda.PER_THREAD_STREAM:
             np.copyto(view, array)
             cuda.copy(binding.address, memory.address, binding.size, stream)
         else:
@@ -82,18 +71,11 @@ def _upload_in_pieces(array: Array, view: Array, target: int, source: int, strea
         array, view = array.reshape(-1), view.reshape(-1)
     while len(array) == 1:
         array, view = array[0], view[0]
-    count, row = min(len(array), view.nbytes // _PIECE_BYTES, _THREADS), view.strides[0]
+    count, row = min(len(array), view.nbytes // _PIECE_BYTES, copiers.THREADS), view.strides[0]
 
     def send(piece: int) -> None:
         first, last = len(array) * piece // count, len(array) * (piece + 1) // count
         np.copyto(view[first:last], array[first:last])
-        with device:
-            cuda.copy(target + first * row, source + first * row, (last - first) * row, stream)
+        cuda.copy(target + first * row, source + first * row, (last - first) * row, stream)
 
-    others = [_copiers(os.getpid()).submit(send, piece) for piece in range(1, count)]
-    try:
-        send(0)
-    finally:
-        wait(others)  # even on an error, or one could still be writing when the next call fills the buffer
-    for sent in others:
-        sent.result()
+    copiers.share(send, count, device)
