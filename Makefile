@@ -1,11 +1,12 @@
 PYTHON ?= python3
+TF_PYTHON ?= python3.10
 VENV := .venv
 INSTALLED := $(VENV)/.installed
 
 # DVC runs the first `python` on PATH.
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: repro test test-gpu test-slow lint install generated
+.PHONY: repro test test-gpu test-slow lint install generated tf-trt
 
 # Planning first gives our message for a fault in params.yaml that would stop DVC's own parser.
 # A ZIP download has no git repository, and DVC needs one.
@@ -20,7 +21,7 @@ test: $(INSTALLED)
 test-gpu: $(INSTALLED)
 	$(VENV)/bin/python -m pytest -m gpu
 
-test-slow: $(INSTALLED)
+test-slow: $(INSTALLED) tf-trt
 	$(VENV)/bin/python -m pytest -m slow
 
 lint: $(INSTALLED)
@@ -34,6 +35,14 @@ generated: $(INSTALLED)
 	for folder in . examples/*/; do cp pipeline/cli/template/dvc.yaml $$folder; done
 
 install: $(INSTALLED)
+
+# The environment of `path: tf-trt`, 5.6 GB. This TensorFlow brings its own TensorRT, and needs Python 3.9 to 3.11.
+tf-trt: .venv-tf-trt/.installed
+
+.venv-tf-trt/.installed:
+	test -x .venv-tf-trt/bin/python || $(TF_PYTHON) -m venv .venv-tf-trt
+	.venv-tf-trt/bin/python -m pip install 'tensorflow[and-cuda]==2.14.1' 'numpy<2'
+	touch $@
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'

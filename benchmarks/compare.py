@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import multiprocessing
 import os
 import subprocess
@@ -28,28 +29,27 @@ MIXED = "bert-mixed"
 PEERS = (("host", "polygraphy"), ("device", "torch-compile"), ("device", "raw-graph"), ("stream", "floor"))
 
 
-def prepare(name: str) -> list[contests.Timing]:
+def build(name: str) -> None:
     runner.update(PARAMS, "validate", [name], run=runner.run_planned)
     verdict = read_json(LAYOUT.output("validate", name) / "verdict.json")
     if verdict["status"] != "passed":
         raise SystemExit(f"{name} is {verdict['status']}: {verdict['reason']}")
+
+
+def contest(name: str, batch: int, built: Any, barrier: Any, turn: Any) -> dict[str, Any]:
+    """Compile beside the builds and the other contests, and then time with the GPU and the cores to itself."""
     folder = LAYOUT.output("build", name)
-    if name == MIXED:
-        return [contests.mixed_lengths(folder)]
-    return [contests.against_peers(name, folder, batch) for batch in contests.BATCHES]
-
-
-def contest(name: str, barrier: Any, turn: Any) -> list[dict[str, Any]]:
-    """Build and compile beside the other models, and then time with the GPU and the cores to itself."""
     try:
         try:
-            timings = prepare(name)
+            compiled = [] if name == MIXED else contests.compile_with_torch(name, batch)
+            built.wait()
+            time = contests.against_peers(name, folder, batch, compiled) if compiled else contests.mixed_lengths(folder)
         finally:
             barrier.wait()
         with turn:
-            results = [time() for time in timings]
-            print(name, results, flush=True)
-        return results
+            result = time()
+            print(name, result, flush=True)
+        return result
     finally:
         barrier.wait()  # freeing memory would disturb whoever is timing
 
@@ -73,11 +73,16 @@ def main() -> None:
     gpu, names = cuda.describe(), [*contests.MODELS, MIXED]
     planner.write(planner.make(params.load(PARAMS)), LAYOUT)
     spawn = multiprocessing.get_context("spawn")
-    with spawn.Manager() as manager, ProcessPoolExecutor(len(names), spawn) as pool:
-        ready, turn = manager.Barrier(len(names)), manager.Lock()
-        futures = [pool.submit(contest, name, ready, turn) for name in names]
-        *races, (mixed,) = [future.result() for future in futures]
-    times = [entry for race in races for entry in race]
+    entries = [*itertools.product(contests.MODELS, contests.BATCHES), (MIXED, 1)]
+    with spawn.Manager() as manager, ProcessPoolExecutor(len(entries), spawn) as pool:
+        built, ready, turn = manager.Event(), manager.Barrier(len(entries)), manager.Lock()
+        futures = [pool.submit(contest, *entry, built, ready, turn) for entry in entries]
+        try:
+            with ProcessPoolExecutor(len(names), spawn) as builders:
+                list(builders.map(build, names))
+        finally:
+            built.set()
+        *times, mixed = [future.result() for future in futures]
     versions = {module.__name__: module.__version__ for module in (torch, transformers, polygraphy)}
     results = {
         "gpu": gpu.name,

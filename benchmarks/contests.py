@@ -34,7 +34,14 @@ def _expected(model: Any, feed: dict[str, Any]) -> Any:
         return model.cuda()(**peers.on_gpu(feed))[0]
 
 
-def against_peers(name: str, folder: Path, batch: int) -> Timing:
+def compile_with_torch(name: str, batch: int) -> list[Callable[[int], Any]]:
+    """A model of images is compiled in both memory formats, and the faster one counts."""
+    build, make_feed = MODELS[name]
+    model, feed = build().eval(), make_feed(batch, 0)
+    return [peers.torch_compile(model, feed, last) for last in ((True, False) if "pixel_values" in feed else (False,))]
+
+
+def against_peers(name: str, folder: Path, batch: int, compiled: list[Callable[[int], Any]]) -> Timing:
     build, make_feed = MODELS[name]
     model, feeds = build().eval(), [make_feed(batch, seed) for seed in range(_FEEDS)]
     engine = Engine.load(folder)
@@ -48,19 +55,21 @@ def against_peers(name: str, folder: Path, batch: int) -> Timing:
     for key, array in feeds[0].items():
         pinned[key][...] = array
     raw = peers.RawGraph(backend, serialized, profile, feeds[0], output)
-    polygraphy, compiled = peers.polygraphy(serialized, profile), peers.torch_compile(model, feeds[0])
+    polygraphy = peers.polygraphy(serialized, profile)
     uploads = [(tensors[key], torch.from_numpy(array).pin_memory()) for key, array in feeds[0].items()]
     downloaded = torch.empty_like(raw.output, device="cpu").pin_memory()
     want = _expected(model, feeds[0])
 
     def time() -> dict[str, Any]:
+        formats = clock.race({str(number): clock.repeat(call) for number, call in enumerate(compiled)})
+        fastest = compiled[int(min(formats, key=formats.__getitem__))]
         outputs = {
             "host": engine(feeds[0])[output],
             "device": engine(tensors)[output],
             "stream": list(engine.map([pinned] * 4))[-1][output],
             "polygraphy": polygraphy(feeds[0])[output],
             "raw-graph": raw(),
-            "torch-compile": compiled(0),
+            "torch-compile": fastest(0),
         }
         errors = {who: clock.checked(f"{who} on {name}", got, want) for who, got in outputs.items()}
         times = clock.race(
@@ -68,7 +77,7 @@ def against_peers(name: str, folder: Path, batch: int) -> Timing:
                 "host": clock.repeat(lambda index: engine(feeds[index % _FEEDS])),
                 "polygraphy": clock.repeat(lambda index: polygraphy(feeds[index % _FEEDS])),
                 "device": clock.repeat(lambda _: engine(tensors)),
-                "torch-compile": clock.repeat(compiled),
+                "torch-compile": clock.repeat(fastest),
                 "raw-graph": clock.repeat(raw),
                 "upload": clock.repeat(lambda _: [to.copy_(source, non_blocking=True) for to, source in uploads]),
                 "download": clock.repeat(lambda _: downloaded.copy_(raw.output, non_blocking=True)),
@@ -77,7 +86,7 @@ def against_peers(name: str, folder: Path, batch: int) -> Timing:
         streamed = {"stream": lambda count: deque(engine.map(itertools.repeat(pinned, count)), maxlen=0)}
         times |= clock.race(streamed, _STREAMED if batch == 1 else _STREAMED // 2)
         times["floor"] = max(times["upload"], times["download"], times["raw-graph"])
-        return {"model": name, "batch": batch, "ms": times, "errors": errors}
+        return {"model": name, "batch": batch, "ms": times, "errors": errors, "torch_formats_ms": [*formats.values()]}
 
     return time
 

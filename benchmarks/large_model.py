@@ -4,13 +4,12 @@ It needs Linux and about 35 GB of free disk: python -m benchmarks.large_model [-
 """
 
 import argparse
-import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
+from benchmarks import usage
 from pipeline.cli import init
 from pipeline.plan.layout import STAGES
 
@@ -35,13 +34,7 @@ engines:
 
 
 def repro(root: Path, *targets: str) -> tuple[float, int]:
-    """Return the seconds, and the peak resident bytes of the largest process, mapped files included."""
-    start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", "dvc", "repro", "--quiet", *targets], cwd=root)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"dvc repro {' '.join(targets)} failed.")
-    return time.perf_counter() - start, usage.ru_maxrss * 1024
+    return usage.of_module("dvc", "repro", "--quiet", *targets, cwd=root)
 
 
 def main() -> None:

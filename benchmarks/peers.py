@@ -51,19 +51,19 @@ def polygraphy(serialized: bytes, profile: int) -> Callable[[Arrays], Any]:
     return lambda feed: runner.infer(feed, check_inputs=False)
 
 
-def torch_compile(model: torch.nn.Module, feed: Arrays) -> Callable[[int], Any]:
-    """Inductor with CUDA graphs, freezing and cuDNN's autotuner, on inputs that are fp16 and channels-last already."""
+def torch_compile(model: torch.nn.Module, feed: Arrays, channels_last: bool) -> Callable[[int], Any]:
+    """Inductor with CUDA graphs, freezing and cuDNN's autotuner, on inputs that have its dtype and format already."""
     torch.backends.cudnn.benchmark = True
+    layout = torch.channels_last if channels_last else torch.contiguous_format
     half: Any = copy.deepcopy(model).half().cuda()
-    half = half.to(memory_format=torch.channels_last)
-    inputs = {
-        k: t.half().contiguous(memory_format=torch.channels_last) if t.ndim == 4 else t for k, t in on_gpu(feed).items()
-    }
+    half = half.to(memory_format=layout)
+    inputs = {k: t.half().contiguous(memory_format=layout) if t.ndim == 4 else t for k, t in on_gpu(feed).items()}
     # As a global setting: freezing is decided partly outside the options of one compilation.
     from torch._inductor import config
 
     config.freezing = True
-    compiled = torch.compile(lambda **named: half(**named)[0], mode="reduce-overhead", dynamic=False)
+    options = {"triton.cudagraphs": True, "layout_optimization": channels_last}  # the first is `reduce-overhead`
+    compiled = torch.compile(lambda **named: half(**named)[0], options=options, dynamic=False)
 
     def call(_: int = 0) -> Any:
         with torch.no_grad():

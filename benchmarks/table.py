@@ -7,6 +7,7 @@ from typing import Any
 from pipeline.files import read_json
 
 RESULTS = Path(__file__).with_name("results.json")
+PREDICTIONS = Path(__file__).with_name("prediction.json")
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 START, END = "<!-- results -->\n", "<!-- end of results -->\n"
 

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import textwrap
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -15,13 +16,14 @@ import onnxruntime
 from ruamel.yaml import YAML
 
 from pipeline.cli import init
-from pipeline.runtime import Engine, Manifest, cuda
+from pipeline.runtime import Engine, Manifest, cuda, trt
 from pipeline.stages import runner
 
 REPOSITORY = Path(__file__).parents[1]
 DATA = Path(__file__).parent / "data"
 HAS_GPU = cuda.find_gpu() is not None
 GOOD = "passed" if HAS_GPU else "unverified"
+RTX = trt.release(metadata.version("tensorrt-rtx"))
 
 
 def normal(*shape, seed=0):
@@ -60,6 +62,10 @@ def shell(*command, cwd, ok=True, **environment):
     )
     assert (result.returncode == 0) == ok, result.stdout
     return result.stdout
+
+
+def compile_plugin(library, name):
+    shell("c++", "-shared", "-fPIC", f'-DNAME="{name}"', "-o", library, DATA / "plugin.cpp", cwd=library.parent)
 
 
 def stages_run(log):

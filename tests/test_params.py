@@ -63,7 +63,7 @@ def test_the_ways_that_people_write_it_give_the_same_settings(project, text):
         ("precision:", "precison:", ":10: engines.e.precison: unknown key. Did you mean 'precision'?"),
         ("max_error", "max_eror", ":11: engines.e.validate.max_eror: unknown key. Did you mean 'max_error'?"),
         ("min: 1", "mni: 1", ":6: models.m.dims.batch.mni: unknown key. Did you mean 'min'?"),
-        ("fp16", "fp17", ":10: engines.e.precision: 'fp17' is not supported. Choose 'fp32' or 'fp16'"),
+        ("fp16", "fp17", ":10: engines.e.precision: 'fp17' is not supported. Choose 'fp32', 'fp16', 'bf16'"),
         ("    model: m\n", "", ":8: engines.e.model: this key is missing. Add it."),
         ("model: m", "model: mm", ":9: engines.e.model: there is no model 'mm'. Did you mean 'm'?"),
         ("min: 1", "min: 9", ":6: models.m.dims.batch: min 9 is above max 8."),

@@ -24,7 +24,7 @@ def keys(project):
 
 
 def changed(before, after):
-    return {str(key) for job, key in after.items() if before.get(job) != key} - {"report", "gate"}
+    return {str(key) for job, key in after.items() if before.get(job) != key} - {"report", "gate", "package"}
 
 
 def with_source(project, line, **model):
@@ -58,6 +58,10 @@ def test_an_engines_options_change_exactly_the_keys_that_use_them(tmp_path_facto
         project.configure(models=models, engines={"a": {"model": "m", **options}, "b": {"model": "m"}})
         plans.append(keys(project))
     stages = {stage for name, (_, stages) in OPTIONS.items() if first[name] != second[name] for stage in stages}
+    if first["validate"] != second["validate"] and second["precision"] != "fp32":
+        stages.add("precision")  # repair works to the budget
+    if first["validate"] == second["validate"] == {"max_error": 0.3}:
+        stages.discard("validate")  # its key holds the precision's default limit, and not the precision
     assert changed(*plans) == {f"{stage}@a" for stage in stages}
 
 

@@ -42,7 +42,7 @@ def edit(folder, **changes):
         (lambda f: (f / "model.engine").unlink(), "is missing. Restore it"),
         (lambda f: (f / "manifest.json").unlink(), "Give the folder of a built engine"),
         (lambda f: (f / "manifest.json").write_text("{"), "is damaged"),
-        (lambda f: edit(f, format_version=2), "format version 2.*Upgrade"),
+        (lambda f: edit(f, format_version=99), "format version 99.*Upgrade"),
         (lambda f: edit(f, toolchain={"tensorrt_rtx": "1.0.0"}), "pip install tensorrt-rtx==1.0.0"),
     ],
 )

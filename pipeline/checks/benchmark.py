@@ -24,8 +24,9 @@ Rival = Callable[[Arrays], Callable[[], None] | None]  # prepares one run of the
 
 def tuned_batches(reference: Reference) -> dict[str, Batch]:
     """Return a batch for each `opt` point, under a label such as `batch=32`."""
-    points, found = ranges.opt_points(reference.ranges), {}
-    for batch in itertools.islice(reference.batches(), len(ranges.checked_points(reference.ranges))):
+    points, found = ranges.opt_points(reference.ranges, reference.profiles), {}
+    checked = ranges.checked_points(reference.ranges, reference.profiles)
+    for batch in itertools.islice(reference.batches(), len(checked)):
         if (point := batches.point_of(batch.inputs, reference.interface)) in points:
             found[",".join(f"{axis}={size}" for axis, size in point.items()) or "fixed"] = batch
     return found
@@ -55,7 +56,7 @@ def _of_engine(folder: Path, inputs: Arrays, rows: int) -> tuple[dict[str, Any],
         per_batch = timing.interval(lambda count: engine.map(itertools.repeat(feed, count)), latency.calls)
         found = {
             **asdict(latency),
-            "device_ms": round(engine.device_time(feed), 4),
+            **({} if engine.manifest.path == "tf-trt" else {"device_ms": round(engine.device_time(feed), 4)}),
             "samples_per_s": round(rows / per_batch, 1),
             "gpu_memory_mib": round(used / 2**20),
             "start_s": round(started, 3),

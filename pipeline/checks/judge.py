@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from collections.abc import Callable
@@ -11,18 +12,19 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.checks import measures
+from pipeline.checks import measures, top1
 from pipeline.checks.accuracy import Accuracy
 from pipeline.checks.measures import Gathered, Measures
-from pipeline.config.engine import Tolerances
+from pipeline.config.tolerances import OTHERS, Tolerances
 from pipeline.data import batches
-from pipeline.data.batches import Batch
+from pipeline.data.batches import SAMPLES, Batch
 from pipeline.data.store import Reference
-from pipeline.errors import BadSetting, PipelineError
+from pipeline.errors import BadSetting, PipelineError, suggest
 from pipeline.runtime.manifest import Arrays
 from pipeline.user import code
 
 Run = Callable[[Arrays], Arrays]
+_ROUNDING = 1e-15  # 1 - 0.9 is a little less than 0.1
 
 
 @dataclass
@@ -30,6 +32,10 @@ class Findings:
     error: float | None = None  # the worst of all outputs; None where nothing could be measured
     outputs: dict[str, Measures] = field(default_factory=dict)
     accuracy: float | None = None
+    source_accuracy: float | None = None  # on the same samples
+    agreement: float | None = None
+    load: float = 0.0  # the greatest share of any budget that is used; above 1 it fails
+    batch_loads: list[float] = field(default_factory=list)  # the same for each batch, by its largest error
     shapes: list[dict[str, int]] = field(default_factory=list)
     crash: str | None = None
     batch_independent: bool | None = None  # None where that could not be checked
@@ -38,84 +44,158 @@ class Findings:
 
     def fail(self, kind: tuple[str, str], text: str, size: float = math.inf) -> None:
         """Keep the worst problem of each kind."""
+        self.load = max(self.load, size)
         if size > self._problems.get(kind, (-math.inf, ""))[0]:
             self._problems[kind] = size, text
+
+    def spend(self, kind: tuple[str, str], used: float, limit: float, text: str) -> None:
+        """Use up part of a budget, and fail beyond it."""
+        share = used / (limit + _ROUNDING)
+        self.load = max(self.load, share)
+        if share > 1:
+            self.fail(kind, text, share)
 
     @property
     def problems(self) -> list[str]:
         return [text for _, text in self._problems.values()]
 
+    @property
+    def failing_outputs(self) -> list[str]:
+        return list(dict.fromkeys(name for name, _ in self._problems if name))
+
 
 class Judge:
-    def __init__(self, reference: Reference, tolerances: Tolerances) -> None:
-        assert tolerances.max_error, "defaults are filled in by the plan"
-        self.reference, self._tolerances, self._max_error = reference, tolerances, tolerances.max_error
+    """Every sample must keep the limits. Those in `seen` shaped the graph, so rates are taken over the others."""
+
+    def __init__(self, reference: Reference, tolerances: Tolerances, seen: frozenset[int] = frozenset()) -> None:
+        self.reference, self.tolerances, self._seen = reference, tolerances, seen
         self._compare = tolerances.compare and functools.partial(
             code.load(tolerances.compare), **tolerances.compare_args
         )
+        self._top1 = top1.outputs_judged(reference, tolerances)
+        self._unbounded: set[str] = set()  # a top-1 budget takes the place of a limit that does not name the output
+        if isinstance(tolerances.max_error, dict):
+            self._unbounded = set(self._top1) - tolerances.max_error.keys()
+            for name in sorted(tolerances.max_error.keys() - {OTHERS, *reference.facts.outputs}):
+                problem = f"the model has no output '{name}'. {suggest(name, reference.facts.outputs)}"
+                raise BadSetting(("validate", "max_error", name), problem)
+
+    def on(self, reference: Reference) -> Judge:
+        """Return the same judge for other batches."""
+        other = copy.copy(self)
+        other.reference, other._seen = reference, frozenset()
+        return other
 
     def __call__(self, run: Run, most_samples: int | None = None) -> Findings:
-        findings, accuracy = Findings(), Accuracy()
-        interface = self.reference.interface
-        largest: tuple[Batch, Arrays] | None = None
-        for batch in self.reference.batches(most_samples):
-            where = batches.describe(batch, interface)
-            outputs = _attempt(run, batch.inputs, where, findings)
-            if outputs is None:
-                return findings
-            self._check(outputs, batch.outputs, where, findings)
-            accuracy.add(batch, outputs)
-            if (point := batches.point_of(batch.inputs, interface)) not in findings.shapes:
-                findings.shapes.append(point)
-            if largest is None or batch.rows > largest[0].rows:
-                largest = batch, outputs
-        findings.accuracy = accuracy.value
+        findings, largest = self._run(run, most_samples, math.inf)
         if self._compare and findings.error is None and not findings.problems:
             findings.fail(
-                ("", "compare"), f"{self._tolerances.compare} returned None for every batch, so nothing was compared"
+                ("", "compare"), f"{self.tolerances.compare} returned None for every batch, so nothing was compared"
             )
         if largest and not findings.problems:
             self._check_independence(run, *largest, findings)
         return findings
 
-    def _check(self, outputs: Arrays, wanted: Arrays, where: str, findings: Findings) -> None:
+    def score(self, run: Run, give_up_at: float = math.inf) -> Findings:
+        """Measure against the budgets alone, and stop once more than a share of one is used."""
+        return self._run(run, None, give_up_at)[0]
+
+    def _run(
+        self, run: Run, most_samples: int | None, give_up_at: float
+    ) -> tuple[Findings, tuple[Batch, Arrays] | None]:
+        """Return the findings, and the largest batch with its outputs."""
+        findings, accuracy, source = Findings(), Accuracy(), Accuracy()
+        classes = [top1.Top1(self.reference, name, self.tolerances.top1_axis) for name in self._top1]
+        interface, first = self.reference.interface, 0
+        largest: tuple[Batch, Arrays] | None = None
+        for batch in self.reference.batches(most_samples):
+            where = batches.describe(batch, interface)
+            outputs = _attempt(run, batch.inputs, where, findings)
+            if outputs is None:
+                return findings, None
+            findings.batch_loads.append(self.check(outputs, batch.outputs, where, findings))
+            if findings.load > give_up_at:
+                return findings, None
+            if batch.role == SAMPLES:
+                unseen = [row for row in range(batch.rows) if first + row not in self._seen]
+                first += batch.rows
+                source.add(batch, batch.outputs, unseen)
+                accuracy.add(batch, outputs, unseen)
+                for counter in classes:
+                    counter.add(batch, outputs, unseen)
+            if (point := batches.point_of(batch.inputs, interface)) not in findings.shapes:
+                findings.shapes.append(point)
+            if largest is None or batch.rows > largest[0].rows:
+                largest = batch, outputs
+        findings.accuracy, findings.source_accuracy = accuracy.value, source.value
+        for counted in classes:
+            self._check_top1(counted, findings)
+        return findings, largest
+
+    def _check_top1(self, counted: top1.Top1, findings: Findings) -> None:
+        limits, name, missed, drop = self.tolerances, counted.name, counted.disagreement, counted.accuracy_drop
+        if missed is None:
+            return
+        findings.agreement = min(1 - missed, 1 if findings.agreement is None else findings.agreement)
+        if (least := limits.min_agreement) is not None:
+            text = f"'{name}' agrees on {1 - missed:.2%} of top-1 classes, below min_agreement {least:g}"
+            findings.spend((name, "agreement"), missed, 1 - least, text)
+        if (most := limits.max_accuracy_drop) is not None:
+            if drop is None:
+                problem = f"the data has no `labels` with one class index for each of '{name}'. Add them."
+                raise BadSetting(("validate", "max_accuracy_drop"), problem)
+            text = f"the accuracy of '{name}' drops by {drop:.4f}, above max_accuracy_drop {most:g}"
+            findings.spend((name, "accuracy"), drop, most, text)
+
+    def check(self, outputs: Arrays, wanted: Arrays, where: str, findings: Findings) -> float:
+        """Judge one batch. Return its harm: the largest error over its limit, whether or not that limit applies."""
+        harm = 0.0
         for name, want in wanted.items():
             got = outputs[name]
             if fault := measures.new_nonfinite(got, want):
                 findings.fail((name, "finite"), f"'{name}' {fault} on {where}")
+                harm = math.inf
             elif got.shape != want.shape:
                 if not self._compare:
                     findings.fail(
                         (name, "shape"), f"'{name}' has shape {list(got.shape)}, not {list(want.shape)}, on {where}"
                     )
+                    harm = math.inf
             else:
                 facts = self.reference.facts.outputs[name]
                 across = Measures(small_error=findings.gathered.setdefault(name, Gathered(facts)).add(got, want))
-                self._check_values(name, measures.measure(got, want, facts).worst(across), where, findings)
+                found = measures.measure(got, want, facts).worst(across)
+                self._check_values(name, found, where, findings)
+                limit = self.tolerances.limit(name)
+                harm = max(
+                    harm, found.error / limit, found.small_error / (self.tolerances.small_limit(limit) or math.inf)
+                )
         if self._compare:
             self._check_with_function(outputs, wanted, where, findings)
+        return harm
 
     def _check_values(self, name: str, found: Measures, where: str, findings: Findings) -> None:
-        limits = self._tolerances
         findings.outputs[name] = found.worst(findings.outputs.get(name, Measures()))
-        if limits.min_cosine and found.cosine < limits.min_cosine:
-            text = f"'{name}' has cosine {found.cosine:.6f}, below min_cosine {limits.min_cosine:g}, on {where}"
-            findings.fail((name, "cosine"), text, -found.cosine)
+        if least := self.tolerances.min_cosine:
+            text = f"'{name}' has cosine {found.cosine:.6f}, below min_cosine {least:g}, on {where}"
+            findings.spend((name, "cosine"), 1 - found.cosine, 1 - least, text)
         if self._compare:
             return
         findings.error = max(findings.error or 0.0, found.error)
-        if found.error > self._max_error:
-            text = f"'{name}' has error {found.error:.3g}, above max_error {self._max_error:g}, on {where}"
-            findings.fail((name, "error"), text, found.error)
-        elif limits.max_small_error and found.small_error > limits.max_small_error:
+        limit = self.tolerances.limit(name)
+        if name not in self._unbounded:
+            text = f"'{name}' has error {found.error:.3g}, above max_error {limit:g}, on {where}"
+            findings.spend((name, "error"), found.error, limit, text)
+        small = self.tolerances.max_small_error if name in self._unbounded else self.tolerances.small_limit(limit)
+        if small and (found.error <= limit or name in self._unbounded):
             text = (
                 f"the small channels of '{name}' have error {found.small_error:.3g}, above max_small_error "
-                f"{limits.max_small_error:g}, on {where}"
+                f"{small:g}, on {where}"
             )
-            findings.fail((name, "small"), text, found.small_error)
+            findings.spend((name, "small"), found.small_error, small, text)
 
     def _check_with_function(self, outputs: Arrays, wanted: Arrays, where: str, findings: Findings) -> None:
-        name = str(self._tolerances.compare)
+        name = str(self.tolerances.compare)
         result: Any
         with code.blaming(name):
             try:
@@ -136,10 +216,8 @@ class Judge:
             findings.fail(("", "compare"), f"{name} rejects {where}")
             return
         findings.error = max(findings.error or 0.0, size)
-        if size > self._max_error:
-            findings.fail(
-                ("", "compare"), f"{name} gives {size:.3g}, above max_error {self._max_error:g}, on {where}", size
-            )
+        limit = self.tolerances.limit()
+        findings.spend(("", "compare"), size, limit, f"{name} gives {size:.3g}, above max_error {limit:g}, on {where}")
 
     def _check_independence(self, run: Run, batch: Batch, outputs: Arrays, findings: Findings) -> None:
         """Run the first and last sample of the largest batch again, without the others."""
@@ -153,7 +231,7 @@ class Judge:
             where = f"sample {row} alone, against its result in {batches.describe(batch, interface)}"
             again = _attempt(run, batches.take_rows(batch.inputs, interface, [row] * least), where, alone)
             if again is not None:
-                self._check(
+                self.check(
                     again, {n: np.take(outputs[n], [row] * least, axis) for n, axis in axes.items()}, where, alone
                 )
         findings.batch_independent = not alone.problems

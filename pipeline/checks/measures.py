@@ -32,6 +32,10 @@ class Measures:
         )
 
 
+def rounded(value: float | None, digits: int = 4) -> float | None:
+    return None if value is None else float(f"{value:.{digits}g}")
+
+
 def new_nonfinite(got: Array, want: Array) -> str | None:
     """Say what is wrong if there is a NaN, or an infinity that the reference does not have."""
     if got.dtype.kind != "f":

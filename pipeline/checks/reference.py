@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -78,12 +78,13 @@ def record(
     ranges: Ranges,
     preprocess: Preprocess | None,
     folder: Path,
+    profiles: Sequence[Ranges] = (),
 ) -> store.Facts:
     """Write each batch with the source model's outputs, one at a time."""
     outputs = {tensor.name: _Output() for tensor in interface.outputs}
     accuracy, samples, resized = Accuracy(), 0, 0
     entries: list[dict[str, object]] = []
-    stream = batches.with_range_ends(batches.samples(data, interface, ranges), interface, ranges)
+    stream = batches.with_range_ends(batches.samples(data, interface, ranges), interface, ranges, profiles)
     interface = pixels.engine_interface(interface, preprocess)
     for batch in stream:
         batch = replace(batch, inputs=pixels.to_engine(batch.inputs, interface))
@@ -109,7 +110,7 @@ def record(
     for text in warnings:
         warn(text)
     facts = store.Facts(entries, {name: o.facts() for name, o in outputs.items()}, samples, accuracy.value, warnings)
-    store.write_facts(folder, interface, ranges, facts)
+    store.write_facts(folder, interface, ranges, facts, profiles)
     return facts
 
 

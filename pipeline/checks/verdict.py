@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pipeline.checks import graphs
 from pipeline.checks.judge import Findings, Judge
+from pipeline.checks.measures import rounded
 from pipeline.errors import EngineError
 from pipeline.files import hash_file
 from pipeline.graph import cpu
@@ -28,43 +29,47 @@ class Verdict:
         return {
             "status": self.status,
             "reason": self.reason,
-            "error": _rounded(found.error),
+            "error": rounded(found.error),
             "checked_on": self.checked_on,
             "ran": self.findings is not None and not found.crash,
             "first_difference": self.first_difference,
             "accuracy": found.accuracy,
+            "source_accuracy": found.source_accuracy,
+            "agreement": found.agreement,
             "batch_independent": found.batch_independent,
             "outputs": {
-                name: {k: _rounded(v, 9 if k == "cosine" else 4) for k, v in asdict(m).items()}
+                name: {k: rounded(v, 9 if k == "cosine" else 4) for k, v in asdict(m).items()}
                 for name, m in found.outputs.items()
             },
             "shapes": found.shapes,
         }
 
 
-def _rounded(value: float | None, digits: int = 4) -> float | None:
-    return None if value is None else float(f"{value:.{digits}g}")
-
-
 def reach(folder: Path, stages: Mapping[str, Path], judge: Judge, on_gpu: bool) -> Verdict:
-    """Judge the engine in a folder. `stages` holds the graphs that led to it, in order."""
-    manifest = Manifest.load(folder)
-    *earlier, last = stages
+    """Judge the engine in a folder. `stages` holds the graphs that led to it, in order, if any did."""
+    manifest, names = Manifest.load(folder), list(stages)
     try:
         compatibility.read_engine(folder, manifest)
     except EngineError as error:
         return Verdict("failed", str(error).replace(str(folder), "."), first_difference="engine")
-    if hash_file(stages[last]) != manifest.hashes["onnx"]:
+    if names and hash_file(stages[names[-1]]) != manifest.hashes["onnx"]:
         return Verdict("failed", "The engine was built from another graph. Run `dvc repro`.", first_difference="engine")
     if on_gpu:
         with Engine.load(folder) as engine:
             findings = judge(engine)
-        earlier, last = [*earlier, last], "engine"
+        names.append("engine")
+    elif not names:
+        return Verdict(
+            "unverified", f"It is built, and nothing has checked it: {manifest.path} has no graph for the CPU."
+        )
     else:
         try:
-            findings = judge(cpu.faithful_runner(stages[last]))
+            findings = judge(cpu.faithful_runner(stages[names[-1]]))
         except cpu.CannotRun as error:
+            if manifest.plugins:
+                return Verdict("unverified", "It is built, and nothing has checked it: its plugins need a GPU.")
             return Verdict("failed", f"Only a GPU can check this engine: ONNX Runtime cannot load its graph ({error}).")
+    *earlier, last = names
     where = "gpu" if on_gpu else "cpu"
     if findings.problems:
         stage = graphs.first_difference({name: stages[name] for name in earlier}, judge, last)

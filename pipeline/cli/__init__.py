@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from pipeline import __version__
+from pipeline.console import add_params_option
 from pipeline.errors import run_command
 
 
@@ -12,6 +13,12 @@ def _init(options: argparse.Namespace) -> None:
     from pipeline.cli import init
 
     init.run(options.folder, options.model)
+
+
+def _bisect(options: argparse.Namespace) -> None:
+    from pipeline.cli import bisect
+
+    bisect.run(options.params, options.engine, options.cpu, options.json)
 
 
 def main() -> NoReturn:
@@ -25,6 +32,14 @@ def main() -> NoReturn:
     )
     init.add_argument("--from", dest="model", type=Path, metavar="MODEL", help="write the entries for this model file")
     init.set_defaults(command=_init)
+
+    about = "name the first layer at which a failed engine leaves the reference"
+    bisect = commands.add_parser("bisect", help=about, description=f"{about.capitalize()}.")
+    bisect.add_argument("engine", metavar="ENGINE", help="its name in params.yaml, or its folder")
+    add_params_option(bisect)
+    bisect.add_argument("--cpu", action="store_true", help="follow the graph on the CPU, even where there is a GPU")
+    bisect.add_argument("--json", action="store_true", help="print the result and every probe as JSON")
+    bisect.set_defaults(command=_bisect)
 
     options = parser.parse_args()
     run_command(lambda: options.command(options))

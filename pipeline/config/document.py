@@ -59,8 +59,8 @@ class Document:
             entries = []
             if isinstance(node, MappingNode):
                 entries = [pair for pair in node.value if pair[0].value == str(part)]
-            elif isinstance(node, SequenceNode) and isinstance(part, int):
-                entries = [(item, item) for item in node.value[part : part + 1]]
+            elif isinstance(node, SequenceNode) and str(part).isdecimal():
+                entries = [(item, item) for item in node.value[int(part) :][:1]]
             if not entries:
                 return line, False
             line, node = entries[-1][0].start_mark.line + 1, entries[-1][1]

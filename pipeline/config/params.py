@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from pipeline.config import locations
+from pipeline.config import locations, rules
 from pipeline.config.dims import Dim
 from pipeline.config.document import Document
 from pipeline.config.engine import Engine, EngineOptions, Gate
@@ -90,7 +90,19 @@ def _entries(document: Document, section: str) -> Iterator[tuple[str, Any]]:
 
 def _without_gaps(entry: Any) -> Any:
     """Drop sections left empty, as when the lines below `build:` are commented out."""
-    optional = ("build", "validate", "dims", "inputs", "outputs", "args", "deps")
+    optional = (
+        "build",
+        "validate",
+        "dims",
+        "inputs",
+        "outputs",
+        "args",
+        "deps",
+        "keep_fp32",
+        "calibration",
+        "search",
+        "plugins",
+    )
     return {k: v for k, v in entry.items() if v is not None or k not in optional} if isinstance(entry, dict) else entry
 
 
@@ -105,10 +117,10 @@ def _check_engine(params: Params, name: str) -> None:
     if engine.model not in params.models:
         problem = f"there is no model '{engine.model}'. {suggest(engine.model, params.models)}"
         raise params.document.error(["engines", name, "model"], problem)
-    if engine.io == "fp16" and engine.precision != "fp16":
-        raise params.locate(
-            BadSetting(("io",), "this needs `precision: fp16`. Set that, or remove it."), engine.model, name
-        )
+    try:
+        rules.check(engine, params.models[engine.model])
+    except BadSetting as error:
+        raise params.locate(error, engine.model, name) from None
     for axis, dim in engine.dims.items():
         try:
             dim.over(params.models[engine.model].dims.get(axis, Dim()))

@@ -1,6 +1,6 @@
 """Turn pydantic's findings into messages with a line, a key and a fix."""
 
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
@@ -61,8 +61,10 @@ def _keys(kind: type[BaseModel], location: tuple[str | int, ...]) -> list[str]:
     if not location:
         return list(fields)
     annotation = fields[str(location[0])].annotation
-    is_mapping = getattr(annotation, "__origin__", None) is dict
-    return _keys(_sections_in(annotation)[0], location[2 if is_mapping else 1 :])
+    depth = 1
+    while (origin := get_origin(annotation)) in (dict, tuple):  # skip each name or index within
+        annotation, depth = get_args(annotation)[origin is dict], depth + 1
+    return _keys(_sections_in(annotation)[0], location[depth:])
 
 
 def _sections_in(annotation: Any) -> list[type[BaseModel]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -106,7 +106,9 @@ def _cut(feed: Aligned, interface: Interface, most: int, limit: int | None) -> I
         )
 
 
-def with_range_ends(batches: Iterator[Batch], interface: Interface, ranges: Ranges) -> Iterator[Batch]:
+def with_range_ends(
+    batches: Iterator[Batch], interface: Interface, ranges: Ranges, profiles: Sequence[Ranges] = ()
+) -> Iterator[Batch]:
     """Yield a batch at each checked point of the range, made of the first samples, and then all samples."""
     needed = ranges[interface.batch].max if interface.batch else 1
     first: list[Batch] = []
@@ -114,7 +116,7 @@ def with_range_ends(batches: Iterator[Batch], interface: Interface, ranges: Rang
         first.append(batch)
         if sum(batch.rows for batch in first) >= needed:
             break
-    for role, point in checked_points(ranges) if ranges else []:
+    for role, point in checked_points(ranges, profiles) if ranges else []:
         inputs = joined(first, interface, point)
         yield Batch(role, inputs, row_count(inputs, interface))
     yield from itertools.chain(first, batches)

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from pipeline.config.dims import Dim, overridden
 from pipeline.data.interface import BATCH, Interface
@@ -59,17 +60,53 @@ def complete(name: str, dim: Dim, default: Range) -> Range:
     return Range(low, tuple(sorted(set(dim.opt or map(whole.nearest, default.opt)))), high, step)
 
 
-def opt_points(ranges: Ranges) -> list[Point]:
-    return [dict(zip(ranges, sizes, strict=True)) for sizes in itertools.product(*(r.opt for r in ranges.values()))]
+def stated_profiles(interface: Interface, ranges: Ranges, stated: Sequence[Mapping[str, Dim]]) -> list[Ranges]:
+    """Return the ranges of each profile in `build.profiles`. What one leaves open is as in the whole range."""
+    found = []
+    for number, dims in enumerate(stated):
+        own = {axis: replace(sizes, opt=sizes.opt[-1:]) for axis, sizes in ranges.items()}
+        for name, dim in dims.items():
+            key = ("build", "profiles", str(number), name)
+            try:
+                whole = ranges[axis := _axis(interface, name)]
+            except BadSetting as error:
+                raise BadSetting(key, error.problem) from None
+            if outside := [size for size in (dim.min, *dim.opt, dim.max) if size and size not in whole]:
+                raise BadSetting(key, f"{outside[0]} is outside the engine's range, {whole}. Widen `dims`.")
+            if len(dim.opt) > 1 or dim.step:
+                raise BadSetting(
+                    key, "a profile has one opt and no step of its own. Add a profile, or set it in `dims`."
+                )
+            sizes = Range(dim.min or whole.min, (), dim.max or whole.max, whole.step)
+            own[axis] = replace(sizes, opt=dim.opt or (sizes.nearest(whole.opt[-1]),))
+        found.append(own)
+    return found
 
 
-def checked_points(ranges: Ranges) -> list[tuple[str, Point]]:
-    """Return the min, every opt, the max and one shape between, each once."""
+def opt_points(ranges: Ranges, stated: Sequence[Ranges] = ()) -> list[Point]:
+    """Return the tuned shapes: of the stated profiles, or else of the crossed `opt` lists."""
+    return [
+        dict(zip(part, sizes, strict=True))
+        for part in stated or [ranges]
+        for sizes in itertools.product(*(r.opt for r in part.values()))
+    ]
+
+
+def _end(ranges: Ranges, end: str) -> Point:
+    return {name: getattr(sizes, end) for name, sizes in ranges.items()}
+
+
+def checked_points(ranges: Ranges, stated: Sequence[Ranges] = ()) -> list[tuple[str, Point]]:
+    """Return the min, every opt, the max and one shape between, of the range and of each stated profile, each once."""
     points = [
-        ("min", {name: sizes.min for name, sizes in ranges.items()}),
-        *(("opt", point) for point in opt_points(ranges)),
-        ("max", {name: sizes.max for name, sizes in ranges.items()}),
-        ("between", {name: _between(sizes) for name, sizes in ranges.items()}),
+        point
+        for part in (ranges, *stated)
+        for point in (
+            ("min", _end(part, "min")),
+            *(("opt", point) for point in opt_points(part)),
+            ("max", _end(part, "max")),
+            ("between", {name: _between(sizes) for name, sizes in part.items()}),
+        )
     ]
     return [(role, point) for index, (role, point) in enumerate(points) if all(point != p for _, p in points[:index])]
 
@@ -83,8 +120,10 @@ def _between(sizes: Range) -> int:
     return min(untuned, key=lambda size: (size % 2 == 0, abs(size - middle)), default=middle)
 
 
-def profiles(interface: Interface, ranges: Ranges, values: Mapping[str, Bounds]) -> tuple[Profile, ...]:
-    """Return an exact profile for each opt point, and last one for the whole range.
+def profiles(
+    interface: Interface, ranges: Ranges, values: Mapping[str, Bounds], stated: Sequence[Ranges] = ()
+) -> tuple[Profile, ...]:
+    """Return the stated profiles, or else an exact one for each opt point; and last one for the whole range.
 
     `values` holds the range of each input that sets a shape.
     """
@@ -94,7 +133,9 @@ def profiles(interface: Interface, ranges: Ranges, values: Mapping[str, Bounds])
 
     points = opt_points(ranges)
     tuned_values = {name: Bounds(bounds.opt, bounds.opt, bounds.opt) for name, bounds in values.items()}
-    exact = [profile(point, point, point, tuned_values) for point in points]
-    low, high = ({name: getattr(sizes, end) for name, sizes in ranges.items()} for end in ("min", "max"))
+    first = [profile(_end(part, "min"), opt_points(part)[0], _end(part, "max"), values) for part in stated]
+    first = first or [profile(point, point, point, tuned_values) for point in points]
+    low, high = _end(ranges, "min"), _end(ranges, "max")
     whole = profile(low, points[-1], high, values)
-    return tuple(exact if whole in exact else [*exact, whole])
+    covered = whole in first or (stated and (_end(stated[-1], "min"), _end(stated[-1], "max")) == (low, high))
+    return tuple(first if covered else [*first, whole])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -54,9 +55,12 @@ def write_batch(folder: Path, number: int, batch: Batch) -> dict[str, Any]:
     return {"role": batch.role, "rows": batch.rows}
 
 
-def write_facts(folder: Path, interface: Interface, ranges: Ranges, facts: Facts) -> None:
+def write_facts(
+    folder: Path, interface: Interface, ranges: Ranges, facts: Facts, profiles: Sequence[Ranges] = ()
+) -> None:
     interface.save(folder)
-    write_json(folder / _FILE_NAME, {"ranges": {axis: asdict(r) for axis, r in ranges.items()}, **asdict(facts)})
+    whole, *stated = ({axis: asdict(sizes) for axis, sizes in part.items()} for part in (ranges, *profiles))
+    write_json(folder / _FILE_NAME, {"ranges": whole, "profiles": stated, **asdict(facts)})
 
 
 class Reference:
@@ -66,8 +70,16 @@ class Reference:
         self._folder = folder
         record = read_json(folder / _FILE_NAME)
         self.interface = Interface.load(folder)
-        self.ranges = {axis: Range.from_json(sizes) for axis, sizes in record.pop("ranges").items()}
+        parts = (record.pop("ranges"), *record.pop("profiles", ()))
+        self.ranges, *self.profiles = ({axis: Range.from_json(sizes) for axis, sizes in part.items()} for part in parts)
         self.facts = Facts(**{**record, "outputs": {k: OutputFacts(**v) for k, v in record["outputs"].items()}})
+        self.numbers = list(range(len(self.facts.batches)))
+
+    def only(self, numbers: Sequence[int]) -> Reference:
+        """Return a view of some batches, in this order."""
+        view = copy.copy(self)
+        view.numbers = list(numbers)
+        return view
 
     def with_output_axes(self) -> Interface:
         """Return the interface, with the axes of the outputs named as the runs showed them."""
@@ -80,7 +92,8 @@ class Reference:
     def batches(self, most_samples: int | None = None) -> Iterator[Batch]:
         """Yield the batches at the ends of the range, and then the samples."""
         seen = 0
-        for number, entry in enumerate(self.facts.batches):
+        for number in self.numbers:
+            entry = self.facts.batches[number]
             if entry["role"] == SAMPLES:
                 if most_samples is not None and seen >= most_samples:
                     return

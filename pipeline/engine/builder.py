@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from pipeline.config.engine import Build
 from pipeline.console import warn
-from pipeline.engine import progress
+from pipeline.engine import progress, timing_cache
+from pipeline.engine.options import configure, needs_weak_typing
 from pipeline.errors import PipelineError
 from pipeline.runtime.manifest import Profile, Tensor
 from pipeline.runtime.trt import Backend
 
-# Said of every graph with an int64 input, which the runtime does bind as int64.
-_HARMLESS = ("has Int64 binding",)
+# Said of every graph with an int64 input, which the runtime does bind as int64; and of weight streaming with no GPU.
+_HARMLESS = ("has Int64 binding", "Unable to determine GPU memory usage")
 
 
 class Builder:
     """A strongly typed network to fill, and its build. Precision comes from the graph's own types."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, options: Build | None = None) -> None:
         self.backend = backend
         self._builder = backend.create_builder()
-        self.network = backend.create_network(self._builder)
+        self.network = backend.create_network(self._builder, not (options and needs_weak_typing(backend, options)))
 
     def _inputs(self) -> list[Any]:
         return [self.network.get_input(index) for index in range(self.network.num_inputs)]
@@ -44,10 +46,12 @@ class Builder:
 
     def build(self, options: Build, profiles: Sequence[Profile], title: str) -> Any:
         """Return the engine, as a buffer."""
-        config = self._configure(options)
+        config = configure(self.backend, self._builder, options)
         for profile in profiles:
             self._add_profile(config, profile)
-        with progress.monitor(self.backend, title) as monitor:
+        times_layers = self.backend.name == "tensorrt" and options.timing_cache is not False
+        timings = timing_cache.kept(self.backend, config, options.hardware_compatibility)
+        with timings if times_layers else nullcontext(), progress.monitor(self.backend, title) as monitor:
             config.progress_monitor = monitor
             engine = self._builder.build_serialized_network(self.network, config)
         for message in self.backend.take_warnings():
@@ -56,18 +60,6 @@ class Builder:
         if engine is None:
             raise PipelineError(f"{self.backend} could not build the engine: {self.backend.take_errors()}")
         return engine
-
-    def _configure(self, options: Build) -> Any:
-        api, config = self.backend.api, self._builder.create_builder_config()
-        if options.workspace is not None:
-            config.set_memory_pool_limit(api.MemoryPoolType.WORKSPACE, options.workspace)
-        if options.optimization_level is not None:
-            config.builder_optimization_level = options.optimization_level
-        if options.aux_streams is not None:
-            config.max_aux_streams = options.aux_streams
-        if not options.tf32:
-            config.clear_flag(api.BuilderFlag.TF32)
-        return config
 
     def _add_profile(self, config: Any, profile: Profile) -> None:
         target = self._builder.create_optimization_profile()

@@ -4,6 +4,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+import onnx
+import onnx_ir as ir
+
 from pipeline.errors import PipelineError
 from pipeline.graph import edit, files, lint
 from pipeline.runtime.trt import Backend, clean_message
@@ -11,6 +14,9 @@ from pipeline.runtime.trt import Backend, clean_message
 
 def parse(backend: Backend, network: Any, path: Path) -> Any:
     """Fill the network. Return the parser, which owns the weights and must outlive the build."""
+    nodes = _outline(path)
+    if backend.name == "rtx":
+        _refuse_plugin_layers(backend, nodes)
     parser = backend.api.OnnxParser(network, backend.logger)
     parsed = parser.parse_from_file(str(path))  # unlike parse(bytes), this finds external weights
     errors = [parser.get_error(index) for index in range(0 if parsed else parser.num_errors)]
@@ -19,7 +25,7 @@ def parse(backend: Backend, network: Any, path: Path) -> Any:
         reasons.setdefault(error.node_name(), _reason(error.desc()))
     # The parser stops at its first fault, so each operator is asked about too.
     faults = []
-    for node in files.load(path).graph.all_nodes():
+    for node in nodes:
         known = parsed or parser.supports_operator(node.op_type)
         if backend.name == "rtx" and node.op_type in lint.DATA_DEPENDENT:
             known = False  # some releases parse these, and none builds them
@@ -32,6 +38,19 @@ def parse(backend: Backend, network: Any, path: Path) -> Any:
         backend.take_errors()
         raise PipelineError(f"{backend} cannot take this graph:{listed}")
     return parser
+
+
+def _outline(path: Path) -> list[ir.Node]:
+    """Return each node's name and operator alone, so that the weights are not held while TensorRT reads them."""
+    return [ir.Node(n.domain, n.op_type, [], name=n.name) for n in files.load(path).graph.all_nodes()]
+
+
+def _refuse_plugin_layers(backend: Backend, nodes: list[ir.Node]) -> None:
+    """RTX loads plugins but has no layer for them, and 1.7 aborts the process when its parser meets one."""
+    custom = [node for node in nodes if node.domain or not onnx.defs.has(node.op_type)]
+    offered = {creator.name for creator in backend.api.get_plugin_registry().all_creators} if custom else set()
+    if listed := "".join(f"\n  {edit.label(node)}" for node in custom if node.op_type in offered):
+        raise PipelineError(f"{backend} has no plugin layers, and these need one:{listed}\nUse `backend: tensorrt`.")
 
 
 def _reason(description: str) -> str:

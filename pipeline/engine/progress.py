@@ -3,12 +3,12 @@
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+from rich.progress import TaskID
 
+from pipeline.console import progress_bar
 from pipeline.runtime.trt import Backend
 
 _DEEPEST = 3
@@ -16,9 +16,8 @@ _DEEPEST = 3
 
 @contextmanager
 def monitor(backend: Backend, title: str) -> Iterator[Any]:
-    """Yield an `IProgressMonitor`. In a terminal it shows the phases live; in a log, one finished line."""
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    bar = Progress(*columns, console=Console(stderr=True))
+    """Yield an `IProgressMonitor`. With an empty title it shows nothing."""
+    bar = progress_bar()
     tasks: dict[str, TaskID] = {}
     depths: dict[str | None, int] = {None: -1}
     totals: dict[str, int] = {}
@@ -28,7 +27,7 @@ def monitor(backend: Backend, title: str) -> Iterator[Any]:
         def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
             depth = depths[phase] = depths.get(parent, -1) + 1
             totals[phase] = steps
-            if depth <= _DEEPEST:
+            if title and depth <= _DEEPEST:
                 tasks[phase] = bar.add_task("  " * depth + (phase if depth else title), total=steps)
 
         def step_complete(self, phase: str, step: int) -> bool:
@@ -46,7 +45,7 @@ def monitor(backend: Backend, title: str) -> Iterator[Any]:
     in_main_thread = threading.current_thread() is threading.main_thread()
     before = signal.signal(signal.SIGINT, lambda *_: interrupted.set()) if in_main_thread else None
     try:
-        with bar:
+        with bar if title else nullcontext():
             yield Monitor()
     finally:
         if before is not None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import onnx_ir as ir
 
-from pipeline.graph import files
+from pipeline.graph import files, widening
 
 Held = dict[str, ir.TensorProtocol]
 _BULKY_BYTES = 1 << 16
@@ -24,25 +26,25 @@ def hold_back(model: ir.Model) -> Held:
 
 
 def put_back(model: ir.Model, held: Held) -> None:
-    """Make them weights again. One that the tool has made fp16, or casts to fp16, is stored as fp16."""
+    """Make them weights again. One that the tool has halved, or casts to fp16 or bf16, is stored so."""
     graph = model.graph
     for value in [value for value in graph.inputs if value.name in held]:
         graph.inputs.remove(value)
-        casts = [
-            n for n in value.consumers() if n.op_type == "Cast" and n.attributes.get_int("to") == ir.DataType.FLOAT16
-        ]
-        if len(casts) == len(value.consumers()) > 0 and not any(node.outputs[0].is_graph_output() for node in casts):
-            value.type = ir.TensorType(ir.DataType.FLOAT16)
+        casts = [n for n in value.consumers() if n.op_type == "Cast" and n.attributes.get_int("to") in widening.HALVES]
+        types = {ir.DataType(node.attributes["to"].as_int()) for node in casts}
+        only_cast = len(casts) == len(value.consumers()) and len(types) == 1
+        if only_cast and not any(node.outputs[0].is_graph_output() for node in casts):
+            value.type = ir.TensorType(types.pop())
             for node in casts:
                 ir.convenience.replace_all_uses_with(node.outputs[0], value)
             graph.remove(casts, safe=True)
         tensor = held[str(value.name)]
-        value.const_value = tensor if value.dtype == tensor.dtype else _halved(tensor)
+        value.const_value = tensor if value.dtype in (tensor.dtype, None) else _halved(tensor, value.dtype)
         graph.register_initializer(value)
 
 
-def _halved(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+def _halved(tensor: ir.TensorProtocol, dtype: Any) -> ir.TensorProtocol:
     def convert() -> ir.TensorProtocol:
-        return ir.Tensor(tensor.numpy().astype("float16"))
+        return ir.Tensor(tensor.numpy().astype(dtype.numpy()), dtype)
 
-    return ir.LazyTensor(convert, ir.DataType.FLOAT16, ir.Shape(tensor.shape.numpy()), name=tensor.name)
+    return ir.LazyTensor(convert, dtype, ir.Shape(tensor.shape.numpy()), name=tensor.name)

@@ -12,12 +12,11 @@ import onnx_ir as ir
 import onnxruntime
 
 from pipeline.errors import PipelineError
-from pipeline.graph import edit, files
+from pipeline.graph import edit, files, widening
 from pipeline.runtime.manifest import Array, Arrays
 
 _THREADS = 8  # fixed, so that sums are made in one order on every machine
 _FLOATS = {"tensor(float)": "float32", "tensor(float16)": "float16"}
-_NOT_ROUNDED = frozenset(("Cast", "CastLike", "If", "Loop", "Scan", "Shape", "Size"))
 
 
 class CannotRun(PipelineError):
@@ -59,43 +58,14 @@ class Runner:
             raise CannotRun(error) from None
 
 
-def faithful_runner(path: Path) -> Runner:
-    """Return a runner that rounds every float16 tensor for real.
+def faithful_runner(path: Path | ir.Model) -> Runner:
+    """Return a runner that rounds every fp16 and bf16 tensor for real. Given a model, this uses it up.
 
-    Left alone, ONNX Runtime computes chains of float16 nodes in float32 and so hides overflow.
+    Left alone, ONNX Runtime computes chains of fp16 nodes in float32 and so hides overflow.
     """
-    model = files.load(path)
+    model = files.load(path) if isinstance(path, Path) else path
     edit.infer_types(model)
-    half_nodes = [
-        node
-        for node in model.graph.all_nodes()
-        if node.op_type not in _NOT_ROUNDED
-        and "Sequence" not in node.op_type
-        and any(value is not None and value.dtype == ir.DataType.FLOAT16 for value in node.inputs)
-    ]
+    half_nodes = list(filter(widening.is_half, model.graph.all_nodes()))
     for number, node in enumerate(half_nodes):
-        _compute_in_float32(node, f"rounding_{number}")
+        widening.widen(node, f"rounding_{number}")
     return Runner(model if half_nodes else path)
-
-
-def _compute_in_float32(node: ir.Node, prefix: str) -> None:
-    graph = node.graph
-    assert isinstance(graph, ir.Graph)
-    for index, value in enumerate(node.inputs):
-        if value is not None and value.dtype == ir.DataType.FLOAT16:
-            widen = edit.cast(value, ir.DataType.FLOAT, f"{prefix}_in_{index}")
-            graph.insert_before(node, widen)
-            node.replace_input_with(index, widen.outputs[0])
-    for index, value in enumerate(node.outputs):
-        if value.dtype == ir.DataType.FLOAT16:
-            uses = list(value.uses())
-            narrow = edit.cast(value, ir.DataType.FLOAT16, f"{prefix}_out_{index}")
-            graph.insert_after(node, narrow)
-            rounded = narrow.outputs[0]
-            rounded.name, value.name = value.name, rounded.name
-            rounded.shape, value.type = value.shape, ir.TensorType(ir.DataType.FLOAT)
-            for use in uses:
-                use.node.replace_input_with(use.idx, rounded)
-            for position, output in enumerate(graph.outputs):
-                if output is value:
-                    graph.outputs[position] = rounded

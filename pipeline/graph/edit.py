@@ -6,6 +6,8 @@ from typing import Any
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+
 
 def values(model: ir.Model) -> Iterator[ir.Value]:
     """Yield every value, those of subgraphs too."""
@@ -25,6 +27,16 @@ def cast(value: ir.Value, dtype: ir.DataType, name: str) -> ir.Node:
     node = ir.node("Cast", [value], {"to": int(dtype)}, name=name)
     node.outputs[0].name, node.outputs[0].dtype = name, dtype
     return node
+
+
+def place_after(graph: ir.Graph, value: ir.Value, nodes: list[ir.Node]) -> None:
+    """Put nodes that read a value as early as can be, so that a run need not hold on to it."""
+    if producer := value.producer():
+        graph.insert_after(producer, nodes)
+    elif len(graph):
+        graph.insert_before(graph[0], nodes)
+    else:
+        graph.extend(nodes)
 
 
 def constant(value: ir.Value | None) -> Any:

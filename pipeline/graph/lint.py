@@ -29,7 +29,7 @@ def way_out(node: ir.Node) -> str:
     if node.domain not in ("", "ai.onnx"):
         return (
             f"It is from '{node.domain}', not standard ONNX. Export the model without that tool's fused or "
-            "custom operators."
+            "custom operators, or name its plugin under `plugins`, with `backend: tensorrt`."
         )
     return _WAYS_OUT.get(node.op_type, _ON_THE_HOST)
 

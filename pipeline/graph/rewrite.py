@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from pipeline.graph import edit
 
-_MOVES_DATA = frozenset(
+MOVES_DATA = frozenset(
     [
         "Concat",
         "DepthToSpace",
@@ -74,7 +74,7 @@ def _rearranged(source: ir.Value) -> list[ir.Value] | None:
         if value.is_graph_output():
             return None
         for use in value.uses():
-            if use.node.op_type in _MOVES_DATA:
+            if use.node.op_type in MOVES_DATA:
                 found += [output for output in use.node.outputs if output not in found]
                 joins += list(use.node.inputs) if use.node.op_type == "Concat" else []
             elif use.node.op_type not in ("Cast", "Shape", "Size"):

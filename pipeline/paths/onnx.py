@@ -2,51 +2,39 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+import shutil
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from pipeline.config.engine import Build
-from pipeline.data import ranges as sizes
 from pipeline.data.interface import Interface
 from pipeline.data.ranges import Ranges
 from pipeline.engine import parser
 from pipeline.engine.builder import Builder
-from pipeline.errors import BadSetting
-from pipeline.runtime.manifest import Profile, Tensor
+from pipeline.graph import files
+from pipeline.paths import native
+from pipeline.paths.native import Built
+from pipeline.paths.recipe import Recipe
+from pipeline.runtime import refit
 from pipeline.runtime.trt import Backend
 
-
-@dataclass(frozen=True)
-class Built:
-    engine: Any  # a buffer
-    inputs: tuple[Tensor, ...]
-    outputs: tuple[Tensor, ...]
-    profiles: tuple[Profile, ...]
+__all__ = ["Built", "build", "write"]
 
 
 def build(graph: Path, interface: Interface, ranges: Ranges, backend: Backend, options: Build, title: str) -> Built:
-    builder = Builder(backend)
+    builder = Builder(backend, options)
     holds_weights = parser.parse(backend, builder.network, graph)
-    values = {}
-    for name in builder.shape_inputs():
-        if name not in interface.values:
-            problem = f"the values of '{name}' set a shape, so it must be an int32 or int64 input of one fixed length."
-            raise BadSetting(("inputs", name), f"{problem} Give its shape here.")
-        values[name] = interface.values[name]
-    profiles = sizes.profiles(interface, ranges, values)
-    parsed = builder.tensors()
-
-    def typed(tensor: Tensor) -> Tensor:
-        dtype = parsed[tensor.name].dtype
-        return replace(tensor, dtype=dtype, source_dtype=None if dtype == tensor.dtype else tensor.dtype)
-
-    def shaped(tensor: Tensor) -> Tensor:
-        names = dict(enumerate(tensor.shape))
-        shape = (names.get(i, n) if n == -1 else n for i, n in enumerate(parsed[tensor.name].shape))
-        return replace(tensor, shape=tuple(shape))
-
-    inputs, outputs = tuple(map(typed, interface.inputs)), tuple(shaped(typed(t)) for t in interface.outputs)
-    engine = builder.build(options, profiles, title)
+    built = native.finish(builder, interface, ranges, options, title)
     del holds_weights
-    return Built(engine, inputs, outputs, profiles)
+    return built
+
+
+def write(recipe: Recipe, graph: Path, options: Build, folder: Path, title: str | None = None) -> None:
+    """Build a graph into a folder, with options that may differ from the recipe's. An empty title hides the bar."""
+    backend = native.start(recipe)
+    built = build(graph, recipe.interface, recipe.ranges, backend, options, recipe.title if title is None else title)
+    if options.strip_weights:
+        shutil.copyfile(graph, folder / refit.WEIGHTS)
+        for name in files.external_files(files.load(graph)):
+            shutil.copyfile(graph.with_name(name), folder / name)
+    native.save(built, replace(recipe, settings=recipe.settings.model_copy(update={"build": options})), backend, folder)

@@ -5,7 +5,7 @@ DVC would otherwise keep the output under that key, and hand it out again later.
 
 from pipeline.errors import PipelineError
 from pipeline.plan import imports, stamps
-from pipeline.plan.host import Host
+from pipeline.plan.host import NO_GPU_FOR_REPAIR, Host
 from pipeline.plan.key import Key
 from pipeline.plan.layout import STAGES, Layout
 from pipeline.plan.memo import Memo
@@ -23,13 +23,8 @@ _PACKAGES = {
 
 def check(key: Key, layout: Layout, memo: Memo) -> None:
     host = Host(memo)
+    _check_host(key, host)
     _check_libraries(key, host)
-    if (
-        key.stage == "build"
-        and not key.skip
-        and (obstacle := host.cannot_build(key.settings["backend"], key.settings["build"]["tune"]))
-    ):
-        raise PipelineError(f"{obstacle}. Fetch the engine with `dvc pull`, or mark it `optional: true`.")
     if key.gpu and key.gpu != host.gpu:
         raise PipelineError(f"it was planned for {key.gpu['name']}, which this machine does not have. {_REPLAN}")
     check_files(key, layout, memo)
@@ -40,6 +35,22 @@ def check(key: Key, layout: Layout, memo: Memo) -> None:
         earlier = Key.recorded(layout, stage, name)
         if STAGES[stage].per != "project" and not (earlier and stamps.made_by(layout.output(stage, name), earlier)):
             raise PipelineError(f"the output of {stage}@{name} is missing or out of date. {_REPLAN}")
+
+
+def _check_host(key: Key, host: Host) -> None:
+    """Refuse a job that builds engines, where none can be built."""
+    settings = key.settings
+    if "build" not in settings:
+        return
+    obstacle = host.obstacle(settings)
+    if settings.get("repair") == "engine" and not host.gpu:
+        obstacle = NO_GPU_FOR_REPAIR
+    if obstacle:
+        raise PipelineError(f"{obstacle}. Fetch the engine with `dvc pull`, or mark it `optional: true`.")
+    if settings.get("path") == "tf-trt" and settings["tensorflow"] != host.tf_trt_version(settings["python"]):
+        raise PipelineError(
+            f"it was planned for TensorFlow {settings['tensorflow']} in {settings['python']}. {_REPLAN}"
+        )
 
 
 def check_files(key: Key, layout: Layout, memo: Memo) -> None:

@@ -6,12 +6,17 @@ import functools
 import os
 import subprocess
 import sys
+from collections.abc import Mapping
 from dataclasses import asdict
+from importlib import metadata
+from typing import Any
 
+from pipeline.plan import support
 from pipeline.plan.libraries import Libraries
 from pipeline.plan.memo import Memo
-from pipeline.runtime import cuda, trt
+from pipeline.runtime import cuda, tf_runner, trt
 
+NO_GPU_FOR_REPAIR = "`repair: engine` scores engines on a GPU, and this machine has none"
 _PROBE = (
     "from pipeline.errors import run_command; from pipeline.runtime import trt;"
     "run_command(lambda: trt.load('tensorrt').create_builder())"
@@ -29,6 +34,37 @@ class Host:
         found = cuda.find_gpu()
         return asdict(found) if found else None
 
+    def torch_tensorrt_backend(self) -> str | None:
+        """Return the backend of the installed Torch-TensorRT. Its two flavours share one module name."""
+        if not self.libraries.version("torch_tensorrt"):
+            return None
+        return "rtx" if next(iter(metadata.distributions(name="torch-tensorrt-rtx")), None) else "tensorrt"
+
+    def tf_trt_version(self, python: str) -> str | None:
+        """Return the version of the TensorFlow that `path: tf-trt` would use."""
+        return tf_runner.tensorflow_version(tf_runner.interpreter(str(self._memo.root / python)))
+
+    def obstacle(self, settings: Mapping[str, Any]) -> str | None:
+        """Return why an engine cannot be made here, if it cannot. The settings are those of its build's key."""
+        backend = settings["backend"]
+        if settings["path"] == "tf-trt":
+            return self._tf_trt_obstacle(settings["python"])
+        need = support.why_gpu(settings, self.libraries.version(trt.MODULES[backend]))
+        if settings["path"] == "torch-tensorrt" and self.gpu and self.torch_tensorrt_backend() != backend:
+            package = "torch-tensorrt-rtx" if backend == "rtx" else "torch-tensorrt"
+            return f"{package} is not installed (pip install {package})"
+        return self.cannot_build(backend, settings["build"]["tune"]) or (
+            f"{need}, and this machine has none" if need and not self.gpu else None
+        )
+
+    def _tf_trt_obstacle(self, python: str) -> str | None:
+        version, way_out = self.tf_trt_version(python), "`make tf-trt` creates one with 2.14; `path: onnx` needs none"
+        if not version:
+            return f"{python} is no Python environment with TensorFlow ({way_out})"
+        if trt.release(version) >= (2, 18):
+            return f"{python} has TensorFlow {version}, and TF-TRT was dropped in 2.18 ({way_out})"
+        return None
+
     def backend(self, wanted: str) -> str:
         if wanted != "auto":
             return wanted
@@ -40,7 +76,7 @@ class Host:
         if not version:
             return f"{trt.TITLES[backend]} is not installed ({trt.install_command(backend)})"
         if tune and not self.gpu:
-            return "`build.tune` times candidates on a GPU, and this machine has none"
+            return f"{support.TUNING}, and this machine has none"
         if backend == "rtx":
             return None
         if not self.gpu:

@@ -22,7 +22,7 @@ STAGES = {
     "simplify": Stage("model", ("export", "reference")),
     "cases": Stage("engine", ("save",)),
     "precision": Stage("engine", ("reference", "simplify", "cases")),
-    "build": Stage("engine", ("reference", "cases", "precision")),
+    "build": Stage("engine", ("save", "reference", "cases", "precision")),
     "validate": Stage("engine", ("reference", "export", "simplify", "cases", "precision", "build")),
     "benchmark": Stage("engine", ("save", "reference", "cases", "build", "validate")),
     "report": Stage("project", ("validate", "benchmark")),

@@ -23,7 +23,7 @@ def identity(path: Path) -> list[int]:
 
 class Memo:
     def __init__(self, layout: Layout) -> None:
-        self._layout = layout
+        self._layout, self.root = layout, layout.root
         self._path = layout.local / "memo.json"
         self._entries = read_json_object(self._path)
         self._changed = False

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pipeline.config import locations
-from pipeline.config.engine import Tolerances
+from pipeline.config.engine import BuildSettings, Tolerances
 from pipeline.config.model import Model
 from pipeline.errors import BadSetting, PipelineError, suggest
 from pipeline.files import visible_files
@@ -49,6 +49,12 @@ class Finder:
             (("validate", "compare_args"), text) for text in _texts(tolerances.compare_args) if self._names_file(text)
         ]
         return self._of_settings([(("validate", "compare"), tolerances.compare), *named] if tolerances.compare else [])
+
+    def of_build(self, settings: BuildSettings) -> Needs:
+        named: list[tuple[Setting, str]] = [(("plugins",), path) for path in settings.plugins]
+        if settings.path == "network":
+            named.append((("network",), str(settings.network)))
+        return self._of_settings(named)
 
     def _of_settings(self, named: list[tuple[Setting, str]], framework: str | None = None) -> Needs:
         """List what the settings name, whether or not it exists: a stage of the user's may be about to write it."""

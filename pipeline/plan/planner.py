@@ -27,22 +27,25 @@ def make(params: Params, check_dvc: bool = False) -> Plan:
     memo = Memo(layout)
     host = Host(memo)
     finder, keys = Finder(layout.root, memo, host.libraries), Keys(params, layout, memo, host)
-    needs: dict[tuple[str, str | None], Needs] = {}
+    needs: dict[tuple[str, str | None, str], Needs] = {}
     for name, model in params.models.items():
         with _located(params, name):
-            needs[name, None] = finder.of_model(model)
+            needs[name, None, "model"] = finder.of_model(model)
     for name, engine in params.engines.items():
         with _located(params, engine.model, name):
-            needs[engine.model, name] = finder.of_tolerances(engine.tolerances)
+            needs[engine.model, name, "validate"] = finder.of_tolerances(engine.tolerances)
+            needs[engine.model, name, "build"] = finder.of_build(engine)
     if check_dvc:
         tracked.check_plan_deps(layout, {path for found in needs.values() for path in found.paths}, memo)
     hashed = {}
     for owner, found in needs.items():
-        with _located(params, *owner):
+        with _located(params, *owner[:2]):
             hashed[owner] = finder.digests(found), found.libraries
-    jobs = [key for name in params.models for key in keys.of_model(name, hashed[name, None])]
+    jobs = [key for name in params.models for key in keys.of_model(name, hashed[name, None, "model"])]
     for name, engine in params.engines.items():
-        jobs += keys.of_engine(name, hashed[engine.model, None], hashed[engine.model, name])
+        with _located(params, engine.model, name):
+            own = (hashed[engine.model, name, stage] for stage in ("validate", "build"))
+            jobs += keys.of_engine(name, hashed[engine.model, None, "model"], *own)
     plan = {(key.stage, key.name): key for key in [*jobs, *keys.of_project(jobs)]}
     _check_dims(params, plan, layout)
     memo.save()
@@ -77,7 +80,8 @@ def _check_dims(params: Params, plan: Plan, layout: Layout) -> None:
         for engine_name, engine in params.engines.items():
             if engine.model == name:
                 with _located(params, name, engine_name):
-                    ranges.resolve(interface, model.dims, engine.dims)
+                    whole = ranges.resolve(interface, model.dims, engine.dims)
+                    ranges.stated_profiles(interface, whole, engine.build.profiles)
 
 
 @contextmanager

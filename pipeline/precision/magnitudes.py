@@ -40,12 +40,7 @@ def measure(model: ir.Model, feeds: Iterable[Arrays]) -> dict[str, float]:
         for step, node in enumerate(probe):
             node.name = node.outputs[0].name = f"magnitude_{number}_{step}"
         largest.outputs[0].dtype = ir.DataType.FLOAT
-        if producer := value.producer():
-            graph.insert_after(producer, probe)
-        elif len(graph):
-            graph.insert_before(graph[0], probe)
-        else:
-            graph.extend(probe)
+        edit.place_after(graph, value, probe)
         graph.outputs.append(largest.outputs[0])
     run = cpu.Runner(model)
     peaks = np.zeros(len(watched))

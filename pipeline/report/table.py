@@ -34,7 +34,10 @@ def show(engines: Entries) -> None:
 
 
 def _error(entry: Mapping[str, Any]) -> str:
-    return "" if entry["error"] is None else f"{entry['error']:.1e} / {entry['max_error']:g}"
+    if entry["error"] is None:
+        return ""
+    one_limit = not isinstance(entry.get("budget", {}).get("max_error"), dict)
+    return f"{entry['error']:.1e}" + (f" / {entry['max_error']:g}" if one_limit else "")
 
 
 def _accuracy(entry: Mapping[str, Any]) -> str:
@@ -48,8 +51,16 @@ def _latency(entry: Mapping[str, Any]) -> str:
 
 def _notes(entry: Mapping[str, Any]) -> list[str]:
     notes = [f"{entry['status']}: {entry['reason']}"] if entry["status"] in (FAILED, SKIPPED) else []
-    if kept := [node["name"] for node in entry.get("fp32_nodes", ())]:
-        more = f" and {len(kept) - _NAMED_NODES} more" if len(kept) > _NAMED_NODES else ""
-        total = len(kept) + entry["low_precision_nodes"]
-        notes.append(f"{len(kept)} of {total} nodes are kept in fp32: {', '.join(kept[:_NAMED_NODES])}{more}.")
+    for higher in ("fp32", "fp16"):
+        if kept := [node["name"] for node in entry.get(f"{higher}_nodes", ())]:
+            more = f" and {len(kept) - _NAMED_NODES} more" if len(kept) > _NAMED_NODES else ""
+            notes.append(f"{len(kept)} nodes are kept in {higher}: {', '.join(kept[:_NAMED_NODES])}{more}.")
+    if entry.get("low_precision_share") not in (None, 1) and entry["low_precision_share"] >= 0.5:
+        notes.append(f"{entry['low_precision_share']:.2%} of the arithmetic is in {entry['precision']}.")
+    if entry.get("agreement") is not None:
+        notes.append(
+            f"{entry['agreement']:.2%} of top-1 classes agree, on {entry['held_out_samples']} held-out samples."
+        )
+    if entry.get("recommended"):
+        notes.append(f"recommended: the fastest `passed` engine of {entry['model']}.")
     return [*notes, *entry.get("warnings", ())]

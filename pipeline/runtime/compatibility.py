@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 
 from pipeline.errors import EngineError
+from pipeline.files import hash_file
 from pipeline.runtime import cuda, trt
 from pipeline.runtime.cuda import Gpu
 from pipeline.runtime.manifest import Manifest
@@ -19,21 +20,29 @@ def this_platform() -> str:
 
 
 def read_engine(folder: Path, manifest: Manifest) -> bytes:
-    """Return the engine's bytes, if they are the ones that the manifest describes."""
-    path = folder / manifest.file
+    """Return the engine's bytes, if they and the files beside it are the ones that the manifest describes."""
     restore = "Restore it with `dvc checkout --force` or `dvc pull`, or rebuild it with `dvc repro`."
-    if not path.is_file():
-        raise EngineError(f"{path} is missing. {restore}")
-    content = path.read_bytes()
-    if hashlib.sha256(content).hexdigest() != manifest.hashes.get("engine"):
-        raise EngineError(f"{path} does not match the hash in its manifest: it was cut short or replaced. {restore}")
+    hashes = {**dict.fromkeys(manifest.plugins), **manifest.files, manifest.file: manifest.hashes.get("engine")}
+    for name in hashes:
+        if not (folder / name).is_file():
+            raise EngineError(f"{folder / name} is missing. {restore}")
+    content = (folder / manifest.file).read_bytes()
+    for name, digest in hashes.items():
+        if digest != (hashlib.sha256(content).hexdigest() if name == manifest.file else hash_file(folder / name)):
+            problem = "does not match the hash in its manifest: it was cut short or replaced"
+            raise EngineError(f"{folder / name} {problem}. {restore}")
     return content
 
 
 def load_backend(manifest: Manifest) -> trt.Backend:
-    """Import the TensorRT that built the engine."""
-    built_with = manifest.toolchain.get(trt.MODULES.get(manifest.backend, ""))
-    backend = trt.load(manifest.backend)
+    """Import the TensorRT that built the engine, or a later one where the engine allows that."""
+    built_with = manifest.toolchain.get(trt.MODULES.get(manifest.backend, ""), "0")
+    if manifest.options.get("version_compatible"):
+        backend = trt.load_any_tensorrt()
+        if trt.release(backend.version) >= trt.release(built_with):
+            return backend
+    else:
+        backend = trt.load(manifest.backend)
     if backend.version != built_with:
         raise EngineError(
             f"Engine '{manifest.name}' was built with {trt.TITLES[backend.name]} {built_with}, and this is {backend}. "
@@ -61,9 +70,12 @@ def check_target(manifest: Manifest, gpu: Gpu) -> None:
     rebuild = "Rebuild it on this machine with `dvc repro`."
     if target.platform != this_platform():
         raise EngineError(f"{built_for} on {target.platform}, and this is {this_platform()}. {rebuild}")
+    level = manifest.options.get("hardware_compatibility")
+    if level == "ampere_plus" and trt.release(gpu.compute_capability) >= (8, 0):
+        return
     if target.compute_capability != gpu.compute_capability:
         raise EngineError(f"{built_for} (compute capability {target.compute_capability}), not {gpu}. {rebuild}")
-    if target.gpu != gpu.name:
+    if target.gpu != gpu.name and not level:
         warnings.warn(f"{built_for}, and may be slower or fail on {gpu.name}. {rebuild}", stacklevel=3)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.errors import EngineError, InputError, suggest
-from pipeline.runtime import compatibility, cuda, device_arrays, lanes, profiling
+from pipeline.runtime import compatibility, cuda, device_arrays, lanes, plugins, profiling, refit
 from pipeline.runtime.calls import Calls
 from pipeline.runtime.lanes import Lane
 from pipeline.runtime.manifest import Arrays, Manifest
@@ -35,15 +35,32 @@ class Engine:
 
     @classmethod
     def load(
-        cls, path: str | Path, device: int = 0, *, graphs: bool = True, max_graphs: int = 4, cache: bool = True
+        cls,
+        path: str | Path,
+        device: int = 0,
+        *,
+        graphs: bool = True,
+        max_graphs: int = 4,
+        cache: bool = True,
+        weights: str | Path | None = None,
     ) -> Engine:
         """Load the engine in a folder, after checking its hash, TensorRT version and GPU against its manifest.
 
         Every `opt` shape gets a CUDA graph. `max_graphs` bounds how many other shapes keep one. `cache` keeps the
-        kernels that RTX compiles on disk.
+        kernels that RTX compiles on disk. `weights` is an ONNX file to refit an engine built with `refit` from.
         """
         folder = Path(path).parent if Path(path).is_file() else Path(path)
         manifest = Manifest.load(folder)
+        if weights and not manifest.options.get("refit"):
+            raise EngineError(
+                f"Engine '{manifest.name}' takes no other weights. Build it with `build: {{refit: true}}`."
+            )
+        if manifest.hosted:
+            from pipeline.runtime import hosted  # which builds on this module
+
+            return hosted.load(folder, manifest, device)
+        if not weights and manifest.options.get("strip_weights"):
+            weights = folder / refit.WEIGHTS
         with ThreadPoolExecutor(2) as pool:  # hashing, starting CUDA and importing TensorRT each take a while
             reading = pool.submit(compatibility.read_engine, folder, manifest)
             starting = pool.submit(compatibility.open_device, manifest, device)
@@ -52,12 +69,18 @@ class Engine:
             finally:
                 content = reading.result()
         with (context := starting.result()):
-            return cls(Program(manifest, content, backend, context, graphs, cache), max_graphs)
+            for file in manifest.plugins:
+                plugins.load(backend, folder / file)
+            program = Program(manifest, content, backend, context, graphs, cache, Path(weights) if weights else None)
+            return cls(program, max_graphs)
+
+    def _closed(self) -> EngineError:
+        return EngineError(f"Engine '{self.manifest.name}' is closed. Load it again.")
 
     @property
     def _calls(self) -> Calls:
         if self._open is None:
-            raise EngineError(f"Engine '{self.manifest.name}' is closed. Load it again.")
+            raise self._closed()
         return self._open
 
     def __call__(self, feed: Mapping[str, Any], *, out: Mapping[str, Any] | None = None) -> dict[str, Any]:

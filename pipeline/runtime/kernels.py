@@ -1,15 +1,13 @@
 """Keep the kernels that TensorRT-RTX compiles on load, so that the next start is quick."""
 
 import contextlib
-import hashlib
 import os
 import warnings
 from pathlib import Path
 from typing import Any
 
-from pipeline.files import hash_json, write_bytes
+from pipeline.files import hash_json, read_checked, write_checked
 
-_CHECKSUM_BYTES = 32
 MOST_BYTES = 1 << 30
 
 
@@ -32,18 +30,13 @@ def prune(folder: Path, most_bytes: int = MOST_BYTES) -> None:
 
 
 class KernelCache:
-    """One file per key: a checksum, then RTX's runtime cache. A damaged file is ignored, and later replaced."""
+    """One file per key, with RTX's runtime cache. A damaged file is ignored, and later replaced."""
 
     def __init__(self, cache: Any, key: list[str]) -> None:
         self._cache = cache
         self._path = cache_folder() / "kernels" / f"{hash_json(key)}.bin"
         self._saved_size = 0
-        try:
-            stored = self._path.read_bytes()
-        except OSError:
-            return
-        checksum, content = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
-        if hashlib.sha256(content).digest() == checksum and cache.deserialize(content):
+        if (content := read_checked(self._path)) and cache.deserialize(content):
             self._saved_size = len(content)
             with contextlib.suppress(OSError):  # the folder may be read-only
                 os.utime(self._path)
@@ -54,7 +47,7 @@ class KernelCache:
         if len(content) > self._saved_size:
             self._saved_size = len(content)
             try:
-                write_bytes(self._path, hashlib.sha256(content).digest() + content)
+                write_checked(self._path, content)
                 prune(self._path.parent)
             except OSError as error:
                 warnings.warn(

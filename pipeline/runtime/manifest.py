@@ -12,7 +12,8 @@ import numpy as np
 from pipeline.errors import EngineError
 from pipeline.files import read_json, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_READ_ON_LOAD = {"strip_weights", "weight_streaming", "dla", "version_compatible"}
 FILE_NAME = "manifest.json"
 
 Array = np.ndarray[Any, np.dtype[Any]]
@@ -124,9 +125,20 @@ class Manifest:
     hashes: dict[str, str]
     toolchain: dict[str, str]
     target: Target
+    path: str = "onnx"
+    options: dict[str, Any] = field(default_factory=dict)  # the builder's, where they are not the defaults
+    plugins: tuple[str, ...] = ()
+    files: dict[str, str] = field(default_factory=dict)  # the hash of every other file that loading reads
+
+    @property
+    def hosted(self) -> bool:
+        """Whether the file is a framework's own program, and no plain engine."""
+        return self.path in ("torch-tensorrt", "tf-trt")
 
     def save(self, folder: Path) -> None:
-        write_json(folder / FILE_NAME, {"format_version": FORMAT_VERSION, **asdict(self)})
+        """Write the oldest version whose readers load this engine rightly, so that servers need not upgrade."""
+        plain = not (self.hosted or self.files or self.options.keys() & _READ_ON_LOAD)
+        write_json(folder / FILE_NAME, {"format_version": 1 if plain else FORMAT_VERSION, **asdict(self)})
 
     @classmethod
     def load(cls, folder: str | Path) -> Manifest:
@@ -151,6 +163,10 @@ class Manifest:
                 hashes=dict(record["hashes"]),
                 toolchain=dict(record["toolchain"]),
                 target=Target(**record["target"]),
+                path=record.get("path", "onnx"),
+                options=dict(record.get("options", {})),
+                plugins=tuple(record.get("plugins", ())),
+                files=dict(record.get("files", {})),
             )
         except (FileNotFoundError, NotADirectoryError):
             raise EngineError(

@@ -3,10 +3,11 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from pipeline.errors import EngineError
-from pipeline.runtime import compatibility, cuda
+from pipeline.runtime import compatibility, cuda, refit
 from pipeline.runtime.kernels import KernelCache
 from pipeline.runtime.manifest import Manifest
 from pipeline.runtime.trt import Backend
@@ -16,7 +17,14 @@ class Program:
     """Contexts run one after another on one stream, so one scratch buffer serves them all."""
 
     def __init__(
-        self, manifest: Manifest, content: bytes, backend: Backend, device: cuda.Device, graphs: bool, cache: bool
+        self,
+        manifest: Manifest,
+        content: bytes,
+        backend: Backend,
+        device: cuda.Device,
+        graphs: bool,
+        cache: bool,
+        weights: Path | None = None,
     ) -> None:
         self.manifest = manifest
         self.backend = backend
@@ -24,10 +32,17 @@ class Program:
         self.graphs = graphs
         self._gpu = cuda.describe(device.index)
         backend.take_errors()
-        self._runtime = backend.api.Runtime(backend.logger)
+        self._runtime = backend.create_runtime(manifest.options)
         self.engine = self._runtime.deserialize_cuda_engine(content)
         if self.engine is None:
             raise compatibility.refusal(backend, manifest, self._gpu)
+        if weights:
+            refit.apply(backend, self.engine, weights)
+        if (streaming := manifest.options.get("weight_streaming")) is not None:
+            self._content = content  # TensorRT goes on reading the weights from it
+            self.graphs = False
+            # TensorRT's own suggestion is cut to 32 bits by its Python bindings.
+            backend.stream_weights(self.engine, streaming.get("budget", cuda.free_memory() // 2))
         self._new_context, kernels = backend.context_factory(self.engine)
         self._compiled = kernels  # RTX needs it to outlive every context
         key = [manifest.hashes["engine"], str(self._gpu), str(backend)]

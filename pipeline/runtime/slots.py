@@ -24,7 +24,7 @@ class Slots:
         self._max_graphs = max_graphs
         self._tuned: dict[Call, Slot] = {}
         self._frequent: OrderedDict[Call, Slot] = OrderedDict()
-        self._shared: Slot | None = None
+        self._shared: dict[int, Slot] = {}  # by profile
         self._uses: Counter[Call] = Counter()
         self._started: float | None = None
         self._unsaved = False
@@ -35,8 +35,9 @@ class Slots:
         if slot := self._frequent.get(call):
             self._frequent.move_to_end(call)
             return slot
-        if self._shared and self._shared.call == call:
-            return self._count(call, self._shared)
+        for profile, slot in self._shared.items():
+            if slot.call == call:
+                return self._count(call, profile)
         profile = self._signature.profile(call)
         self._started, self._unsaved = time.perf_counter(), True
         if self._program.manifest.profiles[profile].exact:
@@ -44,12 +45,14 @@ class Slots:
             slot.bind(call)
             self._tuned[call] = slot
             return slot
-        self._shared = self._shared or Slot(self._program, profile, CAPTURE_AFTER)
-        self._shared.bind(call)
-        return self._count(call, self._shared)
+        if profile not in self._shared:
+            self._shared[profile] = Slot(self._program, profile, CAPTURE_AFTER)
+        self._shared[profile].bind(call)
+        return self._count(call, profile)
 
-    def _count(self, call: Call, slot: Slot) -> Slot:
-        """Hand the shared slot over to a shape that has become frequent."""
+    def _count(self, call: Call, profile: int) -> Slot:
+        """Return a profile's shared slot, and hand it over to a shape that has become frequent."""
+        slot = self._shared[profile]
         if len(self._uses) >= _COUNTED_SHAPES:
             self._uses.clear()
         self._uses[call] += 1
@@ -61,7 +64,7 @@ class Slots:
                 self._uses.clear()
             self._uses.pop(call, None)
             slot.capture_after = 1
-            self._frequent[call], self._shared = slot, None
+            self._frequent[call] = self._shared.pop(profile)
         return slot
 
     def run(self, slot: Slot) -> None:
@@ -74,12 +77,12 @@ class Slots:
             self._started = None
 
     def graph_count(self) -> int:
-        slots = [*self._tuned.values(), *self._frequent.values(), self._shared]
-        return sum(1 for slot in slots if slot and slot.graph)
+        slots = [*self._tuned.values(), *self._frequent.values(), *self._shared.values()]
+        return sum(1 for slot in slots if slot.graph)
 
     def close(self) -> None:
         if self._unsaved:
             self._program.save_kernels()
         self._tuned.clear()
         self._frequent.clear()
-        self._shared = None
+        self._shared.clear()

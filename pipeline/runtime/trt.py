@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import importlib
+import importlib.util
 import re
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pipeline.errors import EngineError, summary
@@ -23,6 +24,11 @@ _DTYPES = {
     "INT64": "int64",
     "BOOL": "bool",
 }
+
+
+def release(version: str) -> tuple[int, ...]:
+    """Return the major and minor number of a version or a compute capability."""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
 def install_command(backend: str, version: str | None = None) -> str:
@@ -63,7 +69,11 @@ class Backend:
 
     def take_errors(self) -> str:
         """Return and forget the logged errors, less the driver complaint that follows each one without a GPU."""
-        return "\n".join(self._take(self._errors)) or "TensorRT gave no reason."
+        return self.logged_errors() or "TensorRT gave no reason."
+
+    def logged_errors(self) -> str:
+        """The same, but empty where there are none."""
+        return "\n".join(self._take(self._errors))
 
     def take_warnings(self) -> list[str]:
         return self._take(self._warnings)
@@ -78,16 +88,45 @@ class Backend:
         """Return NumPy's name for a TensorRT type, where it has one."""
         return _DTYPES.get(dtype.name)
 
+    def dtype(self, name: str) -> Any:
+        """Return the TensorRT type that NumPy calls so."""
+        return getattr(self.api.DataType, {numpy: own for own, numpy in _DTYPES.items()}[name])
+
+    def _register_own_plugins(self) -> None:
+        """TensorRT ships plugins, such as EfficientNMS, that it does not register by itself."""
+        if self.name == "tensorrt" and hasattr(self.api, "init_libnvinfer_plugins"):
+            self.api.init_libnvinfer_plugins(self.logger, "")
+
     def create_builder(self) -> Any:
+        self._register_own_plugins()
         try:
             return self.api.Builder(self.logger)
         except (TypeError, RuntimeError):  # the bindings' report of a null builder
             raise EngineError(f"{self} cannot start its builder here: {self.take_errors()}") from None
 
-    def create_network(self, builder: Any) -> Any:
-        """Create a strongly typed network. The flag's value differs by release, and is the default in some."""
+    def create_network(self, builder: Any, strongly_typed: bool = True) -> Any:
+        """Create a network. The value of the flag for strong types differs by release, and is the default in some."""
         flag = getattr(self.api.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
-        return builder.create_network(0 if flag is None else 1 << int(flag))
+        return builder.create_network(1 << int(flag) if strongly_typed and flag is not None else 0)
+
+    def create_runtime(self, options: Mapping[str, Any]) -> Any:
+        """Create a runtime for an engine that was built with these options."""
+        self._register_own_plugins()
+        try:
+            runtime = self.api.Runtime(self.logger)
+        except (TypeError, RuntimeError):
+            raise EngineError(f"{self} cannot start its runtime here: {self.take_errors()}") from None
+        if options.get("version_compatible"):
+            runtime.engine_host_code_allowed = True  # such an engine holds the lean runtime that built it
+        if "dla" in options:
+            runtime.DLA_core = options["dla"].get("core", 0)
+        return runtime
+
+    def stream_weights(self, engine: Any, budget: int) -> None:
+        """Keep only so many bytes of the weights on the GPU. No context may exist yet."""
+        if not hasattr(engine, "weight_streaming_budget_v2"):
+            raise EngineError(f"Weight streaming needs TensorRT 10.1 or later, and this is {self}.")
+        engine.weight_streaming_budget_v2 = min(budget, engine.streamable_weights_size)
 
     def context_factory(self, engine: Any) -> tuple[Callable[[], Any], Any]:
         """Return a maker of contexts that own no scratch memory, and their shared kernel cache if there is one."""
@@ -124,13 +163,24 @@ def load(name: str) -> Backend:
     """Import a backend: `rtx` or `tensorrt`."""
     if name not in MODULES:
         raise EngineError(f"This trt-pipeline knows no backend '{name}'. Upgrade trt-pipeline.")
+    return _load(name, MODULES[name])
+
+
+@functools.cache
+def load_any_tensorrt() -> Backend:
+    """Import TensorRT, or else its lean runtime, which is enough for a version-compatible engine."""
+    only_lean = not importlib.util.find_spec("tensorrt") and importlib.util.find_spec("tensorrt_lean")
+    return _load("tensorrt", "tensorrt_lean") if only_lean else load("tensorrt")
+
+
+def _load(name: str, module_name: str) -> Backend:
     try:
-        module = importlib.import_module(MODULES[name])
+        module = importlib.import_module(module_name)
     except (ImportError, OSError) as error:
         raise EngineError(
             f"{TITLES[name]} cannot be imported ({summary(error)}). Install it: {install_command(name)}"
         ) from None
-    if tuple(map(int, module.__version__.split(".")[:2])) < _OLDEST[name]:
+    if release(module.__version__) < _OLDEST[name]:
         oldest = ".".join(map(str, _OLDEST[name]))
         raise EngineError(
             f"{TITLES[name]} {module.__version__} is too old; {oldest} or later is needed: "

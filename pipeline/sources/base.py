@@ -41,6 +41,9 @@ class Snapshot(Protocol):
 
     def run(self, feed: Arrays) -> Arrays: ...
 
+    def weights(self) -> Arrays:
+        """Return the weights under the framework's own names."""
+
     def export(self, example: Arrays, settings: ExportSettings) -> tuple[ir.Model, str]:
         """Return the ONNX model, and the name of the exporter that made it."""
 

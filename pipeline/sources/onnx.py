@@ -130,5 +130,8 @@ class Snapshot:
     def run(self, feed: Arrays) -> Arrays:
         return self._runner(feed)
 
+    def weights(self) -> Arrays:
+        return {str(tensor.name): tensor.numpy() for tensor in files.weights(files.load(self._path))}
+
     def export(self, example: Arrays, settings: ExportSettings) -> tuple[ir.Model, str]:
         return files.load(self._path), "none"

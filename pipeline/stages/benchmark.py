@@ -3,15 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from pipeline import sources
 from pipeline.checks import benchmark
-from pipeline.config.model import SourceSettings
 from pipeline.console import say, warn
-from pipeline.data.interface import Interface
 from pipeline.errors import summary
 from pipeline.files import read_json, write_json
 from pipeline.runtime.manifest import Arrays
-from pipeline.stages import command
+from pipeline.stages import command, snapshot
 from pipeline.stages.job import SKIPPED, Job
 
 _SLOWEST = 5
@@ -28,10 +25,8 @@ def run(job: Job) -> None:
         slowest = sorted(layers[shape].items(), key=lambda layer: -layer[1])[:_SLOWEST]
         timing["slowest_layers"] = [{"name": name, "ms": milliseconds} for name, milliseconds in slowest]
         beside = f", {timing['speedup']:.1f} times as fast as PyTorch" if "speedup" in timing else ""
-        say(
-            f"{job.name}: {shape}: {timing['p50_ms']:.3f} ms from NumPy, "
-            f"{timing['device_ms']:.3f} ms on the GPU{beside}."
-        )
+        alone = f", {timing['device_ms']:.3f} ms on the GPU" if "device_ms" in timing else ""
+        say(f"{job.name}: {shape}: {timing['p50_ms']:.3f} ms from NumPy{alone}{beside}.")
     write_json(job.output / "benchmark.json", {"timings": timings})
     write_json(job.output / "layers.json", layers)
 
@@ -43,9 +38,8 @@ def _rival(job: Job) -> benchmark.Rival:
     def prepare(feed: Arrays) -> Callable[[], None] | None:
         try:
             if not snapshots:
-                settings, saved = job.settings(SourceSettings), job.input("save")
-                snapshots.append(sources.named(settings.framework).restore(settings, saved, Interface.load(saved)))
-            once: Callable[[], None] | None = snapshots[0].on_gpu(feed, half=job.key.settings["precision"] == "fp16")
+                snapshots.append(snapshot.of(job))
+            once: Callable[[], None] | None = snapshots[0].on_gpu(feed, half=job.key.settings["precision"] != "fp32")
             if once:
                 once()
         except Exception as error:

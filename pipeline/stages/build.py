@@ -1,56 +1,58 @@
-"""Build a TensorRT engine and its manifest."""
+"""Build a TensorRT engine and its manifest, by the engine's path."""
 
 import functools
-from pathlib import Path
+from dataclasses import replace
+from typing import Any
 
-from pipeline import __version__
 from pipeline.checks.judge import Judge
-from pipeline.config.engine import Build, BuildSettings, Tolerances
-from pipeline.console import say
-from pipeline.data.interface import Interface
+from pipeline.config.engine import Tolerances
+from pipeline.console import say, warn
+from pipeline.data import store
 from pipeline.files import hash_file, write_json
 from pipeline.graph import files
-from pipeline.paths import onnx, tuning
-from pipeline.runtime import trt
-from pipeline.runtime.compatibility import this_platform
-from pipeline.runtime.manifest import Manifest, Target
-from pipeline.stages import command
+from pipeline.paths import network, onnx, tf_trt, tuning
+from pipeline.paths.recipe import Recipe
+from pipeline.runtime.manifest import Manifest
+from pipeline.stages import command, recipes, snapshot
 from pipeline.stages.job import Job
-
-_FILE = "model.engine"
 
 
 def run(job: Job) -> None:
-    settings, graph = job.settings(BuildSettings), job.input("precision") / files.MODEL
-    backend = trt.load(settings.backend)
-    make = functools.partial(_make, job, backend, hash_file(graph))
-    if settings.build.tune:
+    recipe = recipes.of(job.key, job.engine_reference())
+    ways = {"onnx": _onnx, "network": _network, "torch-tensorrt": _torch_tensorrt, "tf-trt": _tf_trt}
+    if found := ways[recipe.settings.path](job, recipe):
+        write_json(job.output / "build.json", found)
+        for text in found["warnings"]:
+            warn(text)
+    manifest = Manifest.load(job.output)
+    tools = ", ".join(f"{name} {version}" for name, version in manifest.toolchain.items() if name != "trt-pipeline")
+    say(f"{job.name}: {(job.output / manifest.file).stat().st_size / 2**20:.2f} MiB, by {tools}.")
+
+
+def _onnx(job: Job, recipe: Recipe) -> None:
+    graph, options = job.input("precision") / files.MODEL, recipe.settings.build
+    make = functools.partial(onnx.write, replace(recipe, hashes={"onnx": hash_file(graph), **recipe.hashes}))
+    if options.tune:
         judge = Judge(job.engine_reference(), job.settings(Tolerances))
-        write_json(job.output / "tuning.json", {"tuning": tuning.tune(make, graph, settings.build, judge, job.output)})
+        write_json(job.output / "tuning.json", {"tuning": tuning.tune(make, graph, options, judge, job.output)})
     else:
-        make(graph, settings.build, job.output)
-    say(f"{job.name}: {(job.output / _FILE).stat().st_size / 2**20:.2f} MiB, by {backend}.")
+        make(graph, options, job.output)
 
 
-def _make(job: Job, backend: trt.Backend, graph_hash: str, graph: Path, options: Build, folder: Path) -> None:
-    interface = Interface.load(job.input("precision"))
-    ranges = job.ranges(interface)
-    built = onnx.build(graph, interface, ranges, backend, options, title=f"Building {job.name}")
-    (folder / _FILE).write_bytes(built.engine)
-    gpu = (job.key.gpu if backend.name == "tensorrt" else None) or {}  # a tuned RTX engine is still portable
-    Manifest(
-        name=job.name,
-        file=_FILE,
-        precision=job.key.settings["precision"],
-        backend=backend.name,
-        inputs=built.inputs,
-        outputs=built.outputs,
-        dims=ranges,
-        profiles=built.profiles,
-        hashes={"engine": hash_file(folder / _FILE), "onnx": graph_hash, "plan": job.key.digest},
-        toolchain={trt.MODULES[backend.name]: backend.version, "trt-pipeline": __version__},
-        target=Target(this_platform(), gpu.get("name"), gpu.get("compute_capability")),
-    ).save(folder)
+def _network(job: Job, recipe: Recipe) -> None:
+    network.write(recipe, snapshot.of(job).weights(), job.output)
+
+
+def _torch_tensorrt(job: Job, recipe: Recipe) -> dict[str, Any]:
+    from pipeline.paths import torch_tensorrt  # it imports PyTorch
+
+    example = store.load_arrays(job.input("save") / store.EXAMPLE)
+    return torch_tensorrt.write(recipe, snapshot.of(job).flat, example, job.output)
+
+
+def _tf_trt(job: Job, recipe: Recipe) -> dict[str, Any]:
+    example = store.load_arrays(job.input("save") / store.EXAMPLE)
+    return tf_trt.write(recipe, job.input("save") / "saved_model", example, job.output)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
 """The command line that all stages share."""
 
 import argparse
-from pathlib import Path
 from typing import NoReturn
 
+from pipeline.console import add_params_option
 from pipeline.errors import run_command
 from pipeline.plan.layout import STAGES
 from pipeline.stages import runner
@@ -11,7 +11,7 @@ from pipeline.stages import runner
 
 def main(stage: str, description: str | None) -> NoReturn:
     parser = argparse.ArgumentParser(prog=f"python -m pipeline.stages.{stage}", description=description)
-    parser.add_argument("--params", type=Path, default=Path("params.yaml"), help="the settings (default: %(default)s)")
+    add_params_option(parser)
     parser.add_argument("--planned", action="store_true", help="follow the last plan, and run no other stage")
     per = STAGES[stage].per
     names = argparse.SUPPRESS if per == "project" else f"the {per}s to work on (default: all)"

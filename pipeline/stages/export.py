@@ -1,23 +1,22 @@
 """Export the saved model to ONNX."""
 
-from pipeline import sources
-from pipeline.config.model import ExportSettings, SourceSettings
+from pipeline.config.model import ExportSettings
 from pipeline.console import say, warn
 from pipeline.data import store
 from pipeline.data.interface import Interface
 from pipeline.files import write_json
 from pipeline.graph import canonical, files, lint
-from pipeline.stages import command
+from pipeline.stages import command, snapshot
 from pipeline.stages.job import Job
 from pipeline.user import code
 
 
 def run(job: Job) -> None:
-    settings, saved = job.settings(SourceSettings), job.input("save")
+    saved = job.input("save")
     interface = Interface.load(saved)
-    snapshot = sources.named(settings.framework).restore(settings, saved, interface)
+    source = snapshot.of(job)
     with code.blaming("The export"):
-        model, exporter = snapshot.export(store.load_arrays(saved / store.EXAMPLE), job.settings(ExportSettings))
+        model, exporter = source.export(store.load_arrays(saved / store.EXAMPLE), job.settings(ExportSettings))
     lint.refuse_training_mode(model)
     canonical.conform(model, interface.inputs, interface.outputs)
     files.save(model, job.output / files.MODEL)

@@ -17,6 +17,7 @@ from pipeline.plan.layout import STAGES, Layout
 
 S = TypeVar("S", bound=BaseModel)
 SKIPPED = "skipped.json"
+SEEN = "seen.json"  # the samples that calibration and repair saw
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from pipeline.config import params
-from pipeline.console import say
+from pipeline.console import add_params_option, say
 from pipeline.errors import run_command
 from pipeline.plan import planner
 from pipeline.plan.layout import Layout
@@ -19,6 +19,6 @@ def run(path: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m pipeline.stages.plan", description=__doc__)
-    parser.add_argument("--params", type=Path, default=Path("params.yaml"), help="the settings (default: %(default)s)")
+    add_params_option(parser)
     parser.add_argument("--planned", action="store_true", help=argparse.SUPPRESS)
     run_command(lambda: run(parser.parse_args().params))

@@ -76,6 +76,7 @@ def _run(key: Key, layout: Layout) -> None:
 def _in_project(key: Key, layout: Layout) -> Iterator[None]:
     found = key.settings
     functions = [found.get("source"), found.get("data"), *found.get("custom_objects", ()), found.get("compare")]
+    functions.append(found.get("network") if found.get("path") == "network" else None)
     with code.project_context(layout.root, [text for text in functions if text]):
         if any(functions):
             ours, pinned = [layout.artifacts, cache_folder().absolute()], bool(found.get("revision"))

@@ -78,6 +78,9 @@ class Snapshot:
     def run(self, feed: Arrays) -> Arrays:
         return self._model.run(in_own_layout(feed, self._interface))
 
+    def weights(self) -> Arrays:
+        raise BadSetting(("path",), "a TFLite file offers no weights by name. Use `path: onnx`.")
+
     def export(self, example: Arrays, settings: ExportSettings) -> tuple[ir.Model, str]:
         inputs = {detail["name"]: name for name, detail in self._model.inputs.items()}
         outputs = {name: detail["name"] for name, detail in self._model.outputs.items()}

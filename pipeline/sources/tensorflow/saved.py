@@ -74,6 +74,10 @@ class Snapshot:
             tensor.name: np.asarray(result) for tensor, result in zip(self._interface.outputs, results, strict=True)
         }
 
+    def weights(self) -> Arrays:
+        """Names can repeat, so each starts with its place in the order of use."""
+        return {f"{place}.{v.name.removesuffix(':0')}": v.numpy() for place, v in enumerate(self._module.held[1])}
+
     def export(self, example: Arrays, settings: ExportSettings) -> tuple[ir.Model, str]:
         specs = _specs(self._interface)
         inputs = {spec.name: tensor.name for spec, tensor in zip(specs, self._interface.inputs, strict=True)}

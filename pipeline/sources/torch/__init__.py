@@ -53,18 +53,21 @@ class Snapshot:
     def __init__(self, loaded: loading.Loaded, settings: SourceSettings, interface: Interface) -> None:
         torch.set_num_threads(_THREADS)
         self._interface = interface
-        self._flat = Flat(loaded, [tensor.name for tensor in interface.inputs], settings)
+        self.flat = Flat(loaded, [tensor.name for tensor in interface.inputs], settings)
 
     def run(self, feed: Arrays) -> Arrays:
         with torch.no_grad():
-            outputs = self._flat.named(*self._flat.tensors(feed))
+            outputs = self.flat.named(*self.flat.tensors(feed))
         return {name: np.array(tensor.detach().numpy()) for name, tensor in outputs.items()}
+
+    def weights(self) -> Arrays:
+        return {name: t.detach().numpy() for name, t in self.flat.model.state_dict().items() if torch.is_tensor(t)}
 
     def on_gpu(self, feed: Arrays, half: bool) -> Callable[[], None] | None:
         """Return one eager run on the GPU, from and to GPU memory, where PyTorch has a GPU."""
         if not torch.cuda.is_available():
             return None
-        flat = self._flat.cuda().half() if half else self._flat.cuda()
+        flat = self.flat.cuda().half() if half else self.flat.cuda()
         tensors = [t.cuda().half() if half and t.is_floating_point() else t.cuda() for t in flat.tensors(feed)]
 
         def run() -> None:
@@ -75,4 +78,4 @@ class Snapshot:
         return run
 
     def export(self, example: Arrays, settings: ExportSettings) -> tuple[ir.Model, str]:
-        return exporting.export(self._flat, self._interface, example, settings)
+        return exporting.export(self.flat, self._interface, example, settings)

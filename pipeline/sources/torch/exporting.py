@@ -38,7 +38,7 @@ def export(flat: Flat, interface: Interface, example: Arrays, settings: ExportSe
     failures: list[str] = []
     for name, exporter in exporters.items():
         try:
-            with _quiet() as notices, torch.no_grad():
+            with quiet() as notices, torch.no_grad():
                 model = exporter(flat, interface, tensors, opset)
         except Exception as error:
             failures.append(f"The {name} exporter failed with {summary(_first_cause(error))}")
@@ -146,7 +146,7 @@ def _first_cause(error: BaseException) -> BaseException:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[list[warnings.WarningMessage]]:
+def quiet() -> Iterator[list[warnings.WarningMessage]]:
     """Hide the exporters' notices and graph dumps, and collect their warnings."""
     logging.disable(logging.CRITICAL)
     try:

@@ -1,0 +1,132 @@
+"""`trt-pipeline bisect`: name the first layer at which a failed engine leaves the reference."""
+
+from __future__ import annotations
+
+import functools
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from pipeline.checks import graphs
+from pipeline.checks.judge import Findings, Judge, Run
+from pipeline.config import params as settings
+from pipeline.config.engine import Tolerances
+from pipeline.console import say
+from pipeline.errors import PipelineError, SettingsError, suggest
+from pipeline.files import read_json_object
+from pipeline.graph import attention, cpu, files
+from pipeline.paths import trial
+from pipeline.plan import planner, stamps
+from pipeline.plan.key import Key
+from pipeline.precision import culprit, folding, repair
+from pipeline.runtime import Engine
+from pipeline.stages import recipes, runner
+from pipeline.stages.job import SEEN, Job
+from pipeline.user import code
+
+
+def run(params: Path, engine: str, on_cpu: bool, as_json: bool) -> None:
+    job, build = _jobs(params, Path(engine).name)
+    on_gpu = bool(job.key.gpu) and not on_cpu
+    with code.project_context(job.layout.root, [text for text in [job.key.settings["compare"]] if text]):
+        found = {"engine": job.name, "checked_on": "gpu" if on_gpu else "cpu", **_examine(job, build, on_gpu)}
+    say(json.dumps(found, indent=2) if as_json else found["summary"])
+
+
+def _jobs(params: Path, name: str) -> tuple[Job, Key]:
+    """Return the engine's validation job and its build's key. Nothing is written."""
+    loaded, layout = settings.load(params), runner.layout_of(params)
+    if name not in loaded.engines:
+        raise SettingsError(f"There is no engine '{name}'. {suggest(name, loaded.engines)}")
+    if (path := loaded.engines[name].path) != "onnx":
+        raise SettingsError(f"bisect follows an ONNX graph, and {name} has `path: {path}`.")
+    plan = planner.make(loaded)
+    key = plan["validate", name]
+    if key.skip:
+        raise PipelineError(f"{name} is skipped here: {key.skip}.")
+    for job in key.reads():
+        if not stamps.made_by(layout.output(*job), plan[job]):
+            raise PipelineError(f"The output of {plan[job]} is missing or out of date. Run `dvc repro` first.")
+    return Job(key, layout, layout.local), plan["build", name]
+
+
+@contextmanager
+def _as_built(job: Job, on_gpu: bool) -> Iterator[Run]:
+    if on_gpu:
+        with Engine.load(job.input("build")) as engine:
+            yield engine
+    else:
+        yield cpu.faithful_runner(job.input("precision") / files.MODEL)
+
+
+def _examine(job: Job, build: Key, on_gpu: bool) -> dict[str, Any]:
+    reference, tolerances = job.engine_reference(), job.settings(Tolerances)
+    seen = frozenset(read_json_object(job.input("precision") / SEEN).get("samples", ()))
+    judge, subject = Judge(reference, tolerances, seen), "engine" if on_gpu else "graph"
+    with _as_built(job, on_gpu) as built:
+        findings = judge(built)
+    if not findings.problems:
+        more = "" if on_gpu else " A fault of the engine itself shows only on a GPU."
+        return _nothing(f"The {subject} meets its tolerances, so there is nothing to find.{more}")
+    if findings.crash:
+        return _nothing(f"The {subject} gives no outputs to follow: {findings.crash}.")
+    early = {stage: job.input(stage) / files.MODEL for stage in ("export", "simplify")}
+    if stage := graphs.first_difference(early, judge, ""):
+        return _nothing(
+            f"The float32 graph fails already at `{stage}`, before precision and TensorRT: {findings.problems[0]}."
+        )
+
+    worst = max(findings.batch_loads)
+    batch = next(reference.only([findings.batch_loads.index(worst)]).batches())
+    exact = files.load(early["simplify"])
+    folding.fold_pixels(exact, reference.interface)
+    if build.settings["precision"] != "fp32":
+        attention.soften_masks(exact)
+    opener: repair.Opener = (
+        functools.partial(trial.engine_of, recipes.of(build, reference)) if on_gpu else repair.on_cpu
+    )
+    # Where the budget is not on the error, a layer is wrong once it has half of the output's error.
+    harm = min(1, worst / 2)
+    bisection = culprit.Bisection(
+        exact,
+        files.load(job.input("precision") / files.MODEL),
+        opener,
+        batch.inputs,
+        lambda outputs: judge.check(outputs, batch.outputs, "", Findings()) > harm,
+    )
+    outputs = findings.failing_outputs or list(batch.outputs)
+    found = bisection.run(outputs, harm * min(map(tolerances.limit, outputs)), _tell)
+    return {"summary": _summary(found, subject), **asdict(found)}
+
+
+def _nothing(summary: str) -> dict[str, Any]:
+    return {"summary": summary, **asdict(culprit.Culprit(None))}
+
+
+def _tell(probe: culprit.Probe) -> None:
+    measured = "" if probe.error is None else f", error {probe.error:.3g}"
+    print(f"  {probe.op_type} '{probe.node}': {probe.outcome}{measured}", file=sys.stderr, flush=True)
+
+
+def _summary(found: culprit.Culprit, subject: str) -> str:
+    lines, first = [], found.first
+    if first:
+        error = "NaN or infinity" if first.error is None else f"error {first.error:.3g}"
+        lines.append(
+            f"The {subject} first leaves the reference at {first.op_type} node '{first.node}', with {error}. "
+            f"In float32 its values reach {first.peak:.3g}."
+        )
+    for outcome, meaning in (
+        ("hides the fault", "Marking any of these as an output hides the fault, so it lies in their fusion"),
+        ("cannot be marked", "These cannot be marked as outputs, so the fault may start at one of them"),
+    ):
+        if names := [probe.node for probe in found.unseen if probe.outcome == outcome]:
+            lines.append(f"{meaning}: {', '.join(names)}.")
+    if not lines:
+        return "Every layer that was probed is within the limit. The error builds up, or arises in the last cast."
+    suspects = [probe.node for probe in (*found.unseen, first) if probe]
+    return "\n".join([*lines, f"To keep it in float32: keep_fp32: {{nodes: {json.dumps(suspects)}}}"])

@@ -1,0 +1,76 @@
+"""The `validate` setting: an engine's budget."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, JsonValue, TypeAdapter, ValidationError, WrapValidator, model_validator
+
+from pipeline.config.fields import FilePath, FunctionName, Integer, Names, Positive, Section, Share, listed
+
+# fp32 engines multiply in TF32, which keeps as many digits as fp16 does; fp16 also rounds every stored value.
+DEFAULT_MAX_ERROR = {"fp32": 0.005, "fp16": 0.02, "bf16": 0.1, "int8": 0.15, "fp8": 0.15}
+SMALL_VALUES_FACTOR = 10
+OTHERS = "*"
+
+
+def _by_form(value: Any, handler: Any) -> Any:
+    """Report the fault of the form that was written, and not of the union's first member."""
+    try:
+        return handler(value)
+    except ValidationError:
+        form: Any = dict[str, Positive] if isinstance(value, dict) else Positive
+        return TypeAdapter(form, config=Section.model_config).validate_python(value)
+
+
+class Tolerances(Section):
+    """How far an engine may be from the source model."""
+
+    max_error: Annotated[Positive | dict[str, Positive] | None, WrapValidator(_by_form)] = None
+    """Bounds |out - ref| / |ref| on the worst sample: of every output, or by output, with '*' for the others."""
+    max_small_error: Positive | Literal[False] | None = None
+    """Bounds the error of channels that are much smaller than the rest of their output."""
+    min_cosine: Annotated[Positive, Field(le=1)] | None = None
+    min_agreement: Share | None = None
+    """The least share of top-1 classes that equal the source model's."""
+    max_accuracy_drop: Share | None = None
+    """How far top-1 accuracy against the labels may fall. 0.01 is one point."""
+    top1_outputs: Names = ()
+    """The outputs that hold class scores or indices, for those two."""
+    top1_axis: Integer = -1
+    compare: FunctionName | None = None
+    """`file.py:function` that replaces the error and shape checks."""
+    compare_args: dict[str, JsonValue] = Field(default_factory=dict)
+    deps: Annotated[tuple[FilePath, ...], listed(str)] = ()
+    """Other files and folders that the function reads."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Tolerances:
+        if self.compare_args and not self.compare:
+            raise ValueError("compare_args has no function to go to. Add `compare`, or remove it.")
+        if self.compare and isinstance(self.max_error, dict) and self.max_error.keys() - {OTHERS}:
+            raise ValueError("`compare` gives one number, so max_error cannot go by output. Give one limit.")
+        return self
+
+    @property
+    def judges_top1(self) -> bool:
+        return self.min_agreement is not None or self.max_accuracy_drop is not None
+
+    def with_defaults(self, precision: str) -> Tolerances:
+        if isinstance(self.max_error, dict) or (self.max_error is None and self.judges_top1):
+            by_output = {OTHERS: DEFAULT_MAX_ERROR[precision], **(self.max_error or {})}
+            return self.model_copy(update={"max_error": by_output})
+        max_error = self.max_error or DEFAULT_MAX_ERROR[precision]
+        return self.model_copy(update={"max_error": max_error, "max_small_error": self.small_limit(max_error)})
+
+    def limit(self, output: str = OTHERS) -> float:
+        """Return the `max_error` of one output. The defaults must have been filled in."""
+        assert self.max_error, "defaults are filled in by the plan"
+        return (
+            self.max_error.get(output, self.max_error[OTHERS]) if isinstance(self.max_error, dict) else self.max_error
+        )
+
+    def small_limit(self, max_error: float) -> float | Literal[False]:
+        # Capped, because an error of 1 is what a zeroed channel gives.
+        default = max(max_error, min(SMALL_VALUES_FACTOR * max_error, 0.5))
+        return default if self.max_small_error is None else self.max_small_error

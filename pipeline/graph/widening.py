@@ -1,0 +1,42 @@
+"""Make single nodes of an fp16 or bf16 graph compute in float32."""
+
+import onnx_ir as ir
+
+from pipeline.graph import edit
+
+HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+_LEFT_ALONE = frozenset(("Cast", "CastLike", "If", "Loop", "Scan", "Shape", "Size"))
+
+
+def is_half(node: ir.Node) -> bool:
+    """Whether a node works on half-precision values, and could do so in float32."""
+    return (
+        node.op_type not in _LEFT_ALONE
+        and "Sequence" not in node.op_type
+        and any(value is not None and value.dtype in HALVES for value in node.inputs)
+    )
+
+
+def widen(node: ir.Node, prefix: str) -> list[ir.Node]:
+    """Cast a node's inputs up and its outputs down, and return the casts."""
+    graph, casts = node.graph, []
+    assert isinstance(graph, ir.Graph)
+    for index, value in enumerate(node.inputs):
+        if value is not None and value.dtype in HALVES:
+            casts.append(up := edit.cast(value, ir.DataType.FLOAT, f"{prefix}_in_{index}"))
+            graph.insert_before(node, up)
+            node.replace_input_with(index, up.outputs[0])
+    for index, value in enumerate(node.outputs):
+        if value.dtype in HALVES:
+            uses = list(value.uses())
+            casts.append(down := edit.cast(value, value.dtype, f"{prefix}_out_{index}"))
+            graph.insert_after(node, down)
+            rounded = down.outputs[0]
+            rounded.name, value.name = value.name, rounded.name
+            rounded.shape, value.type = value.shape, ir.TensorType(ir.DataType.FLOAT)
+            for use in uses:
+                use.node.replace_input_with(use.idx, rounded)
+            for position, output in enumerate(graph.outputs):
+                if output is value:
+                    graph.outputs[position] = rounded
+    return casts

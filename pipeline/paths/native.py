@@ -1,0 +1,70 @@
+"""From a filled network to a plain TensorRT engine in a folder. The ONNX and the network path both end here."""
+
+from __future__ import annotations
+
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pipeline.config.engine import Build
+from pipeline.data import ranges as sizes
+from pipeline.data.interface import Interface
+from pipeline.data.ranges import Ranges
+from pipeline.engine.builder import Builder
+from pipeline.errors import BadSetting
+from pipeline.paths.recipe import Recipe
+from pipeline.runtime import plugins, trt
+from pipeline.runtime.manifest import Profile, Tensor
+
+FILE = "model.engine"
+
+
+@dataclass(frozen=True)
+class Built:
+    engine: Any  # a buffer
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    profiles: tuple[Profile, ...]
+
+
+def start(recipe: Recipe) -> trt.Backend:
+    """Return the backend, with the engine's plugins loaded."""
+    backend = trt.load(recipe.settings.backend)
+    for file in recipe.settings.plugins:
+        plugins.load(backend, Path(file))
+    return backend
+
+
+def finish(builder: Builder, interface: Interface, ranges: Ranges, options: Build, title: str) -> Built:
+    values = {}
+    for name in builder.shape_inputs():
+        if name not in interface.values:
+            problem = f"the values of '{name}' set a shape, so it must be an int32 or int64 input of one fixed length."
+            raise BadSetting(("inputs", name), f"{problem} Give its shape here.")
+        values[name] = interface.values[name]
+    profiles = sizes.profiles(interface, ranges, values, sizes.stated_profiles(interface, ranges, options.profiles))
+    parsed = builder.tensors()
+
+    def typed(tensor: Tensor) -> Tensor:
+        dtype = parsed[tensor.name].dtype
+        return replace(tensor, dtype=dtype, source_dtype=None if dtype == tensor.dtype else tensor.dtype)
+
+    def shaped(tensor: Tensor) -> Tensor:
+        names = dict(enumerate(tensor.shape))
+        shape = (names.get(i, n) if n == -1 else n for i, n in enumerate(parsed[tensor.name].shape))
+        return replace(tensor, shape=tuple(shape))
+
+    inputs, outputs = tuple(map(typed, interface.inputs)), tuple(shaped(typed(t)) for t in interface.outputs)
+    return Built(builder.build(options, profiles, title), inputs, outputs, profiles)
+
+
+def save(built: Built, recipe: Recipe, backend: trt.Backend, folder: Path) -> None:
+    """Write the engine with copies of its plugins, so that the folder is all that a server needs."""
+    (folder / FILE).write_bytes(built.engine)
+    copies = tuple(f"plugins/{number}/{Path(file).name}" for number, file in enumerate(recipe.settings.plugins))
+    for file, copy in zip(recipe.settings.plugins, copies, strict=True):
+        (folder / copy).parent.mkdir(parents=True)
+        shutil.copyfile(file, folder / copy)
+    toolchain = {trt.MODULES[backend.name]: backend.version}
+    recipe.describe(folder, FILE, toolchain, built.profiles, (built.inputs, built.outputs), plugins=copies)

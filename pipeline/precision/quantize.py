@@ -1,0 +1,86 @@
+"""Add int8 or fp8 Q/DQ nodes to a float32 graph with ModelOpt, calibrated on samples."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from pipeline.config.precision import Pins
+from pipeline.errors import BadSetting
+from pipeline.graph import edit, files
+from pipeline.precision import modelopt, pins
+from pipeline.runtime import trt
+from pipeline.runtime.manifest import Arrays
+from pipeline.user import code
+
+_TYPES = {ir.DataType.INT8: "int8", ir.DataType.UINT8: "int8", ir.DataType.FLOAT8E4M3FN: "fp8"}
+# The scales become fp16 with the rest. A smaller one would be zero there, or have no reciprocal, and give NaN.
+_LEAST_SCALE = float(np.finfo(np.float16).smallest_normal)
+
+
+class _Reader:
+    """The form in which ModelOpt takes samples one batch at a time."""
+
+    def __init__(self, feeds: Callable[[], Iterator[Arrays]]) -> None:
+        self._feeds = feeds
+        self.rewind()
+
+    def rewind(self) -> None:
+        self._left = self._feeds()
+
+    def get_first(self) -> Arrays:
+        """ModelOpt reads shapes from this batch, and leaves out products with one row. So it is the largest."""
+        return max(self._feeds(), key=lambda feed: sum(array.size for array in feed.values()))
+
+    def get_next(self) -> Arrays | None:
+        return next(self._left, None)
+
+
+def own_precision(model: ir.Model) -> str | None:
+    """Return the type that a model is quantized in already, as by quantization-aware training."""
+    edit.infer_types(model)
+    for node in model.graph.all_nodes():
+        dtype = node.inputs[0].dtype if node.op_type == "DequantizeLinear" and node.inputs[0] is not None else None
+        if dtype is not None and dtype != ir.DataType.INT32:  # a bias
+            return _TYPES.get(dtype, dtype.name.lower())
+    return None
+
+
+def check_int8_on_rtx(model: ir.Model, pinned: Pins, version: str) -> None:
+    """Refuse, before any calibration, the convolutions that this release would fail to build."""
+    kept = pins.find(model, pinned)
+    if trt.release(version) < (1, 7) and any(n.op_type.startswith("Conv") and n.name not in kept for n in model.graph):
+        raise BadSetting(
+            ("precision",),
+            f"TensorRT-RTX {version} builds no int8 convolutions; RTX 1.7 and `backend: tensorrt` can. Install one, "
+            "use fp16, bf16 or fp8, or quantize the rest alone with `keep_fp32: {op_types: [Conv]}`.",
+        )
+
+
+def calibrate(source: ir.Model, precision: str, method: str, feeds: Callable[[], Iterator[Arrays]]) -> ir.Model:
+    """Return the quantized graph, which is float32 otherwise."""
+    with tempfile.TemporaryDirectory() as folder, modelopt.quietly("quantization", precision) as library:
+        files.save(source, path := Path(folder, files.MODEL))
+        with code.blaming("ModelOpt's calibration", "Use `precision: fp16` for this model."):
+            library.quantize(
+                str(path),
+                precision,
+                calibration_method=method,
+                calibration_data_reader=_Reader(feeds),
+                calibration_eps=["cpu"],
+                high_precision_dtype="fp32",
+                use_external_data_format=files.is_large(source),
+                output_path=str(output := Path(folder, "quantized.onnx")),
+                log_level="ERROR",
+            )
+        model = ir.external_data.load_to_model(files.load(output))
+    for node in model.graph:
+        scale = node.inputs[1] if node.op_type in ("QuantizeLinear", "DequantizeLinear") else None
+        if scale is not None and scale.const_value is not None:
+            floored = np.maximum(scale.const_value.numpy(), _LEAST_SCALE)
+            scale.const_value = ir.tensor(np.asarray(floored, np.float32), name=scale.name)
+    return model

@@ -1,0 +1,66 @@
+"""Run a SavedModel, in this process or as a script in another interpreter. So it imports nothing of ours."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import IO, Any
+
+import numpy as np
+
+_LENGTH_BYTES = 8
+
+
+def load(folder: str, device: int) -> Callable[[Sequence[Any]], list[Any]]:
+    """Return a function from the inputs to the outputs, both in the manifest's order."""
+    import tensorflow as tf
+
+    place = f"/GPU:{device}" if tf.config.list_physical_devices("GPU") else "/CPU:0"
+    with tf.device(place):
+        model = tf.saved_model.load(folder)
+
+    def run(arrays: Sequence[Any]) -> list[Any]:
+        with tf.device(place):
+            results = model.signatures["serving_default"](
+                **{f"input_{n}": tf.constant(a) for n, a in enumerate(arrays)}
+            )
+        return [np.asarray(results[f"output_{number}"]) for number in range(len(results))]
+
+    return run
+
+
+def send(pipe: IO[bytes], arrays: Sequence[Any], error: str = "") -> None:
+    np.savez(buffer := io.BytesIO(), *arrays, error=np.array(error))
+    pipe.write(buffer.tell().to_bytes(_LENGTH_BYTES, "little") + buffer.getvalue())
+    pipe.flush()
+
+
+def receive(pipe: IO[bytes]) -> tuple[list[Any], str]:
+    """Return the arrays and the error of one message."""
+    length = int.from_bytes(pipe.read(_LENGTH_BYTES), "little")
+    if not length or len(content := pipe.read(length)) < length:
+        raise EOFError
+    with np.load(io.BytesIO(content), allow_pickle=False) as stored:
+        return [stored[f"arr_{number}"] for number in range(len(stored.files) - 1)], str(stored["error"])
+
+
+def _serve(folder: str, device: str) -> None:
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever TensorFlow prints stays out of the answers
+    run = load(folder, int(device))
+    send(answers, [])
+    while True:
+        try:
+            arrays = receive(sys.stdin.buffer)[0]
+        except EOFError:
+            return
+        try:
+            send(answers, run(arrays))
+        except Exception as error:
+            send(answers, [], f"{type(error).__name__}: {error}")
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])
