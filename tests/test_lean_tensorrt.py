@@ -1,4 +1,4 @@
-"""The runtime's side against NVIDIA's real TensorRT modules. Their lean runtime installs anywhere, and builds nothing."""
+"""The runtime against NVIDIA's real TensorRT modules. Their lean runtime installs anywhere, and builds nothing."""
 
 import sys
 

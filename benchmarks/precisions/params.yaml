@@ -25,8 +25,8 @@ models:
     dims: {batch: 4}
   t5:
     framework: torch
-    source: ../../examples/t5/models/encoder.py:build
-    data: ../../examples/t5/models/encoder.py:samples
+    source: ../../examples/t5/models/prompts.py:build
+    data: ../../examples/t5/models/prompts.py:samples
     deps: [../../examples/t5/models/sentences.txt]
     inputs: *tokens
     dims: {batch: 8}

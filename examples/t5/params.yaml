@@ -1,8 +1,8 @@
 models:
   t5-encoder:
     framework: torch
-    source: models/encoder.py:build
-    data: models/encoder.py:samples
+    source: models/prompts.py:build
+    data: models/prompts.py:samples
     deps: [models/sentences.txt]
     inputs:
       input_ids: {shape: [batch, sequence]}
