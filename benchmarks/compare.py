@@ -76,7 +76,7 @@ def main() -> None:
     entries = [*itertools.product(contests.MODELS, contests.BATCHES), (MIXED, 1)]
     with spawn.Manager() as manager, ProcessPoolExecutor(len(entries), spawn) as pool:
         built, ready, turn = manager.Event(), manager.Barrier(len(entries)), manager.Lock()
-        futures = [pool.submit(contest, *entry, built, ready, turn) for entry in entries]
+        futures = [pool.submit(contest, name, batch, built, ready, turn) for name, batch in entries]
         try:
             with ProcessPoolExecutor(len(names), spawn) as builders:
                 list(builders.map(build, names))

@@ -62,7 +62,7 @@ def torch_compile(model: torch.nn.Module, feed: Arrays, channels_last: bool) -> 
     from torch._inductor import config
 
     config.freezing = True
-    options = {"triton.cudagraphs": True, "layout_optimization": channels_last}  # the first is `reduce-overhead`
+    options: Any = {"triton.cudagraphs": True, "layout_optimization": channels_last}  # the first is reduce-overhead
     compiled = torch.compile(lambda **named: half(**named)[0], options=options, dynamic=False)
 
     def call(_: int = 0) -> Any:

@@ -14,7 +14,7 @@ from pipeline.checks.measures import rounded
 from pipeline.config import params
 from pipeline.config.engine import Tolerances
 from pipeline.errors import PipelineError, summary
-from pipeline.files import write_json
+from pipeline.files import read_json, write_json
 from pipeline.graph import cpu, files
 from pipeline.plan import planner
 from pipeline.plan.key import Key
@@ -41,6 +41,7 @@ def measure(name: str) -> dict[str, Any]:
     job = Job(key, LAYOUT, Path())
     judge, graph = Judge(job.engine_reference(), job.settings(Tolerances)), job.input("precision") / files.MODEL
     found: dict[str, Any] = {"limit": judge.tolerances.limit(), "cpu": _outcome(judge(cpu.faithful_runner(graph)))}
+    found["share"] = read_json(graph.with_name("precision.json"))["low_precision_share"]
     try:
         runner.update(PARAMS, "build", [name], run=runner.run_planned)
         with Engine.load(job.input("build")) as engine:

@@ -34,7 +34,6 @@ models:
 engines:
   digits-fp16: {model: digits, precision: fp16}
   digits-bf16: {model: digits, precision: bf16}
-  digits-fp8: {model: digits, precision: fp8}
   resnet50-fp16: {model: resnet50, precision: fp16}
   resnet50-bf16: {model: resnet50, precision: bf16}
   resnet50-fp8: {model: resnet50, precision: fp8}

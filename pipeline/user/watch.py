@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import sys
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -39,6 +40,7 @@ def watching(
     """
     _install_hook()
     loaded = set(sys.modules)
+    callers = {frame.f_code.co_filename for frame, _ in traceback.walk_stack(None)}  # read for stack traces
     opened: dict[str, bool] = {}
     _watching.append(opened)
     try:
@@ -52,7 +54,7 @@ def watching(
                 "a rebuild. Pass the commit as `revision`."
             )
     imported = (module_file(sys.modules[name]) for name in set(sys.modules) - loaded)
-    used = {*(Path(path) for path, read in opened.items() if read), *filter(None, imported)}
+    used = {*(Path(path) for path, read in opened.items() if read and path not in callers), *filter(None, imported)}
     known = [*((root / path).resolve() for path in planned), *ours]
     top = modules.repository(root)
     unplanned = [path for path in used if _is_unplanned(path, top, known)]
