@@ -21,7 +21,9 @@ test: $(INSTALLED)
 test-gpu: $(INSTALLED)
 	$(VENV)/bin/python -m pytest -m gpu
 
+# The browser test needs `chromium` on PATH, or its path in CHROMIUM.
 test-slow: $(INSTALLED) tf-trt
+	$(VENV)/bin/python -m pip install --constraint constraints.txt --editable '.[slow-tests]'
 	$(VENV)/bin/python -m pytest -m slow
 
 lint: $(INSTALLED)
@@ -48,4 +50,6 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	# The tests read only its protobuf schema, and its own pins would hold other packages back.
+	$(VENV)/bin/python -m pip install --constraint constraints.txt --no-deps tritonclient
 	touch $@

@@ -109,9 +109,26 @@ stages:
       - artifacts/benchmark
     metrics:
       - reports/metrics.json: {cache: false}
+    outs:
+      - reports/index.html: {cache: false}
+      - reports/summary.md: {cache: false}
+    plots:
+      - reports/plots/error.json: {cache: false, template: bar_horizontal, x: error, y: engine}
+      - reports/plots/latency.json: {cache: false, template: bar_horizontal, x: p50_ms, y: engine}
 
   gate:
     cmd: python -m pipeline.stages.gate --params params.yaml --planned
     deps:
       - stages/gate/all.json
       - reports/metrics.json
+    outs:
+      - artifacts/gate
+
+  package:
+    cmd: python -m pipeline.stages.package --params params.yaml --planned
+    deps:
+      - stages/package/all.json
+      - artifacts/gate
+      - reports/metrics.json
+    outs:
+      - artifacts/package

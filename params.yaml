@@ -7,12 +7,14 @@ models:
     outputs: [logits]
     dims:
       batch: {min: 1, opt: [1, 32], max: 64}
+    deploy: digits-fp16
   digits-keras:
     framework: tensorflow
     source: models/digits_keras.py:build
     data: models/digits_keras.py:samples
     dims:
       batch: {min: 1, opt: [1, 32], max: 64}
+    deploy: digits-keras-fp16
 
 engines:
   digits-fp32:

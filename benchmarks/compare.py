@@ -30,7 +30,7 @@ PEERS = (("host", "polygraphy"), ("device", "torch-compile"), ("device", "raw-gr
 
 
 def build(name: str) -> None:
-    runner.update(PARAMS, "validate", [name], run=runner.run_planned)
+    runner.update(PARAMS, "validate", [name], run=runner.run_planned, exclusive=False)
     verdict = read_json(LAYOUT.output("validate", name) / "verdict.json")
     if verdict["status"] != "passed":
         raise SystemExit(f"{name} is {verdict['status']}: {verdict['reason']}")

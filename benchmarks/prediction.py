@@ -31,11 +31,11 @@ def _outcome(findings: Findings) -> dict[str, Any]:
 
 
 def prepare(model: str) -> None:
-    runner.update(PARAMS, "simplify", [model], run=runner.run_planned)
+    runner.update(PARAMS, "simplify", [model], run=runner.run_planned, exclusive=False)
 
 
 def measure(name: str) -> dict[str, Any]:
-    runner.update(PARAMS, "precision", [name], run=runner.run_planned)
+    runner.update(PARAMS, "precision", [name], run=runner.run_planned, exclusive=False)
     key = Key.recorded(LAYOUT, "validate", name)
     assert key
     job = Job(key, LAYOUT, Path())
@@ -43,7 +43,7 @@ def measure(name: str) -> dict[str, Any]:
     found: dict[str, Any] = {"limit": judge.tolerances.limit(), "cpu": _outcome(judge(cpu.faithful_runner(graph)))}
     found["share"] = read_json(graph.with_name("precision.json"))["low_precision_share"]
     try:
-        runner.update(PARAMS, "build", [name], run=runner.run_planned)
+        runner.update(PARAMS, "build", [name], run=runner.run_planned, exclusive=False)
         with Engine.load(job.input("build")) as engine:
             found["gpu"] = _outcome(judge(engine))
     except PipelineError as error:

@@ -84,13 +84,16 @@ def write_json(path: Path, value: Any) -> None:
 @contextmanager
 def replacing(folder: Path, draft: Path) -> Iterator[Path]:
     """Yield an empty `draft` folder, which takes the place of `folder` if the block succeeds."""
-    shutil.rmtree(draft, ignore_errors=True)
+    old = draft.with_name(f"{draft.name}+old")
+    for leftover in (draft, old):
+        shutil.rmtree(leftover, ignore_errors=True)
     draft.mkdir(parents=True)
     try:
         yield draft
         folder.parent.mkdir(parents=True, exist_ok=True)
         if folder.exists():
-            shutil.rmtree(folder)
+            shutil.move(folder, old)  # in one step, so that a kill leaves no part of it in place
         draft.rename(folder)
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        for leftover in (draft, old):
+            shutil.rmtree(leftover, ignore_errors=True)

@@ -16,6 +16,7 @@ import onnxruntime
 from ruamel.yaml import YAML
 
 from pipeline.cli import init
+from pipeline.files import hash_file, visible_files
 from pipeline.runtime import Engine, Manifest, cuda, trt
 from pipeline.stages import runner
 
@@ -68,6 +69,11 @@ def compile_plugin(library, name):
     shell("c++", "-shared", "-fPIC", f'-DNAME="{name}"', "-o", library, DATA / "plugin.cpp", cwd=library.parent)
 
 
+def snapshot(project):
+    folders = ("artifacts", "stages", "reports")
+    return {file: hash_file(file) for folder in folders for file in visible_files(project.root / folder)}
+
+
 def stages_run(log):
     return set(re.findall(r"^Running stage '(.+)':", log, re.MULTILINE))
 
@@ -94,8 +100,8 @@ class Project:
         YAML().dump(json.loads(json.dumps(settings)), text)
         self.params.write_text(text.getvalue(), encoding="utf-8")
 
-    def single(self, framework, source, feed=None, engine=None, **model):
-        """Set up the model `m` and its engine `e`."""
+    def single(self, framework, source, feed=None, engine=None, top=None, **model):
+        """Set up the model `m` and its engine `e`. `top` has other top-level keys."""
         if isinstance(source, onnx.ModelProto):
             self.write("models/m.onnx", source)
             source = "models/m.onnx"
@@ -105,6 +111,7 @@ class Project:
         self.configure(
             models={"m": {"framework": framework, "source": source, **model}},
             engines={"e": {"model": "m", **(engine or {})}},
+            **(top or {}),
         )
 
     def update(self, stage="report", *names):
@@ -149,8 +156,30 @@ class Project:
         init.run(self.root, None)
         return self
 
+    def dvc(self, *arguments, **options):
+        return shell(sys.executable, "-m", "dvc", *arguments, cwd=self.root, **options)
+
     def repro(self, *arguments, **options):
-        return shell(sys.executable, "-m", "dvc", "repro", *arguments, cwd=self.root, **options)
+        return self.dvc("repro", *arguments, **options)
+
+    def git(self, *arguments):
+        return shell("git", *arguments, cwd=self.root)
+
+    def commit(self):
+        self.git("add", "--all")
+        self.git("commit", "--quiet", "--message", "Record the engines")
+
+    def record(self):
+        """End as `dvc repro` would, without a process for each stage."""
+        self.update("package")
+        self.dvc("commit", "--force", "--quiet")
+
+    def clone(self, name):
+        self.git("clone", "--quiet", ".", self.root.with_name(name))
+        return Project(self.root.with_name(name))
+
+    def command(self, *arguments, **options):
+        return shell(sys.executable, "-m", "pipeline", *arguments, cwd=self.root, **options)
 
     def stage(self, stage, *arguments, **options):
         command = [sys.executable, "-m", f"pipeline.stages.{stage}", "--params", "params.yaml", *arguments]

@@ -47,9 +47,7 @@ def test_options_reach_the_builder_zero_too():
 )
 def test_switches_set_their_flags_and_no_others(stated, flags):
     api, config = configured(**stated)
-    assert {name for name, flag in api.BuilderFlag.__members__.items() if config.flags >> int(flag) & 1} - {
-        "TF32"
-    } == flags
+    assert config.flags == sum(1 << int(getattr(api.BuilderFlag, name)) for name in {"TF32", *flags})
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,9 @@ import sys
 
 import numpy as np
 from ruamel.yaml import YAML
-from support import GOOD, REPOSITORY, Project, assert_close, dense, normal, shell, stages_run
+from support import GOOD, HAS_GPU, REPOSITORY, Project, assert_close, dense, normal, shell, snapshot, stages_run
 
 from pipeline.cli import init
-from pipeline.files import hash_file, visible_files
 from pipeline.plan.layout import STAGES, Layout
 
 SCALED = """
@@ -20,14 +19,7 @@ def build():
     return model
 """
 X = normal(4, 8)
-
-
-def snapshot(project):
-    return {
-        file: hash_file(file)
-        for folder in ("artifacts", "stages", "reports")
-        for file in visible_files(project.root / folder)
-    }
+LAST = ("report", "gate", "package")
 
 
 def test_only_what_changed_reruns_and_going_back_restores(project):
@@ -52,17 +44,17 @@ def test_only_what_changed_reruns_and_going_back_restores(project):
 
     configure(dims={"batch": {"opt": 48, "max": 48}})
     ran = {f"{stage}@b1" for stage in ("cases", "precision", "build", "validate", "benchmark")}
-    assert stages_run(project.repro()) == {"plan", *ran, "report", "gate"}
+    assert stages_run(project.repro()) == {"plan", *ran, *LAST}
     assert {"batch": 48} in project.metrics["engines"]["b1"]["shapes"]
 
     project.write("models/helper.py", "FACTOR = 3")
-    ran = stages_run(project.repro()) - {"plan", "report", "gate"}
+    ran = stages_run(project.repro()) - {"plan", *LAST}
     assert {name.partition("@")[2] for name in ran} == {"a", "a1"}
     assert_close(project.outputs({"x": X}, "a1")["y"], 3 * X)
 
     configure()
     project.write("models/helper.py", "FACTOR = 2")
-    assert stages_run(project.repro()) <= {"plan", "report", "gate"}
+    assert stages_run(project.repro()) <= {"plan", *LAST}
     assert snapshot(project) == first
 
     for wrong, message in (
@@ -117,9 +109,13 @@ def test_a_nested_pipeline_imports_the_repositorys_code_and_follows_its_training
 def test_every_stage_runs_by_itself_and_leaves_dvc_alone(project):
     project.single("onnx", dense(), {"x": X})
     project.update()
-    assert "Planned 11 jobs" in project.stage("plan")
+    assert "Planned 12 jobs" in project.stage("plan")
     for name in STAGES:
-        expected = {"report": "Error / limit", "gate": f"Gate: 1 {GOOD}"}.get(name, "is up to date")
+        expected = {
+            "report": "Error / limit",
+            "gate": f"Gate: 1 {GOOD}",
+            "package": "Packaged e" if HAS_GPU else "Left out m",
+        }.get(name, "is up to date")
         assert expected in project.stage(name)
     assert not (project.root / "dvc.lock").exists()
 

@@ -78,7 +78,8 @@ class Net(torch.nn.Module):
         super().__init__()
         self.first, self.last = torch.nn.Linear(8, 16), torch.nn.Linear(16, 4)
     def forward(self, x, shift):
-        return {"y": self.last(torch.special.i0e(self.first(x))) + shift}
+        y = self.last(torch.special.i0e(self.first(x))) + shift
+        return {"y": y, "z": torch.special.i0e(y)}
 def build(): return Net()
 """
 
@@ -108,7 +109,7 @@ def test_torch_tensorrt_reports_what_falls_back_and_loads_in_a_new_process(proje
     feed = with_fallback(project, precision="fp16")
     entry = project.entry()
     assert entry["status"] == "passed", entry["reason"]
-    assert (entry["fallback_operators"], entry["tensorrt_segments"]) == ({"aten.special_i0e.default": 1}, 2)
+    assert (entry["fallback_operators"], entry["tensorrt_segments"]) == ({"aten.special_i0e.default": 2}, 3)
     assert entry["timings"]["batch=1"]["device_ms"] > 0
     with Engine.load(project.engine_folder()) as engine:
         want = engine(feed)["y"]

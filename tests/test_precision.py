@@ -1,13 +1,12 @@
 """Lower precisions, budgets and repair. With a GPU these judge real engines, and without one their graphs."""
 
 import json
-import sys
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from support import GOOD, HAS_GPU, REPOSITORY, RTX, dense, graph, normal, shell
+from support import GOOD, HAS_GPU, REPOSITORY, RTX, dense, graph, normal
 from test_hazards import NORM
 
 from pipeline.config.precision import Calibration
@@ -255,19 +254,18 @@ def overflowing(project, **engine):
 
 @pytest.mark.gpu
 def test_repair_by_engine_scores_real_engines(project):
-    text = CANCELLING.replace(
-        "up = Add(c, big) d = Abs(up) down = Sub(d, big)", "up = Add(c, big) d = MatMul(up, flip) down = Sub(d, big)"
-    )
-    model = graph(text, big=np.float32(4000), flip=np.eye(32, dtype=np.float32)[::-1], **WEIGHTS)
-    engine = {"precision": "fp16", "repair": "engine", "dims": {"batch": 8}, "build": {"tf32": False}}
-    project.single("onnx", model, {"x": X[:16]}, engine)
+    """The second product is too small for fp16, which no range shows and no fusion hides."""
+    factors = {"w0": 1e-4, "w1": 1e-4, "w2": 1e4, "w3": 1e4}
+    weights = {name: normal(128, 128, seed=n) * np.float32(k / 8) for n, (name, k) in enumerate(factors.items())}
+    engine = {"precision": "fp16", "repair": "engine", "dims": {"batch": 8}, "search": {"min_share": 0.2}}
+    project.single("onnx", graph(MLP.replace("32", "128"), **weights), {"x": normal(16, 128)}, engine)
     entry = project.entry()
     assert (entry["status"], entry["repair"]["scored_on"], entry["repair"]["outcome"]) == ("passed", "engine", "met")
-    assert "MatMul_4" in kept(entry) and entry["repair"]["error_before"] > 0.1
+    assert {"MatMul_2", "MatMul_4"} <= kept(entry) and entry["repair"]["error_before"] > 0.1
 
 
 def bisect(project, *options, **expected):
-    return shell(sys.executable, "-m", "pipeline", "bisect", *options, cwd=project.root, **expected)
+    return project.command("bisect", *options, **expected)
 
 
 def test_bisect_names_the_first_wrong_layer(project):
@@ -279,7 +277,7 @@ def test_bisect_names_the_first_wrong_layer(project):
     assert (found["first"]["node"], found["first"]["error"]) == ("MatMul_2", None) and found["first"]["peak"] > 65504
     assert found["checked_on"] == ("gpu" if HAS_GPU else "cpu") and len(found["probes"]) <= 4
     assert 'keep_fp32: {nodes: ["MatMul_2"]}' in found["summary"]
-    overflowing(project)
+    overflowing(project, precision="fp32")
     assert project.entry()["status"] == GOOD
     assert "nothing to find" in bisect(project, "e")
 

@@ -13,6 +13,7 @@ models:
       sequence: {min: 4, opt: 32, max: 128}
 
 engines:
-  # fp16 misses the default tolerance here: on one sentence near the decision boundary, it moves a logit of 0.24 by 0.01.
-  sentiment-fp32:
+  # Unrepaired, fp16 can miss the default tolerance on a sentence near the decision boundary.
+  sentiment-fp16:
     model: sentiment
+    precision: fp16

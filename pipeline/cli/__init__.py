@@ -15,6 +15,12 @@ def _init(options: argparse.Namespace) -> None:
     init.run(options.folder, options.model)
 
 
+def _status(options: argparse.Namespace) -> None:
+    from pipeline.cli import status
+
+    status.run(options.params, options.json)
+
+
 def _bisect(options: argparse.Namespace) -> None:
     from pipeline.cli import bisect
 
@@ -32,6 +38,13 @@ def main() -> NoReturn:
     )
     init.add_argument("--from", dest="model", type=Path, metavar="MODEL", help="write the entries for this model file")
     init.set_defaults(command=_init)
+
+    about = "say what would rerun, and why"
+    details = f"{about.capitalize()}. Nothing is changed. The exit code is 0 only when all is current."
+    status = commands.add_parser("status", help=about, description=details)
+    add_params_option(status)
+    status.add_argument("--json", action="store_true", help="print the jobs and their reasons as JSON")
+    status.set_defaults(command=_status)
 
     about = "name the first layer at which a failed engine leaves the reference"
     bisect = commands.add_parser("bisect", help=about, description=f"{about.capitalize()}.")

@@ -10,6 +10,7 @@ from pipeline.config.build import Build, BuildSettings
 from pipeline.config.dims import Dims
 from pipeline.config.fields import Names, Number, Positive, Section, listed
 from pipeline.config.precision import Precision, PrecisionSettings
+from pipeline.config.release import Gate
 from pipeline.config.tolerances import DEFAULT_MAX_ERROR, SMALL_VALUES_FACTOR, Tolerances
 
 __all__ = [
@@ -48,6 +49,8 @@ class PixelSettings(Section):
 class EngineOptions(BuildSettings, PrecisionSettings, PixelSettings):
     """Engine settings that every engine starts from."""
 
+    target: str | None = None
+    """The kind of GPU, from `targets`, that alone builds and validates this engine."""
     optional: bool = False
     """Skip this engine, with the reason, on a machine that cannot build it."""
     dims: Dims = Field(default_factory=dict)
@@ -59,8 +62,3 @@ class Engine(EngineOptions):
     """One engine of a model."""
 
     model: str
-
-
-class Gate(Section):
-    require_gpu: bool = False
-    """Let only engines that have run on a GPU pass."""

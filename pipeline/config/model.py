@@ -143,5 +143,5 @@ class ExportSettings(Section):
 class Model(ExportSettings, DataSettings, SourceSettings):
     """A trained model and its samples."""
 
-    deploy: str | None = None
-    """The engine that is meant for production."""
+    deploy: str | tuple[str, ...] | None = None
+    """The engine that is packaged, or one for each target."""

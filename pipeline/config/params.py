@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from pipeline.config import locations, rules
+from pipeline.config import deploy, locations, rules
 from pipeline.config.dims import Dim
 from pipeline.config.document import Document
-from pipeline.config.engine import Engine, EngineOptions, Gate
+from pipeline.config.engine import Engine, EngineOptions
 from pipeline.config.fields import name_problem
 from pipeline.config.model import Model
 from pipeline.config.problems import parse
+from pipeline.config.release import Gate, Package, Target
 from pipeline.errors import BadSetting, SettingsError, suggest
 
 _FRAMEWORKS_OF = {
@@ -36,6 +37,8 @@ class Params:
     models: dict[str, Model]
     engines: dict[str, Engine]
     gate: Gate
+    package: Package = field(default_factory=Package)
+    targets: dict[str, Target] = field(default_factory=dict)
 
     @property
     def root(self) -> Path:
@@ -61,7 +64,8 @@ def load(path: Path) -> Params:
         name: parse(Engine, _merged(defaults, entry), document, ["engines", name])
         for name, entry in _entries(document, "engines")
     }
-    params = Params(document, models, engines, parse(Gate, document.data.get("gate") or {}, document, ["gate"]))
+    gate, package = parse(Gate, document.data.get("gate") or {}, document, ["gate"]), _package(document)
+    params = Params(document, models, engines, gate, package, _targets(document, engines, gate, package))
     for name in engines:
         _check_engine(params, name)
     for name in models:
@@ -70,6 +74,30 @@ def load(path: Path) -> Params:
         except BadSetting as error:
             raise params.locate(error, name) from None
     return params
+
+
+def _package(document: Document) -> Package:
+    """A `package` with none of our keys belongs to the user's own stages."""
+    entry = document.data.get("package")
+    keys = map(str, entry) if isinstance(entry, dict) else ()
+    ours = any(difflib.get_close_matches(key, Package.model_fields, cutoff=0.8) for key in keys)
+    return parse(Package, entry, document, ["package"]) if ours else Package()
+
+
+def _targets(document: Document, engines: dict[str, Engine], gate: Gate, package: Package) -> dict[str, Target]:
+    """So does a `targets` that no setting of ours names."""
+    uses: dict[tuple[str, ...], str | None] = {("gate",): gate.target, ("package",): package.target}
+    uses |= {("engines", name): engine.target for name, engine in engines.items()}
+    if all(target is None for target in uses.values()):
+        return {}
+    entries = _entries(document, "targets") if "targets" in document.data else ()
+    targets = {name: parse(Target, entry, document, ["targets", name]) for name, entry in entries}
+    for owner, name in uses.items():
+        if name is not None and name not in targets:
+            hint = suggest(name, targets) if targets else "Add it, as in `targets: {l4: {gpu: NVIDIA L4}}`."
+            place = owner if document.find([*owner, "target"])[1] else ("defaults",)
+            raise document.error([*place, "target"], f"'{name}' is not under `targets`. {hint}")
+    return targets
 
 
 def _entries(document: Document, section: str) -> Iterator[tuple[str, Any]]:
@@ -141,9 +169,7 @@ def _check_model(params: Params, name: str) -> None:
         raise BadSetting(("args",), "`source` is a file, which takes no arguments. Remove them.")
     if model.images and (not model.data or locations.function(model.data)):
         raise BadSetting(("images",), "this is for a folder of images. Set `data` to that folder.")
-    own = [engine for engine, settings in params.engines.items() if settings.model == name]
-    if model.deploy and model.deploy not in own:
-        raise BadSetting(("deploy",), f"'{model.deploy}' is no engine of this model. {suggest(model.deploy, own)}")
+    deploy.chosen(name, model, params.engines)
 
 
 def _check_hub(model: Model) -> None:

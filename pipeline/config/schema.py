@@ -5,8 +5,9 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
-from pipeline.config.engine import Engine, EngineOptions, Gate
+from pipeline.config.engine import Engine, EngineOptions
 from pipeline.config.model import Model
+from pipeline.config.release import Gate, Package, Target
 
 
 class _File(BaseModel, title="trt-pipeline params.yaml"):
@@ -15,7 +16,9 @@ class _File(BaseModel, title="trt-pipeline params.yaml"):
     defaults: EngineOptions = EngineOptions()
     models: Annotated[dict[str, Model], Field(min_length=1)]
     engines: Annotated[dict[str, Engine], Field(min_length=1)]
+    targets: dict[str, Target] = Field(default_factory=dict)
     gate: Gate = Gate()
+    package: Package = Package()
 
 
 def json_schema() -> dict[str, Any]:

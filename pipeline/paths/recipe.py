@@ -26,6 +26,7 @@ class Recipe:
     ranges: Ranges
     gpu: Mapping[str, str] | None = None  # that the engine is tied to
     hashes: Mapping[str, str] = field(default_factory=dict)
+    provenance: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def title(self) -> str:
@@ -63,5 +64,6 @@ class Recipe:
             path=self.settings.path,
             options=self.settings.build.model_dump(mode="json", exclude_defaults=True, exclude={"profiles"}),
             files=found,
+            provenance=dict(self.provenance),
         )
         replace(manifest, **changes).save(folder)

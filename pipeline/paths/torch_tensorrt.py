@@ -34,8 +34,13 @@ class _InPrecision(torch.nn.Module):
         self.flat, self._floats = flat.to(floats), floats
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        outputs = self.flat(*(t.to(self._floats) if t.is_floating_point() else t for t in tensors))
-        return tuple(t.float() if t.is_floating_point() else t for t in outputs)
+        outputs = self.flat(*(_cast(tensor, self._floats) for tensor in tensors))
+        return tuple(_cast(tensor, torch.float32) for tensor in outputs)
+
+
+def _cast(tensor: torch.Tensor, floats: torch.dtype) -> torch.Tensor:
+    """With dynamic shapes, Torch-TensorRT cannot cast a segment's input straight to its output. So multiply first."""
+    return (tensor * 1).to(floats) if tensor.is_floating_point() and tensor.dtype != floats else tensor
 
 
 def write(recipe: Recipe, flat: Flat, example: Arrays, folder: Path) -> dict[str, Any]:

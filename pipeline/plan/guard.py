@@ -4,10 +4,10 @@ DVC would otherwise keep the output under that key, and hand it out again later.
 """
 
 from pipeline.errors import PipelineError
-from pipeline.plan import imports, stamps
+from pipeline.plan import imports, stamps, targets
 from pipeline.plan.host import NO_GPU_FOR_REPAIR, Host
 from pipeline.plan.key import Key
-from pipeline.plan.layout import STAGES, Layout
+from pipeline.plan.layout import Layout
 from pipeline.plan.memo import Memo
 
 _REPLAN = "Run `dvc repro`, or this command without --planned."
@@ -23,6 +23,11 @@ _PACKAGES = {
 
 def check(key: Key, layout: Layout, memo: Memo) -> None:
     host = Host(memo)
+    if (target := key.settings.get("target")) and key.model and not targets.is_here(target, host.gpu):
+        raise PipelineError(
+            f"its engine was made on {target}, and the output is missing or altered here. Fetch it with "
+            "`dvc repro --pull`, or run `dvc repro` on that GPU."
+        )
     _check_host(key, host)
     _check_libraries(key, host)
     if key.gpu and key.gpu != host.gpu:
@@ -33,7 +38,7 @@ def check(key: Key, layout: Layout, memo: Memo) -> None:
         raise PipelineError(f"trt-pipeline has changed since the plan was made. {_REPLAN}")
     for stage, name in key.reads():
         earlier = Key.recorded(layout, stage, name)
-        if STAGES[stage].per != "project" and not (earlier and stamps.made_by(layout.output(stage, name), earlier)):
+        if stage != "report" and not (earlier and stamps.made_by(layout.output(stage, name), earlier)):
             raise PipelineError(f"the output of {stage}@{name} is missing or out of date. {_REPLAN}")
 
 

@@ -46,7 +46,11 @@ class Key:
     @classmethod
     def recorded(cls, layout: Layout, stage: str, name: str) -> Key | None:
         """Return the key that the last plan wrote."""
+        return cls.from_json(read_json_object(layout.key(stage, name)))
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> Key | None:
         try:
-            return cls(**read_json_object(layout.key(stage, name)))
+            return cls(**record)
         except TypeError:
             return None

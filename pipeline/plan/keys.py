@@ -8,18 +8,19 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from pipeline.config import locations
+from pipeline.config import deploy, locations
 from pipeline.config.engine import BuildSettings, Engine, PixelSettings, PrecisionSettings
 from pipeline.config.model import DataSettings, ExportSettings, Model, SourceSettings
 from pipeline.config.params import Params
 from pipeline.config.precision import QUANTIZED
 from pipeline.errors import BadSetting
 from pipeline.files import hash_json
-from pipeline.plan import imports, support
+from pipeline.plan import imports, support, targets
 from pipeline.plan.host import NO_GPU_FOR_REPAIR, Host
 from pipeline.plan.key import Key
-from pipeline.plan.layout import ALL, Layout
+from pipeline.plan.layout import ALL, ENGINE_STAGES, Layout
 from pipeline.plan.memo import Memo
+from pipeline.report import publish, triton
 from pipeline.runtime import trt
 
 _GRAPH = ("onnx", "onnx_ir", "onnxruntime")
@@ -78,8 +79,7 @@ class Keys:
         if _repairs_engines(engine) and not gpu:
             obstacle = obstacle or NO_GPU_FOR_REPAIR
         if engine.optional and (reason := str(refusal or obstacle or "").rstrip(".")):
-            for stage in ("cases", "precision", "build", "validate", "benchmark"):
-                yield self._key(Key(stage, name, engine.model, skip=reason))
+            yield from self.skipped(name, reason)
             return
         if refusal:
             raise refusal
@@ -101,6 +101,9 @@ class Keys:
         runs_with = _libraries(engine, backend) if gpu else ["onnxruntime"]
         yield self._judging(Key("validate", name, engine.model, gpu=gpu), engine, runs_with, compare_needs)
         yield self._benchmark(name, engine, backend, model_needs)
+
+    def skipped(self, name: str, reason: str) -> list[Key]:
+        return [self._key(Key(stage, name, self._params.engines[name].model, skip=reason)) for stage in ENGINE_STAGES]
 
     def _backend(self, name: str, engine: Engine) -> str:
         if engine.path == "tf-trt":
@@ -186,17 +189,21 @@ class Keys:
 
     def of_project(self, earlier: Iterable[Key]) -> Iterator[Key]:
         params = self._params
+        deployed = deploy.served(params.models, params.engines, None).values()
         engines = {
-            name: {
-                "model": engine.model,
-                "precision": engine.precision,
-                "deploy": params.models[engine.model].deploy == name,
-            }
-            for name, engine in params.engines.items()
+            name: {"model": e.model, "precision": e.precision, "deploy": name in deployed, "target": e.target}
+            for name, e in params.engines.items()
         }
         plan = hash_json([[key.digest for key in earlier], engines])
-        yield self._key(Key("report", ALL, settings={"engines": engines, "plan": plan}))
-        yield self._key(Key("gate", ALL, settings={**params.gate.model_dump(), "plan": plan}))
+        template = hash_json(publish.TEMPLATE.read_text(encoding="utf-8"))
+        yield self._key(Key("report", ALL, settings={"engines": engines, "plan": plan, "template": template}))
+        gate, package = (
+            {**section.model_dump(), "target": targets.limit(params, section.target), "plan": plan}
+            for section in (params.gate, params.package)
+        )
+        yield self._key(Key("gate", ALL, settings=gate))
+        served = deploy.served(params.models, params.engines, package["target"])
+        yield self._key(Key("package", ALL, settings={**package, "served": served}), code=[triton.SERVER_CODE])
 
     def _key(
         self, key: Key, libraries: Iterable[str] = (), imported: Iterable[str] = (), code: Iterable[str] = ()

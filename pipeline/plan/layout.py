@@ -27,7 +27,9 @@ STAGES = {
     "benchmark": Stage("engine", ("save", "reference", "cases", "build", "validate")),
     "report": Stage("project", ("validate", "benchmark")),
     "gate": Stage("project", ("report",)),
+    "package": Stage("project", ("gate",)),
 }
+ENGINE_STAGES = [name for name, stage in STAGES.items() if stage.per == "engine"]
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,10 @@ class Layout:
         return self.root / "reports" / "metrics.json"
 
     @property
+    def package(self) -> Path:
+        return self.output("package", ALL)
+
+    @property
     def local(self) -> Path:
         """Drafts, locks and caches of this checkout. Deleting them loses nothing."""
         return self.artifacts / ".local"
@@ -60,4 +66,6 @@ class Layout:
         return self.keys / stage / f"{name}.json"
 
     def output(self, stage: str, name: str) -> Path:
+        if STAGES[stage].per == "project":
+            return self.artifacts / stage
         return self.artifacts / ("engines" if stage == "build" else stage) / name

@@ -9,20 +9,20 @@ from pipeline.config.params import Params
 from pipeline.data import ranges
 from pipeline.data.interface import Interface
 from pipeline.errors import BadSetting
-from pipeline.plan import stamps, tracked
+from pipeline.plan import stamps, targets, tracked
 from pipeline.plan.host import Host
 from pipeline.plan.key import JobId, Key
 from pipeline.plan.keys import Keys
 from pipeline.plan.layout import ALL, STAGES, Layout
 from pipeline.plan.memo import Memo
 from pipeline.plan.needs import Finder, Needs
-from pipeline.report import metrics
+from pipeline.report import publish
 
 Plan = dict[JobId, Key]
 
 
-def make(params: Params, check_dvc: bool = False) -> Plan:
-    """Return every job's key, in an order that they can run in."""
+def make(params: Params, check_dvc: bool = False, remember: bool = True) -> Plan:
+    """Return every job's key, in an order that they can run in. Without `remember`, no file is written."""
     layout = Layout(params.root)
     memo = Memo(layout)
     host = Host(memo)
@@ -42,20 +42,34 @@ def make(params: Params, check_dvc: bool = False) -> Plan:
         with _located(params, *owner[:2]):
             hashed[owner] = finder.digests(found), found.libraries
     jobs = [key for name in params.models for key in keys.of_model(name, hashed[name, None, "model"])]
+    kept = targets.Kept(layout)
     for name, engine in params.engines.items():
         with _located(params, engine.model, name):
-            own = (hashed[engine.model, name, stage] for stage in ("validate", "build"))
-            jobs += keys.of_engine(name, hashed[engine.model, None, "model"], *own)
+            own = [hashed[engine.model, name, stage] for stage in ("validate", "build")]
+            planned = keys.of_engine(name, hashed[engine.model, None, "model"], *own)
+            if not engine.target:
+                jobs += planned
+                continue
+            gpu = params.targets[engine.target].gpu
+            made_from = targets.fingerprint(engine, gpu, jobs, [files for files, _ in own])
+            if targets.is_here(gpu, host.gpu):
+                jobs += targets.claimed(planned, gpu, made_from)
+            else:
+                reason = f"it is for {gpu}, where it has not been built from these settings and inputs"
+                jobs += kept.keys(name, made_from) or keys.skipped(name, reason)
     plan = {(key.stage, key.name): key for key in [*jobs, *keys.of_project(jobs)]}
     _check_dims(params, plan, layout)
-    memo.save()
+    if remember:
+        memo.save()
     return plan
 
 
 def write(plan: Plan, layout: Layout) -> list[Key]:
     """Write the keys, and return those that changed."""
     changed = [key for key in plan.values() if key != Key.recorded(layout, key.stage, key.name)]
-    metrics.mark_if_stale(layout.metrics, plan["report", ALL].settings["plan"])
+    publish.outdate(layout.metrics, layout.package, plan["report", ALL].settings["plan"])
+    if not all(stamps.made_by(layout.output(stage, ALL), plan[stage, ALL]) for stage in ("gate", "package")):
+        publish.set_aside(layout.package)
     for stage in STAGES:
         for path in (layout.keys / stage).glob("*.json"):
             if (stage, path.stem) not in plan:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ def _contents(folder: Path) -> dict[str, Path]:
 
 def write(folder: Path, key: Key, inputs: dict[str, str | None]) -> None:
     files = {name: hash_file(file) for name, file in _contents(folder).items()}
-    write_json(folder / FILE_NAME, {"key": key.digest, "inputs": inputs, "files": files})
+    write_json(folder / FILE_NAME, {"key": key.digest, "inputs": inputs, "files": files, "plan": asdict(key)})
 
 
 def _read(folder: Path) -> dict[str, Any]:
@@ -33,6 +34,16 @@ def _read(folder: Path) -> dict[str, Any]:
 
 def made_by(folder: Path, key: Key) -> bool:
     return _read(folder).get("key") == key.digest
+
+
+def maker(folder: Path) -> Key | None:
+    """Return the key that made an output, where its stamp holds it."""
+    return Key.from_json(_read(folder).get("plan", {}))
+
+
+def files_of(folder: Path) -> dict[str, str]:
+    """Return the hash of each file of an output."""
+    return dict(_read(folder)["files"])
 
 
 def why_stale(key: Key, layout: Layout, memo: Memo) -> str | None:

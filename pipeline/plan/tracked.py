@@ -1,15 +1,18 @@
-"""Make sure that DVC runs `plan` only after it has produced or fetched the files that `plan` hashes."""
+"""Ask DVC what it tracks, and what it would run. It must produce or fetch a file before `plan` hashes it."""
 
 from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from pipeline.config.document import Document
 from pipeline.errors import PipelineError, summary
-from pipeline.plan.layout import Layout
+from pipeline.plan.key import JobId
+from pipeline.plan.layout import ALL, STAGES, Layout
 from pipeline.plan.memo import Memo, identity
 from pipeline.user import modules
 
@@ -76,14 +79,49 @@ def _outputs(top: Path, layout: Layout, memo: Memo) -> list[Path]:
     return list(map(Path, memo.recall(_SUBJECT, state, lambda: _ask_dvc(top, layout))))
 
 
-def _ask_dvc(top: Path, layout: Layout) -> list[str]:
+@contextmanager
+def _repository(top: Path) -> Iterator[Any]:
     from dvc.repo import Repo
 
     logging.getLogger("dvc").setLevel(logging.ERROR)
     try:
         with Repo(str(top)) as repo:
-            outputs = [Path(output.fs_path) for output in repo.index.outs if output.protocol == "local"]
+            yield repo
     except Exception as error:
         raise PipelineError(f"DVC cannot read this repository's pipelines: {summary(error)}") from None
-    ours = (layout.artifacts, layout.keys, layout.metrics)
+
+
+def _ask_dvc(top: Path, layout: Layout) -> list[str]:
+    with _repository(top) as repo:
+        outputs = [Path(output.fs_path) for output in repo.index.outs if output.protocol == "local"]
+    ours = (layout.artifacts, layout.keys, layout.metrics.parent)
     return [str(path) for path in outputs if not any(path.is_relative_to(own) for own in ours)]
+
+
+def changed_stages(layout: Layout) -> tuple[dict[JobId, str], dict[str, str]]:
+    """Return why DVC's records would make it run each of our jobs, and each stage of the user's before `plan`."""
+    dvc_file, top = layout.root / "dvc.yaml", modules.repository(layout.root)
+    ours: dict[JobId, str] = {}
+    upstream: dict[str, str] = {}
+    if not dvc_file.is_file() or not (top / ".dvc").is_dir():
+        return ours, upstream
+    with _repository(top) as repo:
+        own = {stage.name: stage for stage in repo.index.stages if Path(stage.path) == dvc_file}
+        before = repo.stage.collect(own["plan"].addressing, with_deps=True) if "plan" in own else ()
+        changed = repo.status([stage.addressing for stage in (*before, *own.values())])
+        for stage in before:
+            if stage != own["plan"] and stage.addressing in changed:
+                upstream[stage.addressing] = _in_words(changed[stage.addressing])
+        for title, stage in own.items():
+            kind, _, name = title.partition("@")
+            if kind in STAGES and stage.addressing in changed:
+                ours[kind, name or ALL] = "dvc.lock does not record its output"
+    return ours, upstream
+
+
+def _in_words(changes: list[Any]) -> str:
+    texts = []
+    for change in changes:
+        files = {} if isinstance(change, str) else {k: v for group in change.values() for k, v in group.items()}
+        texts += [f"{path} {'changed' if isinstance(how, dict) else how}" for path, how in files.items()] or [change]
+    return "; ".join(texts)

@@ -1,1 +1,1 @@
-"""Metrics, the terminal table, and the gate."""
+"""Metrics, the reports made from them, the gate, and the Triton repository."""

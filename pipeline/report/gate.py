@@ -1,12 +1,14 @@
 """Decide from the engines' statuses whether a run may pass."""
 
-from pipeline.config.engine import Gate
+from pipeline.config.release import Gate
 from pipeline.console import say, warn
 from pipeline.errors import PipelineError
 from pipeline.report.metrics import FAILED, PASSED, SKIPPED, UNVERIFIED, Entries
 
 
 def enforce(engines: Entries, gate: Gate) -> None:
+    if not engines:
+        raise PipelineError(f"no engine is for the target '{gate.target}', so nothing was checked. Choose another.")
     refused = (FAILED, UNVERIFIED, SKIPPED) if gate.require_gpu else (FAILED,)
     stopped = [f"\n  {name}: {e['status']}: {e['reason']}" for name, e in engines.items() if e["status"] in refused]
     if stopped:

@@ -21,14 +21,17 @@ def _times(entries: Sequence[Mapping[str, Any]], measure: str) -> list[float] | 
 
 
 def ranked(engines: Entries) -> dict[str, dict[str, Any]]:
-    """Mark each model's fastest `passed` engine, and warn of one that is slower than a higher precision."""
+    """Mark each model's fastest `passed` engine on each GPU, and warn of one that is slower than a higher precision."""
     result = {name: {**entry, "recommended": False} for name, entry in engines.items()}
-    for model in {entry["model"] for entry in engines.values()}:
-        passed = [name for name, e in engines.items() if (e["model"], e["status"]) == (model, PASSED)]
+    rivals: dict[tuple[str, str | None], list[str]] = {}
+    for name, entry in engines.items():
+        if entry["status"] == PASSED:
+            rivals.setdefault((entry["model"], entry.get("gpu")), []).append(name)
+    for passed in rivals.values():
         if times := _times([engines[name] for name in passed], "p50_ms"):
             result[passed[times.index(min(times))]]["recommended"] = True
     for (name, low), (other, high) in itertools.permutations(engines.items(), 2):
-        alike = all(low.get(key) == high.get(key) for key in ("model", "path", "backend"))
+        alike = all(low.get(key) == high.get(key) for key in ("model", "gpu", "path", "backend"))
         if not alike or _BITS[low["precision"]] >= _BITS[high["precision"]] or high["status"] != PASSED:
             continue
         if (pair := _times([low, high], "device_ms")) and pair[0] > _NOISE * pair[1]:

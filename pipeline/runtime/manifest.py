@@ -129,6 +129,7 @@ class Manifest:
     options: dict[str, Any] = field(default_factory=dict)  # the builder's, where they are not the defaults
     plugins: tuple[str, ...] = ()
     files: dict[str, str] = field(default_factory=dict)  # the hash of every other file that loading reads
+    provenance: dict[str, Any] = field(default_factory=dict)  # the names behind the hashes
 
     @property
     def hosted(self) -> bool:
@@ -167,6 +168,7 @@ class Manifest:
                 options=dict(record.get("options", {})),
                 plugins=tuple(record.get("plugins", ())),
                 files=dict(record.get("files", {})),
+                provenance=dict(record.get("provenance", {})),
             )
         except (FileNotFoundError, NotADirectoryError):
             raise EngineError(

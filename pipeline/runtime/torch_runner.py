@@ -19,7 +19,7 @@ from pipeline.runtime.signature import wrong_dtype
 def library() -> Any:
     """Import either flavour of Torch-TensorRT, without its notices about features that are not used here."""
     before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
+    logging.disable(logging.ERROR)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

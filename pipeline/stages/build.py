@@ -12,6 +12,7 @@ from pipeline.files import hash_file, write_json
 from pipeline.graph import files
 from pipeline.paths import network, onnx, tf_trt, tuning
 from pipeline.paths.recipe import Recipe
+from pipeline.plan import provenance
 from pipeline.runtime.manifest import Manifest
 from pipeline.stages import command, recipes, snapshot
 from pipeline.stages.job import Job
@@ -19,6 +20,8 @@ from pipeline.stages.job import Job
 
 def run(job: Job) -> None:
     recipe = recipes.of(job.key, job.engine_reference())
+    hashes, named = provenance.trace(job.key, job.layout)
+    recipe = replace(recipe, hashes={**recipe.hashes, **hashes}, provenance=named)
     ways = {"onnx": _onnx, "network": _network, "torch-tensorrt": _torch_tensorrt, "tf-trt": _tf_trt}
     if found := ways[recipe.settings.path](job, recipe):
         write_json(job.output / "build.json", found)

@@ -1,7 +1,7 @@
-"""Write reports/metrics.json, and show it as a table."""
+"""Write metrics.json, the page, the summary and the plots to reports/, and show a table."""
 
 from pipeline.files import read_json, read_json_object
-from pipeline.report import metrics, ranking, table
+from pipeline.report import metrics, publish, ranking, table
 from pipeline.stages import command
 from pipeline.stages.job import SKIPPED, Job
 
@@ -16,6 +16,7 @@ def run(job: Job) -> None:
             verdict = read_json(validated / "verdict.json")
         engines[name] = verdict | planned | read_json_object(job.layout.output("benchmark", name) / "benchmark.json")
     engines = ranking.ranked(engines)
+    publish.write(job.output, engines)
     metrics.write(job.layout.metrics, job.key.settings["plan"], engines)
     table.show(engines)
 

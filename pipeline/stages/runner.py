@@ -7,10 +7,10 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from pipeline.config import params as settings
 from pipeline.console import say
@@ -20,9 +20,12 @@ from pipeline.plan import guard, planner, stamps
 from pipeline.plan.key import JobId, Key
 from pipeline.plan.layout import ALL, STAGES, Layout
 from pipeline.plan.memo import Memo
+from pipeline.report import publish
 from pipeline.runtime.kernels import cache_folder
 from pipeline.stages.job import SKIPPED, Job
 from pipeline.user import code, watch
+
+Run = Callable[[Path, str, str], None]
 
 
 def layout_of(params: Path) -> Layout:
@@ -57,9 +60,11 @@ def _run(key: Key, layout: Layout) -> None:
     run = importlib.import_module(f"pipeline.stages.{key.stage}").run
     with FileLock(layout.local / f"{key}.lock"):
         guard.check(key, layout, memo)
-        if STAGES[key.stage].per == "project":
+        if key.stage == "report":
             run(Job(key, layout, layout.metrics.parent))
             return
+        if key.model:
+            publish.outdate(layout.metrics, layout.package)
         inputs = stamps.input_digests(key, layout, memo)
         memo.save()
         with replacing(layout.output(key.stage, key.name), layout.local / "drafts" / str(key)) as folder:
@@ -102,14 +107,39 @@ def run_in_subprocess(params: Path, stage: str, name: str) -> None:
 
 
 def update(
-    params: Path, stage: str, names: Sequence[str] = (), run: Callable[[Path, str, str], None] = run_in_subprocess
+    params: Path, stage: str, names: Sequence[str] = (), run: Run = run_in_subprocess, exclusive: bool = True
 ) -> list[JobId]:
-    """Plan, and run whatever is stale of a stage's jobs and of those before them. Return the jobs that ran."""
+    """Plan, and run whatever is stale of a stage's jobs and of those before them. Return the jobs that ran.
+
+    Runs that share no stale job may work side by side, without `exclusive`.
+    """
     loaded = settings.load(params)
     wanted = {(stage, name) for name in _names(loaded, stage, names)}
     layout = layout_of(params)
     plan = planner.make(loaded)
-    planner.write(plan, layout)
+    with _alone(layout) if exclusive else nullcontext():
+        planner.write(plan, layout)
+        return _run_stale(params, plan, wanted, run)
+
+
+@contextmanager
+def _alone(layout: Layout) -> Iterator[None]:
+    """Wait for another run in this project, which could replace an output while it is read."""
+    layout.create_local()
+    lock = FileLock(layout.local / "run.lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        say("Waiting for another run in this project.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _run_stale(params: Path, plan: planner.Plan, wanted: set[JobId], run: Run) -> list[JobId]:
+    layout = layout_of(params)
     asked = set(wanted)
     for job, key in reversed(plan.items()):
         if job in wanted:

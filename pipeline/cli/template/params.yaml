@@ -5,6 +5,7 @@ models:
     data: models/example.py:samples    # a function that yields feeds, an .npz, or a folder
     dims:
       batch: {min: 1, opt: [1, 8], max: 16}
+    deploy: example-fp16               # the engine that is packaged
 
 engines:
   example-fp32:

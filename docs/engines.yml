@@ -1,0 +1,56 @@
+# Copy to .github/workflows/. It builds on a runner with no GPU, and validates the same bytes on one that has a GPU.
+# requirements.txt installs trt-pipeline, your framework and your DVC remote's plugin, at fixed versions.
+name: engines
+on:
+  push:
+    branches: [main]
+permissions:
+  contents: write
+concurrency: engines
+env:
+  AWS_ACCESS_KEY_ID: ${{ secrets.AWS_ACCESS_KEY_ID }}
+  AWS_SECRET_ACCESS_KEY: ${{ secrets.AWS_SECRET_ACCESS_KEY }}
+  GIT_AUTHOR_NAME: engines workflow
+  GIT_AUTHOR_EMAIL: engines@example.com
+  GIT_COMMITTER_NAME: engines workflow
+  GIT_COMMITTER_EMAIL: engines@example.com
+
+jobs:
+  build:
+    runs-on: ubuntu-latest
+    outputs:
+      commit: ${{ steps.record.outputs.commit }}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with: {python-version: "3.12"}
+      - run: pip install -r requirements.txt
+      - run: dvc repro --pull
+      - run: cat reports/summary.md >> "$GITHUB_STEP_SUMMARY"
+        if: always()
+      - run: dvc push --run-cache
+      - id: record
+        run: |
+          git add dvc.lock stages reports
+          git diff --cached --quiet || git commit --message "Build the engines"
+          git push
+          echo "commit=$(git rev-parse HEAD)" >> "$GITHUB_OUTPUT"
+
+  validate:
+    needs: build
+    runs-on: [self-hosted, gpu]
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          ref: ${{ needs.build.outputs.commit }}
+      - uses: actions/setup-python@v5
+        with: {python-version: "3.12"}
+      - run: pip install -r requirements.txt
+      - run: TRT_PIPELINE_FROZEN=1 dvc repro --pull
+      - run: cat reports/summary.md >> "$GITHUB_STEP_SUMMARY"
+        if: always()
+      - run: dvc push --run-cache
+      - run: |
+          git add dvc.lock stages reports
+          git diff --cached --quiet || git commit --message "Validate the engines"
+          git push origin "HEAD:$GITHUB_REF_NAME"

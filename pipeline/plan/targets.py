@@ -1,0 +1,73 @@
+"""An engine with a `target` is made on that kind of GPU. Other machines keep it while it is current, or skip it."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from pipeline.config.engine import Engine
+from pipeline.config.params import Params
+from pipeline.errors import SettingsError, suggest
+from pipeline.files import hash_json
+from pipeline.plan import stamps
+from pipeline.plan.key import Key
+from pipeline.plan.layout import ENGINE_STAGES, STAGES, Layout
+
+_VARIABLE = "TRT_PIPELINE_TARGET"
+
+
+def is_here(wanted: str, gpu: Mapping[str, str] | None) -> bool:
+    def words(name: str) -> list[str]:
+        return [word for word in name.lower().split() if word != "nvidia"]
+
+    return gpu is not None and words(wanted) == words(gpu["name"])
+
+
+def limit(params: Params, stated: str | None) -> str | None:
+    """Return the one target that the gate or the package is limited to."""
+    chosen = os.environ.get(_VARIABLE)
+    if chosen and chosen not in params.targets:
+        raise SettingsError(
+            f"{_VARIABLE} is '{chosen}', which is not under `targets`. {suggest(chosen, params.targets)}"
+        )
+    return chosen or stated
+
+
+def fingerprint(engine: Engine, gpu: str, earlier: Iterable[Key], files: object) -> str:
+    """Hash an engine's settings and inputs, in a way that every machine can."""
+    inputs = [key.digest for key in earlier if (STAGES[key.stage].per, key.name) == ("model", engine.model)]
+    return hash_json([gpu, engine.model_dump(mode="json", exclude_defaults=True), inputs, files])
+
+
+def claimed(keys: Iterable[Key], gpu: str, made_from: str) -> list[Key]:
+    """Tie an engine's keys to their GPU. The last also gets a hash of the engine's settings and inputs."""
+    *earlier, last = (replace(key, settings={**key.settings, "target": gpu}) for key in keys)
+    return [*earlier, replace(last, settings={**last.settings, "made_from": made_from})]
+
+
+class Kept:
+    """The engines that other machines have made."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+
+    def keys(self, name: str, made_from: str) -> list[Key] | None:
+        """Return an engine's recorded keys, if it was finished from the same settings and inputs."""
+        found = [key for stage in ENGINE_STAGES if (key := Key.recorded(self._layout, stage, name))]
+        current = len(found) == len(ENGINE_STAGES) and found[-1].settings.get("made_from") == made_from
+        return found if current and all(map(self._has_run, found)) else None
+
+    def _has_run(self, key: Key) -> bool:
+        """In a clone that has not pulled, only dvc.lock tells: it lists the MD5 of each key that has run."""
+        if stamps.made_by(self._layout.output(key.stage, key.name), key):
+            return True
+        content = self._layout.key(key.stage, key.name).read_bytes()
+        return hashlib.md5(content, usedforsecurity=False).hexdigest().encode() in self._lock
+
+    @functools.cached_property
+    def _lock(self) -> bytes:
+        path = self._layout.root / "dvc.lock"
+        return path.read_bytes() if path.is_file() else b""

@@ -1,0 +1,31 @@
+"""`reports/index.html`: one file, with no script and nothing to fetch. Jinja escapes every value."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from pipeline.report import charts, wording
+from pipeline.report.metrics import Entries
+
+_STAGES = ("export", "simplify", "precision", "engine")
+
+
+def render(template: Path, engines: Entries, stale: bool) -> str:
+    models: dict[str, dict[str, Mapping[str, Any]]] = {}
+    for name, entry in engines.items():
+        models.setdefault(entry["model"], {})[name] = entry
+    errors = [e for entry in engines.values() for e in (entry["error"], wording.limit(entry)) if e is not None]
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True)
+    return environment.from_string(template.read_text(encoding="utf-8")).render(
+        engines=engines,
+        models=models,
+        stale=stale,
+        stages=_STAGES,
+        scale=charts.Decades(errors),
+        charts=charts,
+        say=wording,
+    )

@@ -1,0 +1,51 @@
+"""Write the reports beside metrics.json, and mark all that a new plan or a rerun outdates."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+
+from pipeline.files import write_bytes
+from pipeline.report import metrics, plots, summary
+from pipeline.report.metrics import Entries
+
+TEMPLATE = Path(__file__).with_name("page.html")
+_PAGE, _SUMMARY = "index.html", "summary.md"
+
+
+def write(folder: Path, engines: Entries, stale: bool = False) -> None:
+    from pipeline.report import page  # Jinja is slow to import, and an idle plan does not need it
+
+    write_bytes(folder / _PAGE, page.render(TEMPLATE, engines, stale).encode())
+    write_bytes(folder / _SUMMARY, summary.render(engines, stale).encode())
+    plots.write(folder / "plots", engines, stale)
+
+
+def outdate(path: Path, package: Path, plan: str | None = None) -> None:
+    """Mark what is not from this plan; with no plan, everything. `path` is that of metrics.json."""
+    record = metrics.read(path)
+    if metrics.is_current(record, plan) or record.get("stale"):
+        return
+    set_aside(package)
+    if "engines" in record and (path.parent / _PAGE).exists():
+        write(path.parent, record["engines"], stale=True)
+    else:  # DVC or a fault has taken the figures, so the pages cannot be made again
+        for name in (_PAGE, _SUMMARY):
+            _remove_ours(path.with_name(name))
+    metrics.mark_if_stale(path, plan)  # last, so that a run which is killed here repeats the rest
+
+
+def _remove_ours(path: Path) -> None:
+    if path.is_file() and b"Written by trt-pipeline" in path.read_bytes():
+        path.unlink()
+
+
+def stale_folder(package: Path) -> Path:
+    return package.with_name(f"{package.name}.stale")
+
+
+def set_aside(package: Path) -> None:
+    """Rename the package, so that no server takes it. A mark inside it would make `dvc pull` refuse to replace it."""
+    if package.is_dir():
+        shutil.rmtree(stale_folder(package), ignore_errors=True)
+        package.rename(stale_folder(package))

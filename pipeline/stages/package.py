@@ -1,0 +1,48 @@
+"""Write a Triton model repository of each model's `deploy` engine, and say what is left out."""
+
+import shutil
+from collections.abc import Mapping
+from typing import Any
+
+from pipeline.config.release import Package
+from pipeline.console import say
+from pipeline.errors import PipelineError
+from pipeline.files import write_json
+from pipeline.report import metrics, publish, triton
+from pipeline.runtime.manifest import Manifest
+from pipeline.stages import command
+from pipeline.stages.job import Job
+
+
+def run(job: Job) -> None:
+    settings = job.settings(Package)
+    engines = metrics.of_target(metrics.read_current(job.layout.metrics, job.key.settings["plan"]), settings.target)
+    packaged, left_out = {}, {}
+    for served, name in job.key.settings["served"].items():
+        if reason := _obstacle(engines.get(name), settings):
+            left_out[served] = f"{name} {reason}" if name else reason
+            continue
+        entry, folder = engines[name], job.layout.output("build", name)
+        if Manifest.load(folder).hashes != entry["hashes"]:
+            raise PipelineError(f"{folder} is not the engine that was validated. Run `dvc repro`.")
+        backend = triton.write(folder, entry["batch_axis"] if entry["batch_independent"] else None, job.output / served)
+        packaged[served] = {"engine": name, "status": entry["status"], "backend": backend}
+        say(f"Packaged {name} ({entry['status']}) as {served}, for Triton's {backend} backend.")
+    for served, reason in left_out.items():
+        say(f"Left out {served}: {reason}")
+    write_json(
+        job.output / "package.json", {"plan": job.key.settings["plan"], "models": packaged, "left_out": left_out}
+    )
+    shutil.rmtree(publish.stale_folder(job.layout.package), ignore_errors=True)
+
+
+def _obstacle(entry: Mapping[str, Any] | None, settings: Package) -> str | None:
+    if entry is None:
+        return "it has several engines. Name one as its `deploy`."
+    if entry["status"] == metrics.UNVERIFIED and not settings.allow_unverified:
+        return "is unverified. Run `dvc repro` on a GPU, or set `package: {allow_unverified: true}`."
+    return f"is {entry['status']}: {entry['reason']}" if entry["status"] in (metrics.FAILED, metrics.SKIPPED) else None
+
+
+if __name__ == "__main__":
+    command.main("package", __doc__)
