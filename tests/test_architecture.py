@@ -45,10 +45,17 @@ def test_imports_point_down_the_layers():
 def test_the_runtime_needs_only_numpy_and_cuda_bindings():
     script = (
         "import sys, numpy, cuda.bindings.driver; old = set(sys.modules); "
-        "import pipeline.runtime; print(*set(sys.modules) - old)"
+        "from pipeline.runtime import *; print(*set(sys.modules) - old)"
     )
     loaded = {name.partition(".")[0] for name in shell(sys.executable, "-c", script, cwd=REPOSITORY).split()}
     assert loaded - set(sys.stdlib_module_names) - {"numpy"} == {"pipeline"}
+
+
+def test_planning_imports_nothing_heavy():
+    script = "import sys, pipeline.stages.plan; print(*sys.modules)"
+    assert not {"numpy", "cuda", "onnx", "jinja2", "rich"} & set(
+        shell(sys.executable, "-c", script, cwd=REPOSITORY).split()
+    )
 
 
 def test_links_in_the_docs_lead_somewhere():

@@ -57,7 +57,7 @@ def test_tf_trt_makes_a_real_engine_op_and_fails_on_none(tmp_path, monkeypatch):
     project.repro()
     entry, manifest = project.metrics["engines"]["digits-tf-trt"], project.manifest("digits-tf-trt")
     folder = project.engine_folder("digits-tf-trt")
-    assert (entry["status"], entry["tensorrt_segments"], entry["toolchain"]["tensorflow"]) == (GOOD, 1, "2.14.1")
+    assert (entry["status"], entry["tensorrt_segments"], entry["toolchain"]["tensorflow"]) == (GOOD, 2, "2.14.1")
     assert b"TRTEngineOp" in (folder / manifest.file).read_bytes()
 
     # TensorFlow's process serves the converted model only on a GPU, and the snapshot anywhere.

@@ -13,7 +13,7 @@ USED = {
     "weight_streaming_budget_v2",
     "IExecutionContext": "execute_async_v3 get_tensor_shape profiler set_device_memory set_input_shape "
     "set_optimization_profile_async set_output_allocator set_tensor_address",
-    "IOutputAllocator": "reallocate_output_async notify_shape",
+    "IOutputAllocator": "__init__",  # its other members exist only in a subclass
     "IProfiler": "report_layer_time",
     "Refitter": "refit_cuda_engine",
     "ExecutionContextAllocationStrategy": "USER_MANAGED",

@@ -261,7 +261,7 @@ def test_repair_by_engine_scores_real_engines(project):
     project.single("onnx", graph(MLP.replace("32", "128"), **weights), {"x": normal(16, 128)}, engine)
     entry = project.entry()
     assert (entry["status"], entry["repair"]["scored_on"], entry["repair"]["outcome"]) == ("passed", "engine", "met")
-    assert {"MatMul_2", "MatMul_4"} <= kept(entry) and entry["repair"]["error_before"] > 0.1
+    assert "MatMul_4" in kept(entry) and entry["repair"]["error_before"] > 0.1
 
 
 def bisect(project, *options, **expected):

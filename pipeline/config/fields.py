@@ -14,7 +14,8 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?) *([KMG])(?:i?B)?", re.IGNORECASE)
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    # Most sections are only ever checked as parts of others, and building a checker for each would slow `plan`.
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
 
 def spelled(**aliases: str) -> BeforeValidator:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 import subprocess
@@ -14,7 +15,7 @@ from typing import Any
 from pipeline.plan import support
 from pipeline.plan.libraries import Libraries
 from pipeline.plan.memo import Memo
-from pipeline.runtime import cuda, tf_runner, trt
+from pipeline.runtime import trt
 
 NO_GPU_FOR_REPAIR = "`repair: engine` scores engines on a GPU, and this machine has none"
 _PROBE = (
@@ -31,6 +32,12 @@ class Host:
 
     @functools.cached_property
     def gpu(self) -> dict[str, str] | None:
+        try:
+            ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+        except OSError:
+            return None  # with no driver, its bindings need not be imported
+        from pipeline.runtime import cuda
+
         found = cuda.find_gpu()
         return asdict(found) if found else None
 
@@ -42,6 +49,8 @@ class Host:
 
     def tf_trt_version(self, python: str) -> str | None:
         """Return the version of the TensorFlow that `path: tf-trt` would use."""
+        from pipeline.runtime import tf_runner  # it imports NumPy
+
         return tf_runner.tensorflow_version(tf_runner.interpreter(str(self._memo.root / python)))
 
     def obstacle(self, settings: Mapping[str, Any]) -> str | None:

@@ -20,7 +20,7 @@ from pipeline.plan.host import NO_GPU_FOR_REPAIR, Host
 from pipeline.plan.key import Key
 from pipeline.plan.layout import ALL, ENGINE_STAGES, Layout
 from pipeline.plan.memo import Memo
-from pipeline.report import publish, triton
+from pipeline.report import publish
 from pipeline.runtime import trt
 
 _GRAPH = ("onnx", "onnx_ir", "onnxruntime")
@@ -203,7 +203,9 @@ class Keys:
         )
         yield self._key(Key("gate", ALL, settings=gate))
         served = deploy.served(params.models, params.engines, package["target"])
-        yield self._key(Key("package", ALL, settings={**package, "served": served}), code=[triton.SERVER_CODE])
+        yield self._key(
+            Key("package", ALL, settings={**package, "served": served}), code=["pipeline.report.triton_model"]
+        )
 
     def _key(
         self, key: Key, libraries: Iterable[str] = (), imported: Iterable[str] = (), code: Iterable[str] = ()

@@ -10,7 +10,6 @@ from pipeline.runtime import compatibility
 from pipeline.runtime import manifest as manifests
 from pipeline.runtime.manifest import Manifest, Tensor
 
-SERVER_CODE = "pipeline.report.triton_model"
 _VERSION = "1"
 _TYPES = {"float16": "FP16", "float32": "FP32", "float64": "FP64"}  # the others are NumPy's names in capitals
 _OUR_RUNTIME_ONLY = {"strip_weights", "weight_streaming", "version_compatible", "dla"}

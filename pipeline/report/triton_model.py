@@ -1,6 +1,7 @@
 """Serve an engine through Triton's Python backend. `package` copies this file as model.py.
 
 Triton's Python needs NumPy, cuda-bindings, trt-pipeline, and the TensorRT that engine/manifest.json names.
+Arrays cross through DLPack: under NumPy 2, a Triton built for NumPy 1 gives wrong values from `as_numpy`.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ class TritonPythonModel:
         self._engine.close()
 
     def _feed(self, request: Any) -> dict[str, Any]:
-        arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+        arrays = {tensor.name(): np.from_dlpack(tensor) for tensor in request.inputs()}
         return {t.name: arrays[t.name] if t.shape else arrays[t.name].reshape(()) for t in self._engine.manifest.inputs}
 
     def _joined(self, feeds: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -52,4 +53,5 @@ class TritonPythonModel:
 
     @staticmethod
     def _response(outputs: dict[str, Any]) -> Any:
-        return triton.InferenceResponse([triton.Tensor(name, np.atleast_1d(array)) for name, array in outputs.items()])
+        tensors = [triton.Tensor.from_dlpack(name, np.atleast_1d(array)) for name, array in outputs.items()]
+        return triton.InferenceResponse(tensors)

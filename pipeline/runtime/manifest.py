@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from pipeline.errors import EngineError
 from pipeline.files import read_json, write_json
@@ -16,7 +14,12 @@ FORMAT_VERSION = 2
 _READ_ON_LOAD = {"strip_weights", "weight_streaming", "dla", "version_compatible"}
 FILE_NAME = "manifest.json"
 
-Array = np.ndarray[Any, np.dtype[Any]]
+if TYPE_CHECKING:
+    import numpy as np
+
+    Array = np.ndarray[Any, np.dtype[Any]]
+else:
+    Array = Any  # `plan` reads this module, and is quicker without NumPy
 Arrays = dict[str, Array]
 Shape = tuple[int, ...]
 

@@ -84,7 +84,7 @@ def _in_project(key: Key, layout: Layout) -> Iterator[None]:
     functions.append(found.get("network") if found.get("path") == "network" else None)
     with code.project_context(layout.root, [text for text in functions if text]):
         if any(functions):
-            ours, pinned = [layout.artifacts, cache_folder().absolute()], bool(found.get("revision"))
+            ours, pinned = [layout.artifacts, layout.keys, cache_folder().absolute()], bool(found.get("revision"))
             with watch.watching(
                 layout.root, key.files, ours, pinned, ("deps",) if "source" in found else ("validate", "deps")
             ):
