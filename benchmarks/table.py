@@ -1,4 +1,4 @@
-"""Write the tables of results.json into docs/performance.md: python -m benchmarks.table"""
+"""Write the tables of results.json and prediction.json into the docs: python -m benchmarks.table"""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -58,10 +58,35 @@ def render(results: dict[str, Any]) -> str:
     )
 
 
+def render_predictions(results: dict[str, Any]) -> str:
+    def cell(outcome: dict[str, Any] | None) -> str:
+        if outcome is None:
+            return "does not build"
+        text = "not finite" if outcome["error"] is None else f"{outcome['error']:g}"
+        return text if outcome["passes"] else f"**{text}**"
+
+    rows = [
+        (name, f"{found['share']:.1%}", found["limit"], cell(found["cpu"]), cell(found.get("gpu")))
+        for name, found in results["engines"].items()
+    ]
+    head = ["Model", "In low precision", "Limit", "CPU check", "Engine"]
+    return f"{results['gpu']}; {results['backend']}.\n\n{_table(head, rows)}"
+
+
+def _with_table(page: Path, text: str) -> str:
+    before, _, rest = page.read_text(encoding="utf-8").partition(START)
+    return before + START + text + END + rest.partition(END)[2]
+
+
 def updated_page() -> str:
-    before, _, rest = PAGE.read_text(encoding="utf-8").partition(START)
-    return before + START + render(read_json(RESULTS)) + END + rest.partition(END)[2]
+    return _with_table(PAGE, render(read_json(RESULTS)))
+
+
+def updated_pages() -> dict[Path, str]:
+    precision = PAGE.with_name("precision.md")
+    return {PAGE: updated_page(), precision: _with_table(precision, render_predictions(read_json(PREDICTIONS)))}
 
 
 if __name__ == "__main__":
-    PAGE.write_text(updated_page(), encoding="utf-8")
+    for path, content in updated_pages().items():
+        path.write_text(content, encoding="utf-8")

@@ -65,5 +65,7 @@ def test_links_in_the_docs_lead_somewhere():
 
 
 def test_the_docs_show_the_benchmarks_results():
-    script = "from benchmarks import table; assert table.updated_page() == table.PAGE.read_text(encoding='utf-8')"
+    script = (
+        "from benchmarks import table; assert all(p.read_text('utf-8') == t for p, t in table.updated_pages().items())"
+    )
     assert shell(sys.executable, "-c", script, cwd=REPOSITORY) == ""
