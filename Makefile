@@ -2,6 +2,7 @@ PYTHON ?= python3
 TF_PYTHON ?= python3.10
 VENV := .venv
 INSTALLED := $(VENV)/.installed
+PIP ?= $(VENV)/bin/python -m pip
 
 # DVC runs the first `python` on PATH.
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
@@ -23,7 +24,7 @@ test-gpu: $(INSTALLED)
 
 # The browser test needs `chromium` on PATH, or its path in CHROMIUM.
 test-slow: $(INSTALLED) tf-trt
-	$(VENV)/bin/python -m pip install --constraint constraints.txt --editable '.[slow-tests]'
+	$(PIP) install --constraint constraints.txt --editable '.[slow-tests]'
 	$(VENV)/bin/python -m pytest -m slow
 
 lint: $(INSTALLED)
@@ -49,7 +50,7 @@ tf-trt: .venv-tf-trt/.installed
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	$(PIP) install --constraint constraints.txt --editable '.[dev]'
 	# The tests read only its protobuf schema, and its own pins would hold other packages back.
-	$(VENV)/bin/python -m pip install --constraint constraints.txt --no-deps tritonclient
+	$(PIP) install --constraint constraints.txt --no-deps tritonclient
 	touch $@

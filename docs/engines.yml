@@ -25,6 +25,7 @@ jobs:
       - uses: actions/setup-python@v5
         with: {python-version: "3.12"}
       - run: pip install -r requirements.txt
+      - run: rm -f reports/summary.md # so that a run which fails early shows no old one
       - run: dvc repro --pull
       - run: cat reports/summary.md >> "$GITHUB_STEP_SUMMARY"
         if: always()
@@ -46,6 +47,7 @@ jobs:
       - uses: actions/setup-python@v5
         with: {python-version: "3.12"}
       - run: pip install -r requirements.txt
+      - run: rm -f reports/summary.md # so that a run which fails early shows no old one
       - run: TRT_PIPELINE_FROZEN=1 dvc repro --pull
       - run: cat reports/summary.md >> "$GITHUB_STEP_SUMMARY"
         if: always()

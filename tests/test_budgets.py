@@ -15,6 +15,7 @@ from pipeline.config.precision import Calibration, Search
 from pipeline.config.tolerances import Tolerances
 from pipeline.data import holdout
 from pipeline.data.store import Reference
+from pipeline.errors import PipelineError
 from pipeline.graph import cpu
 from pipeline.precision import arithmetic, culprit, search
 from pipeline.report import ranking
@@ -161,3 +162,27 @@ def test_the_fastest_passed_engine_is_recommended_and_a_slow_low_precision_is_wa
     assert {name: e["warnings"] for name, e in ranked.items() if e["warnings"]} == {
         "c": ["It takes 2.00 times as long on the GPU as b, which is fp16."]
     }
+
+
+def test_a_top1_budget_excuses_neither_other_shapes_nor_mixing_samples(project):
+    project.single("onnx", graph(TWO), {"x": X}, dims={"batch": {"max": 40}})
+    project.update("reference")
+    judge = Judge(
+        Reference(project.root / "artifacts/reference/m"), Tolerances(min_agreement=0.9).with_defaults("int8")
+    )
+
+    def run(scores):
+        return lambda feed: {"scores": scores(feed["x"]), "other": -feed["x"], "index": feed["x"].argmax(1)}
+
+    assert not judge(run(lambda x: 2 * x)).problems
+    assert "on the max shape" in judge(run(lambda x: -x if len(x) == 40 else x)).problems[0]
+    assert judge(run(lambda x: x * (2 if len(x) > 1 else 1))).batch_independent is False
+
+
+def test_a_top1_budget_always_measures_something(judge, project):
+    assert "agrees on 85.00%" in judge(flipping(3, 4, 5), seen=range(20), min_agreement=0.9).problems[0]
+    for shift, message in ((8, "8 classes. Number them from 0"), (0, "no engine could miss this")):
+        feed = {"x": X, "labels": X.argmin(1) + shift}
+        project.single("onnx", graph(TWO), feed, {"validate": {"max_accuracy_drop": 0.01}})
+        with pytest.raises(PipelineError, match=message):
+            project.update()

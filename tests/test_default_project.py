@@ -29,7 +29,7 @@ def make_repro(project, **options):
     return shell("make", "--old-file", ".venv/.installed", "repro", cwd=project.root, **options)
 
 
-def test_make_repro_builds_four_engines_with_the_same_bytes_in_any_folder(tmp_path):
+def test_make_repro_builds_four_engines(tmp_path):
     project = download(tmp_path / "first")
     make_repro(project)
     engines = project.metrics["engines"]
@@ -41,8 +41,12 @@ def test_make_repro_builds_four_engines_with_the_same_bytes_in_any_folder(tmp_pa
         assert entry["precision"] == "fp32" or (entry["low_precision_nodes"] > 5 and not entry["fp32_nodes"])
     assert stages_run(make_repro(project)) == {"plan"}
 
-    other = download(tmp_path / "another folder" / "é")
-    other.stage("build", "digits-fp16", "digits-keras-fp16")
+
+@pytest.mark.slow
+def test_any_folder_gives_the_same_bytes(tmp_path):
+    project, other = download(tmp_path / "first"), download(tmp_path / "another folder" / "é")
+    for each in (project, other):
+        each.stage("build", "digits-fp16", "digits-keras-fp16")
     files = [file.relative_to(other.root) for file in visible_files(other.root / "artifacts")]
     assert sum(file.suffix == ".engine" for file in files) == 2
     assert [file for file in files if (project.root / file).read_bytes() != (other.root / file).read_bytes()] == []

@@ -58,6 +58,7 @@ def test_a_wrong_network_function_is_explained(project, old, new, message):
     ("engine", "message"),
     [
         ({"path": "network"}, r"path: name the function"),
+        ({"network": "a.py:f"}, r"network: this needs `path: network`"),
         ({"path": "torch_tensorrt"}, r"takes torch models, and this one is onnx"),
         ({"path": "TF-TRT"}, r"takes tensorflow models"),
         ({"path": "network", "network": "a.py:f", "precision": "int8"}, r"Only `path: onnx` builds int8"),

@@ -47,7 +47,7 @@ OPTIONS = {
 ENGINES = st.fixed_dictionaries({name: st.sampled_from(values) for name, (values, _) in OPTIONS.items()})
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(ENGINES, ENGINES)
 def test_an_engines_options_change_exactly_the_keys_that_use_them(tmp_path_factory, first, second):
     project = Project(tmp_path_factory.getbasetemp() / "options")

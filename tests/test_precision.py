@@ -290,3 +290,21 @@ def test_the_digits_model_in_int8_holds_its_accuracy_on_held_out_samples(project
     entry = project.entry()
     assert (entry["status"], entry["held_out_samples"], entry["low_precision_share"] > 0.9) == (GOOD, 180, True)
     assert entry["source_accuracy"] > 0.96 and entry["accuracy"] >= entry["source_accuracy"] - 0.01
+
+
+def test_a_recurrent_node_with_an_output_left_out_converts(project):
+    text = "(float[5, batch, 8] x) => (float[1, batch, 4] h) { y, h = LSTM<hidden_size=4>(x, w, r) }"
+    model = graph(text, w=normal(1, 16, 8) / 3, r=normal(1, 16, 4) / 3)
+    model.graph.node[0].output[0] = ""
+    project.single("onnx", model, {"x": normal(5, 4, 8)}, {"precision": "fp16"})
+    assert converted(project)["low_precision_share"] == 1
+
+
+def test_products_in_a_branch_are_not_passed_off_as_fp16(project):
+    text = """(float[batch, 32] x, bool c) => (float[batch, 32] y) { a = Relu(x) y = If(c) <
+        then_branch = t () => (float[batch, 32] p) { p = MatMul(a, w0) },
+        else_branch = e () => (float[batch, 32] q) { q = MatMul(a, w1) }> }"""
+    model = graph(text, w0=WEIGHTS["w0"], w1=WEIGHTS["w1"])
+    project.single("onnx", model, {"x": X[:4], "c": np.True_}, {"precision": "fp16"})
+    record = converted(project)
+    assert record["low_precision_share"] is None and "stay in fp32" in record["warnings"][0]

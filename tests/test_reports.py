@@ -126,3 +126,10 @@ def test_the_page_in_a_browser(width, tmp_path):
         assert tab.get_by_text("Recommended:").first.evaluate("e => e.getBoundingClientRect().bottom + scrollY") < 400
         assert tab.evaluate("document.documentElement.scrollWidth") <= width
         assert tab.locator(".plot .dot").count() >= 3 and tab.locator("dd", has_text=MARKUP).is_visible()
+
+
+def test_a_users_own_summary_is_never_overwritten(project, capsys):
+    own = project.write("reports/summary.md", "Mine")
+    project.single("onnx", dense())
+    project.update()
+    assert own.read_text() == "Mine" and "is left alone" in capsys.readouterr().err

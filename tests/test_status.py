@@ -68,3 +68,11 @@ def test_it_knows_that_a_training_stage_would_run_first(tmp_path, capsys):
     outer.write("rate.txt", "2")
     ((stage, (reason,)),) = reasons(project, capsys).items()
     assert stage.endswith("dvc.yaml:train") and reason.endswith("rate.txt modified")
+
+
+def test_a_pipeline_with_no_package_stage_can_be_current(project, capsys):
+    project.single("onnx", dense())
+    project.with_dvc().write("dvc.yaml", init.template("dvc.yaml").partition("  package:")[0])
+    project.update("gate")
+    project.dvc("commit", "--force")
+    assert reasons(project, capsys) == {}

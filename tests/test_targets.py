@@ -105,6 +105,13 @@ def test_the_gate_and_the_package_can_be_limited_to_one_target(project, monkeypa
         monkeypatch.setenv("TRT_PIPELINE_TARGET", "other")
         project.update("package")
         assert packaged(project) == {"m": "b"}
+        project.params.write_text(
+            project.params.read_text().replace("framework: onnx", "framework: onnx\n    deploy: a")
+        )
+        project.update("package")
+        assert (
+            "no `deploy` engine for the target other" in (project.root / "artifacts/package/package.json").read_text()
+        )
         monkeypatch.setenv("TRT_PIPELINE_TARGET", "othr")
         with pytest.raises(PipelineError, match="Did you mean 'other'"):
             project.update()
@@ -132,5 +139,5 @@ def test_wrong_settings_are_named(project, engine, top, message):
 
 
 def test_a_users_own_targets_and_package_keys_are_left_alone(project):
-    project.single("onnx", dense(), top={"targets": ["cat", "dog"], "package": {"name": "pets"}})
+    project.single("onnx", dense(), top={"targets": ["cat", "dog"], "package": {"name": "pets", "target": "dist/"}})
     assert params.load(project.params).targets == {}

@@ -39,6 +39,7 @@ class Findings:
     shapes: list[dict[str, int]] = field(default_factory=list)
     crash: str | None = None
     batch_independent: bool | None = None  # None where that could not be checked
+    latest: dict[str, float] = field(default_factory=dict)  # each output's error on the last batch
     gathered: dict[str, Gathered] = field(default_factory=dict)
     _problems: dict[tuple[str, str], tuple[float, str]] = field(default_factory=dict)
 
@@ -68,7 +69,8 @@ class Judge:
     """Every sample must keep the limits. Those in `seen` shaped the graph, so rates are taken over the others."""
 
     def __init__(self, reference: Reference, tolerances: Tolerances, seen: frozenset[int] = frozenset()) -> None:
-        self.reference, self.tolerances, self._seen = reference, tolerances, seen
+        self.reference, self.tolerances = reference, tolerances
+        self._seen = seen if len(seen) < reference.facts.samples else frozenset()
         self._compare = tolerances.compare and functools.partial(
             code.load(tolerances.compare), **tolerances.compare_args
         )
@@ -92,6 +94,15 @@ class Judge:
             findings.fail(
                 ("", "compare"), f"{self.tolerances.compare} returned None for every batch, so nothing was compared"
             )
+        if (
+            (most := self.tolerances.max_accuracy_drop)
+            and (best := findings.source_accuracy) is not None
+            and best <= most
+        ):
+            problem = (
+                f"the source model's own accuracy is {best:.2%}, so no engine could miss this. Check the `labels`."
+            )
+            raise BadSetting(("validate", "max_accuracy_drop"), problem)
         if largest and not findings.problems:
             self._check_independence(run, *largest, findings)
         return findings
@@ -108,6 +119,7 @@ class Judge:
         classes = [top1.Top1(self.reference, name, self.tolerances.top1_axis) for name in self._top1]
         interface, first = self.reference.interface, 0
         largest: tuple[Batch, Arrays] | None = None
+        ends = top1.Ends()
         for batch in self.reference.batches(most_samples):
             where = batches.describe(batch, interface)
             outputs = _attempt(run, batch.inputs, where, findings)
@@ -116,6 +128,7 @@ class Judge:
             findings.batch_loads.append(self.check(outputs, batch.outputs, where, findings))
             if findings.load > give_up_at:
                 return findings, None
+            ends.add(batch, {name: findings.latest.get(name, 0) for name in self._unbounded}, where)
             if batch.role == SAMPLES:
                 unseen = [row for row in range(batch.rows) if first + row not in self._seen]
                 first += batch.rows
@@ -130,6 +143,9 @@ class Judge:
         findings.accuracy, findings.source_accuracy = accuracy.value, source.value
         for counted in classes:
             self._check_top1(counted, findings)
+        for name, error, allowed, where in ends.beside_samples(self.tolerances):
+            text = f"'{name}' has error {error:.3g} on {where}, far above that of the samples, which top-1 is judged on"
+            findings.spend((name, "ends"), error, allowed, text)
         return findings, largest
 
     def _check_top1(self, counted: top1.Top1, findings: Findings) -> None:
@@ -182,7 +198,7 @@ class Judge:
         if self._compare:
             return
         findings.error = max(findings.error or 0.0, found.error)
-        limit = self.tolerances.limit(name)
+        limit, findings.latest[name] = self.tolerances.limit(name), found.error
         if name not in self._unbounded:
             text = f"'{name}' has error {found.error:.3g}, above max_error {limit:g}, on {where}"
             findings.spend((name, "error"), found.error, limit, text)
@@ -226,12 +242,13 @@ class Judge:
         if not interface.batch or batch.rows < 2 or not axes or (self._compare and len(axes) < len(facts)):
             return
         least = self.reference.ranges[interface.batch].min
-        alone = Findings()
+        alone, strict = Findings(), copy.copy(self)
+        strict._unbounded = set()  # no top-1 budget excuses a sample that is moved by its neighbours
         for row in (0, batch.rows - 1):
             where = f"sample {row} alone, against its result in {batches.describe(batch, interface)}"
             again = _attempt(run, batches.take_rows(batch.inputs, interface, [row] * least), where, alone)
             if again is not None:
-                self.check(
+                strict.check(
                     again, {n: np.take(outputs[n], [row] * least, axis) for n, axis in axes.items()}, where, alone
                 )
         findings.batch_independent = not alone.problems

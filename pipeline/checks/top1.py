@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from pipeline.config.tolerances import Tolerances
-from pipeline.data.batches import Batch
+from pipeline.data.batches import SAMPLES, Batch
 from pipeline.data.store import Reference
 from pipeline.errors import BadSetting, suggest
 from pipeline.runtime.manifest import Array
@@ -59,6 +59,10 @@ class Top1:
         self._counted += want.size
         labels = None if batch.labels is None else batch.labels[rows].ravel()
         if labels is not None and labels.size == want.size and labels.dtype.kind in "biu":
+            scores = batch.outputs[self.name]
+            if scores.dtype.kind == "f" and labels.max(initial=0) >= (classes := scores.shape[self._axis]):
+                problem = f"a label is {labels.max()}, and '{self.name}' has {classes} classes. Number them from 0."
+                raise BadSetting(("data",), problem)
             self._lost += int((want == labels).sum()) - int((got == labels).sum())
             self._labelled += int((labels >= 0).sum())  # a negative label marks padding
 
@@ -69,3 +73,26 @@ class Top1:
     @property
     def accuracy_drop(self) -> float | None:
         return self._lost / self._labelled if self._labelled else None
+
+
+class Ends:
+    """Top-1 is a rate over the samples, so it says nothing of other shapes. Those must be about as good."""
+
+    _FACTOR = 2
+
+    def __init__(self) -> None:
+        self._samples: dict[str, float] = {}
+        self._others: dict[str, tuple[float, str]] = {}
+
+    def add(self, batch: Batch, errors: Mapping[str, float], where: str) -> None:
+        for name, error in errors.items():
+            if batch.role == SAMPLES:
+                self._samples[name] = max(error, self._samples.get(name, 0))
+            else:
+                self._others[name] = max((error, where), self._others.get(name, (0, "")))
+
+    def beside_samples(self, tolerances: Tolerances) -> Iterator[tuple[str, float, float, str]]:
+        """Yield each output with its worst error on another shape, the most that is allowed, and that shape."""
+        for name, (error, where) in sorted(self._others.items()):
+            if name in self._samples:
+                yield name, error, max(tolerances.limit(name), self._FACTOR * self._samples[name]), where

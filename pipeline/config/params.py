@@ -64,7 +64,7 @@ def load(path: Path) -> Params:
         name: parse(Engine, _merged(defaults, entry), document, ["engines", name])
         for name, entry in _entries(document, "engines")
     }
-    gate, package = parse(Gate, document.data.get("gate") or {}, document, ["gate"]), _package(document)
+    gate, package = parse(Gate, document.data.get("gate") or {}, document, ["gate"]), _package(document, engines)
     params = Params(document, models, engines, gate, package, _targets(document, engines, gate, package))
     for name in engines:
         _check_engine(params, name)
@@ -76,11 +76,12 @@ def load(path: Path) -> Params:
     return params
 
 
-def _package(document: Document) -> Package:
-    """A `package` with none of our keys belongs to the user's own stages."""
+def _package(document: Document, engines: dict[str, Engine]) -> Package:
+    """A `package` with no key that could be ours belongs to the user's own stages."""
     entry = document.data.get("package")
+    known = ["allow_unverified", *["target"] * any(engine.target for engine in engines.values())]
     keys = map(str, entry) if isinstance(entry, dict) else ()
-    ours = any(difflib.get_close_matches(key, Package.model_fields, cutoff=0.8) for key in keys)
+    ours = any(difflib.get_close_matches(key, known, cutoff=0.8) for key in keys)
     return parse(Package, entry, document, ["package"]) if ours else Package()
 
 
@@ -149,6 +150,9 @@ def _check_engine(params: Params, name: str) -> None:
         rules.check(engine, params.models[engine.model])
     except BadSetting as error:
         raise params.locate(error, engine.model, name) from None
+    for key, path in (("network", "network"), ("require_full", "torch-tensorrt")):
+        if "path" not in engine.model_fields_set and params.document.find(["engines", name, key])[1]:
+            raise params.document.error(["engines", name, key], f"this needs `path: {path}`. Add that, or remove it.")
     for axis, dim in engine.dims.items():
         try:
             dim.over(params.models[engine.model].dims.get(axis, Dim()))

@@ -54,7 +54,7 @@ class Search(Section):
     aim: Annotated[Positive, Field(le=1)] = 0.8
     """The share of the budget to stay within, which leaves room for unseen samples."""
     min_share: Share = 0.5
-    """The share of the arithmetic that must stay in low precision."""
+    """The search stops lifting nodes when only this share of the arithmetic is left in low precision."""
     time_limit: Positive = 180
     """In seconds."""
 

@@ -19,7 +19,8 @@ def check(engine: Engine, model: Model) -> None:
     if engine.precision in QUANTIZED and not model.data:
         raise BadSetting(
             ("precision",),
-            f"{engine.precision} is calibrated on real samples, and the model has no `data`. Add some, or use fp16.",
+            f"{engine.precision} is calibrated on real samples, and the model has no `data`. Add some, or use fp16. "
+            "A model that is quantized already needs none under `precision: fp32`.",
         )
     if engine.build.dla and engine.precision != "fp16":
         raise BadSetting(("build", "dla"), "this needs `precision: fp16`. Set that, or remove it.")

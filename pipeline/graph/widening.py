@@ -27,7 +27,7 @@ def widen(node: ir.Node, prefix: str) -> list[ir.Node]:
             graph.insert_before(node, up)
             node.replace_input_with(index, up.outputs[0])
     for index, value in enumerate(node.outputs):
-        if value.dtype in HALVES:
+        if value.name and value.dtype in HALVES:  # one with no name is left out
             uses = list(value.uses())
             casts.append(down := edit.cast(value, value.dtype, f"{prefix}_out_{index}"))
             graph.insert_after(node, down)

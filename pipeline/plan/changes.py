@@ -18,10 +18,12 @@ _BOOKKEEPING = ("made_from", "plan", "template")
 _LONGEST = 60
 
 
-def pending(plan: Mapping[JobId, Key], layout: Layout, by_dvc: Mapping[JobId, str]) -> dict[JobId, list[str]]:
+def pending(plan: Mapping[JobId, Key], layout: Layout, by_dvc: Mapping[JobId, str | None]) -> dict[JobId, list[str]]:
     """Return the reasons of each job that is not current. `by_dvc` has those of DVC's own records."""
     memo, found = Memo(layout), dict[JobId, list[str]]()
     for job, key in plan.items():
+        if by_dvc and job not in by_dvc:
+            continue  # this dvc.yaml has no such stage
         earlier = [label(plan[read]) for read in key.reads() if read in found]
         after = (
             [f"after {earlier[-1]}" + (f" and {len(earlier) - 1} more" if len(earlier) > 1 else "")] if earlier else []

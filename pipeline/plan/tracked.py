@@ -98,10 +98,13 @@ def _ask_dvc(top: Path, layout: Layout) -> list[str]:
     return [str(path) for path in outputs if not any(path.is_relative_to(own) for own in ours)]
 
 
-def changed_stages(layout: Layout) -> tuple[dict[JobId, str], dict[str, str]]:
-    """Return why DVC's records would make it run each of our jobs, and each stage of the user's before `plan`."""
+def changed_stages(layout: Layout) -> tuple[dict[JobId, str | None], dict[str, str]]:
+    """Return why DVC's records would make it run each of our jobs, and each stage of the user's before `plan`.
+
+    A job that is current has None. With no DVC pipeline there are no jobs.
+    """
     dvc_file, top = layout.root / "dvc.yaml", modules.repository(layout.root)
-    ours: dict[JobId, str] = {}
+    ours: dict[JobId, str | None] = {}
     upstream: dict[str, str] = {}
     if not dvc_file.is_file() or not (top / ".dvc").is_dir():
         return ours, upstream
@@ -114,8 +117,8 @@ def changed_stages(layout: Layout) -> tuple[dict[JobId, str], dict[str, str]]:
                 upstream[stage.addressing] = _in_words(changed[stage.addressing])
         for title, stage in own.items():
             kind, _, name = title.partition("@")
-            if kind in STAGES and stage.addressing in changed:
-                ours[kind, name or ALL] = "dvc.lock does not record its output"
+            if kind in STAGES:
+                ours[kind, name or ALL] = "dvc.lock does not record its output" if stage.addressing in changed else None
     return ours, upstream
 
 

@@ -41,7 +41,8 @@ class Lowered:
 
     @property
     def share(self) -> float | None:
-        return arithmetic.share(self.costs, self.low_nodes()) if self.costs else None
+        known = self.costs and arithmetic.is_countable(self.model)
+        return arithmetic.share(self.costs, self.low_nodes()) if known else None
 
     def record(self) -> dict[str, Any]:
         """Return what metrics.json says of the conversion."""
@@ -76,6 +77,8 @@ def lower(
             raise BadSetting(("precision",), f"{problem} Use fp32, or fp16 with `repair: false`.") from None
         costs = {}
     if precision in QUANTIZED and (own := quantize.own_precision(source)):
+        if pinned:
+            raise BadSetting(("keep_fp32",), "the model is quantized already, and is taken as it is. Remove this.")
         return _as_trained(Lowered(source, precision, costs), own)
     attention.soften_masks(source)
     weights = lifting.float32_weights(source)
@@ -92,6 +95,8 @@ def lower(
             lowered.reasons |= pinned
         if judge:
             _repair(lowered, settings, judge, opener, weights, chosen)
+    if not arithmetic.is_countable(lowered.model):
+        lowered.warnings.append(f"Products in loops or branches stay in fp32, so little of it may be in {precision}.")
     if lowered.seen and reference.facts.samples < 2:
         lowered.warnings.append("There is one sample, so none is held out from calibration and repair. Add more.")
     return lowered

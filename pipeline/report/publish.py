@@ -5,6 +5,7 @@ from __future__ import annotations
 import shutil
 from pathlib import Path
 
+from pipeline.console import warn
 from pipeline.files import write_bytes
 from pipeline.report import metrics, plots, summary
 from pipeline.report.metrics import Entries
@@ -16,8 +17,11 @@ _PAGE, _SUMMARY = "index.html", "summary.md"
 def write(folder: Path, engines: Entries, stale: bool = False) -> None:
     from pipeline.report import page  # Jinja is slow to import, and an idle plan does not need it
 
-    write_bytes(folder / _PAGE, page.render(TEMPLATE, engines, stale).encode())
-    write_bytes(folder / _SUMMARY, summary.render(engines, stale).encode())
+    for name, text in ((_PAGE, page.render(TEMPLATE, engines, stale)), (_SUMMARY, summary.render(engines, stale))):
+        if (folder / name).exists() and not _is_ours(folder / name):
+            warn(f"{folder / name} is a file of your own, and is left alone. Move it to get the report.")
+        else:
+            write_bytes(folder / name, text.encode())
     plots.write(folder / "plots", engines, stale)
 
 
@@ -27,17 +31,17 @@ def outdate(path: Path, package: Path, plan: str | None = None) -> None:
     if metrics.is_current(record, plan) or record.get("stale"):
         return
     set_aside(package)
-    if "engines" in record and (path.parent / _PAGE).exists():
+    pages = list(filter(_is_ours, (path.with_name(name) for name in (_PAGE, _SUMMARY))))
+    if pages and "engines" in record:
         write(path.parent, record["engines"], stale=True)
     else:  # DVC or a fault has taken the figures, so the pages cannot be made again
-        for name in (_PAGE, _SUMMARY):
-            _remove_ours(path.with_name(name))
+        for file in pages:
+            file.unlink()
     metrics.mark_if_stale(path, plan)  # last, so that a run which is killed here repeats the rest
 
 
-def _remove_ours(path: Path) -> None:
-    if path.is_file() and b"Written by trt-pipeline" in path.read_bytes():
-        path.unlink()
+def _is_ours(path: Path) -> bool:
+    return path.is_file() and b"<!-- Written by trt-pipeline -->" in path.read_bytes()
 
 
 def stale_folder(package: Path) -> Path:

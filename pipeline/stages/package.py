@@ -16,8 +16,10 @@ from pipeline.stages.job import Job
 
 def run(job: Job) -> None:
     settings = job.settings(Package)
-    engines = metrics.of_target(metrics.read_current(job.layout.metrics, job.key.settings["plan"]), settings.target)
-    packaged, left_out = {}, {}
+    engines = metrics.read_current(job.layout.metrics, job.key.settings["plan"])
+    absent = {entry["model"] for entry in engines.values() if settings.target} - job.key.settings["served"].keys()
+    left_out = dict.fromkeys(sorted(absent), f"it has no `deploy` engine for the target {settings.target}.")
+    packaged = {}
     for served, name in job.key.settings["served"].items():
         if reason := _obstacle(engines.get(name), settings):
             left_out[served] = f"{name} {reason}" if name else reason

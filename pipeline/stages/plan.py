@@ -1,6 +1,8 @@
 """Check params.yaml, and write the key of every stage to stages/."""
 
 import argparse
+import atexit
+import gc
 from pathlib import Path
 
 from pipeline.config import params
@@ -21,4 +23,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m pipeline.stages.plan", description=__doc__)
     add_params_option(parser)
     parser.add_argument("--planned", action="store_true", help=argparse.SUPPRESS)
+    atexit.register(gc.freeze)  # the collections at exit are a tenth of an idle plan
     run_command(lambda: run(parser.parse_args().params))

@@ -55,14 +55,15 @@ def _after_repair(made: dict[str, Any], precision: str) -> str:
     if not repair:
         return ""
     best = "NaN or infinity" if repair["best_error"] is None else f"error {repair['best_error']:.3g}"
-    share = f"{made['low_precision_share']:.0%} of the arithmetic in {precision}"
+    low = made["low_precision_share"]
+    share = f"{made['low_precision_nodes']} nodes" if low is None else f"{low:.0%} of the arithmetic"
     advice = {
         "met": "Lower `search.aim`, or add samples. If only the engine fails, try `repair: engine`.",
         "missed": "Lower `search.min_share`, or choose a higher precision.",
         "time limit": "Raise `search.time_limit`.",
         "not the precision": f"It fails with no node in {precision} too, so check the budget.",
     }
-    return f" Repair's best was {best} on its own samples, with {share}. {advice[repair['outcome']]}"
+    return f" Repair's best was {best} on its own samples, with {share} in {precision}. {advice[repair['outcome']]}"
 
 
 if __name__ == "__main__":
