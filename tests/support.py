@@ -70,8 +70,8 @@ def compile_plugin(library, name):
 
 
 def snapshot(project):
-    folders = ("artifacts", "stages", "reports")
-    return {file: hash_file(file) for folder in folders for file in visible_files(project.root / folder)}
+    files = (file for folder in ("artifacts", "stages", "reports") for file in visible_files(project.root / folder))
+    return {file: hash_file(file) for file in files if "package.stale" not in file.parts}
 
 
 def stages_run(log):

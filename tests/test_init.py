@@ -18,6 +18,7 @@ def install(source, target):
     return {"PYTHONPATH": os.pathsep.join([str(target), os.environ.get("PYTHONPATH", "")]).rstrip(os.pathsep)}
 
 
+@pytest.mark.slow
 def test_installed_from_a_wheel_or_a_git_url_init_and_dvc_repro_work(tmp_path):
     pytest.importorskip("hatchling")
     source = tmp_path / "source"
