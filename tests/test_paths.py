@@ -77,7 +77,7 @@ import torch
 class Net(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.last = torch.nn.Linear(8, 16), torch.nn.Linear(16, 4)
+        self.first, self.last = torch.nn.Linear(8, 16, bias=False), torch.nn.Linear(16, 4)
     def forward(self, x, shift):
         y = self.last(torch.special.i0e(self.first(x))) + shift
         return {"y": y, "z": torch.special.i0e(y)}
@@ -86,7 +86,7 @@ def build(): return Net()
 
 
 def with_fallback(project, **engine):
-    """Neither TensorRT nor ONNX has i0e."""
+    """Neither TensorRT nor ONNX has i0e. The layer before it has no bias, for the fault in docs/support.md."""
     project.write("models/net.py", NET)
     feed = {"shift": normal(6, 4), "x": X}
     project.single("torch", "models/net.py:build", feed, {"path": "torch-tensorrt", **engine})

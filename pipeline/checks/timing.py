@@ -38,3 +38,12 @@ def interval(stream: Callable[[int], Iterable[object]], count: int) -> float:
     start = time.perf_counter()
     deque(stream(count), maxlen=0)
     return (time.perf_counter() - start) / count
+
+
+def wait_until_idle(window: float = 1, most: float = 300) -> None:
+    """Wait, in seconds, until no thread of this process is at work."""
+    for _ in range(int(most / window)):
+        before = time.process_time()
+        time.sleep(window)
+        if time.process_time() - before < window / 10:
+            return

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from pipeline.checks import graphs
+from pipeline.checks import graphs, timing
 from pipeline.checks.judge import Findings, Judge
 from pipeline.checks.measures import rounded
 from pipeline.errors import EngineError
@@ -57,6 +57,10 @@ def reach(folder: Path, stages: Mapping[str, Path], judge: Judge, on_gpu: bool) 
     if on_gpu:
         with Engine.load(folder) as engine:
             findings = judge(engine)
+            if (manifest.path, manifest.backend) == ("torch-tensorrt", "rtx") and not findings.problems:
+                # There RTX compiles each shape's own kernels in the background, and later calls run those.
+                timing.wait_until_idle()
+                findings = judge(engine)
         names.append("engine")
     elif not names:
         return Verdict(
