@@ -161,3 +161,21 @@ def test_every_dvc_yaml_says_what_the_stage_table_does():
             deps = [layout.key(name, "${key}"), *(layout.output(*job) for job in names.items())]
             assert [REPOSITORY / dep for dep in stages[name]["do"]["deps"]] == deps
             assert [REPOSITORY / out for out in stages[name]["do"]["outs"]] == [layout.output(name, "${key}")]
+
+
+def test_a_large_project_plans_in_a_file_of_its_own_with_the_same_guards(project):
+    project.command("init", ".", "--large")
+    project.write("m.onnx", dense())
+    project.single("onnx", "m.onnx")
+    project.dvc("add", "m.onnx")
+    refusal = project.repro(ok=False)
+    assert "plan/dvc.yaml:7" in refusal and "deps: [models, m.onnx]" in refusal
+    file = project.root / "plan/dvc.yaml"
+    file.write_text(file.read_text().replace("[models]", "[models, m.onnx]"))
+    project.update("package")
+    project.dvc("commit", "--force", "--quiet")
+    before = (project.root / "dvc.lock").stat().st_mtime_ns
+    assert stages_run(project.repro()) == {"plan/dvc.yaml:plan"}
+    assert (project.root / "dvc.lock").stat().st_mtime_ns == before
+    project.write("m.onnx", dense(normal(8, 4, seed=1)))
+    assert "save m: m.onnx changed" in project.command("status", ok=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -82,7 +83,7 @@ def record(
 ) -> store.Facts:
     """Write each batch with the source model's outputs, one at a time."""
     outputs = {tensor.name: _Output() for tensor in interface.outputs}
-    accuracy, samples, resized = Accuracy(), 0, 0
+    accuracy, samples, resized, digest = Accuracy(), 0, 0, hashlib.sha256()
     entries: list[dict[str, object]] = []
     stream = batches.with_range_ends(batches.samples(data, interface, ranges), interface, ranges, profiles)
     interface = pixels.engine_interface(interface, preprocess)
@@ -96,6 +97,8 @@ def record(
         accuracy.add(batch, batch.outputs)
         samples += batch.rows * (batch.role == SAMPLES)
         resized += batch.rows * batch.resized
+        for array in (*batch.inputs.values(), batch.labels) if batch.role == SAMPLES else ():
+            digest.update(b"" if array is None else f"{array.dtype}{array.shape}".encode() + array.tobytes())
         entries.append(store.write_batch(folder, len(entries), batch))
     warnings = [
         f"The source model's '{name}' is {weakness} on every sample, so agreeing with it proves little. "
@@ -109,7 +112,8 @@ def record(
         warnings.append(f"{resized} of {samples} samples lie outside `dims`, and were repeated or cropped to fit.")
     for text in warnings:
         warn(text)
-    facts = store.Facts(entries, {name: o.facts() for name, o in outputs.items()}, samples, accuracy.value, warnings)
+    learnt = {name: output.facts() for name, output in outputs.items()}
+    facts = store.Facts(entries, learnt, samples, accuracy.value, warnings, digest.hexdigest())
     store.write_facts(folder, interface, ranges, facts, profiles)
     return facts
 

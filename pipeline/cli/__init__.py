@@ -12,7 +12,7 @@ from pipeline.errors import run_command
 def _init(options: argparse.Namespace) -> None:
     from pipeline.cli import init
 
-    init.run(options.folder, options.model)
+    init.run(options.folder, options.model, options.large)
 
 
 def _status(options: argparse.Namespace) -> None:
@@ -37,6 +37,7 @@ def main() -> NoReturn:
         "folder", type=Path, metavar="DIR", help="a new or existing folder, which may be inside a repository"
     )
     init.add_argument("--from", dest="model", type=Path, metavar="MODEL", help="write the entries for this model file")
+    init.add_argument("--large", action="store_true", help="put `plan` in its own dvc.yaml, for quicker idle runs")
     init.set_defaults(command=_init)
 
     about = "say what would rerun, and why"

@@ -20,7 +20,17 @@ def template(name: str) -> str:
     return (resources.files("pipeline.cli") / "template" / name).read_text(encoding="utf-8")
 
 
-def run(folder: Path, model: Path | None) -> None:
+def _apart(stages: str) -> dict[str, str]:
+    """Give `plan` a dvc.yaml of its own."""
+    heading, _, rest = stages.partition("stages:\n")
+    plan, _, others = rest.partition("\n\n")
+    return {
+        "plan/dvc.yaml": f"stages:\n{plan}\n    wdir: ..\n",
+        "dvc.yaml": heading.replace("here is the plan's `deps`", "is `deps` in plan/dvc.yaml") + f"stages:\n{others}",
+    }
+
+
+def run(folder: Path, model: Path | None, large: bool = False) -> None:
     root = folder.resolve()
     _refuse_other_pipeline(folder)
     files = {"dvc.yaml": template("dvc.yaml"), ".gitignore": "/artifacts/\n__pycache__/\n"}
@@ -39,6 +49,13 @@ def run(folder: Path, model: Path | None) -> None:
         files |= {"params.yaml": template("params.yaml"), "models/example.py": template("example.py")}
     if not any(name.startswith("models/") for name in files) and not any((folder / "models").glob("*")):
         files["models/.gitkeep"] = ""
+    if large:
+        if (folder / "dvc.yaml").exists():
+            raise PipelineError(
+                f"{folder / 'dvc.yaml'} exists, and is never overwritten. Move its `plan` stage to plan/dvc.yaml, "
+                "and add `wdir: ..` to it."
+            )
+        files |= _apart(files["dvc.yaml"])
     _set_up_repository(root)
     for name, text in files.items():
         path = folder / name
@@ -61,7 +78,7 @@ def _refuse_other_pipeline(folder: Path) -> None:
         raise PipelineError(f"{folder} is a file. Give a folder.")
     dvc_file, params = folder / "dvc.yaml", folder / "params.yaml"
     other = (
-        dvc_file if dvc_file.exists() and "pipeline.stages.plan" not in dvc_file.read_text(encoding="utf-8") else None
+        dvc_file if dvc_file.exists() and "-m pipeline.stages." not in dvc_file.read_text(encoding="utf-8") else None
     )
     if not other and params.exists() and not Document(params).find(["engines"])[1]:
         other = params

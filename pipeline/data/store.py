@@ -46,6 +46,7 @@ class Facts:
     samples: int
     accuracy: float | None
     warnings: list[str]
+    samples_hash: str = ""  # of the samples and labels as they were fed
 
 
 def write_batch(folder: Path, number: int, batch: Batch) -> dict[str, Any]:

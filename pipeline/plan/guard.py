@@ -5,7 +5,7 @@ DVC would otherwise keep the output under that key, and hand it out again later.
 
 from pipeline.errors import PipelineError
 from pipeline.plan import imports, stamps, targets
-from pipeline.plan.host import NO_GPU_FOR_REPAIR, Host
+from pipeline.plan.host import Host
 from pipeline.plan.key import Key
 from pipeline.plan.layout import Layout
 from pipeline.plan.memo import Memo
@@ -47,10 +47,7 @@ def _check_host(key: Key, host: Host) -> None:
     settings = key.settings
     if "build" not in settings:
         return
-    obstacle = host.obstacle(settings)
-    if settings.get("repair") == "engine" and not host.gpu:
-        obstacle = NO_GPU_FOR_REPAIR
-    if obstacle:
+    if obstacle := host.obstacle(settings):
         raise PipelineError(f"{obstacle}. Fetch the engine with `dvc pull`, or mark it `optional: true`.")
     if settings.get("path") == "tf-trt" and settings["tensorflow"] != host.tf_trt_version(settings["python"]):
         raise PipelineError(

@@ -17,7 +17,6 @@ from pipeline.plan.libraries import Libraries
 from pipeline.plan.memo import Memo
 from pipeline.runtime import trt
 
-NO_GPU_FOR_REPAIR = "`repair: engine` scores engines on a GPU, and this machine has none"
 _PROBE = (
     "from pipeline.errors import run_command; from pipeline.runtime import trt;"
     "run_command(lambda: trt.load('tensorrt').create_builder())"
@@ -54,7 +53,7 @@ class Host:
         return tf_runner.tensorflow_version(tf_runner.interpreter(str(self._memo.root / python)))
 
     def obstacle(self, settings: Mapping[str, Any]) -> str | None:
-        """Return why an engine cannot be made here, if it cannot. The settings are those of its build's key."""
+        """Return why an engine cannot be made here, if it cannot. The settings are those of a key that builds."""
         backend = settings["backend"]
         if settings["path"] == "tf-trt":
             return self._tf_trt_obstacle(settings["python"])
@@ -62,9 +61,9 @@ class Host:
         if settings["path"] == "torch-tensorrt" and self.gpu and self.torch_tensorrt_backend() != backend:
             package = "torch-tensorrt-rtx" if backend == "rtx" else "torch-tensorrt"
             return f"{package} is not installed (pip install {package})"
-        return self.cannot_build(backend, settings["build"]["tune"]) or (
-            f"{need}, and this machine has none" if need and not self.gpu else None
-        )
+        if settings.get("repair") == "engine" and settings["precision"] != "fp32":
+            need = need or "`repair: engine` scores engines on a GPU"
+        return self.cannot_build(backend) or (f"{need}, and this machine has none" if need and not self.gpu else None)
 
     def _tf_trt_obstacle(self, python: str) -> str | None:
         version, way_out = self.tf_trt_version(python), "`make tf-trt` creates one with 2.14; `path: onnx` needs none"
@@ -79,13 +78,11 @@ class Host:
             return wanted
         return "rtx" if self.cannot_build("tensorrt") else "tensorrt"
 
-    def cannot_build(self, backend: str, tune: bool = False) -> str | None:
+    def cannot_build(self, backend: str) -> str | None:
         """Return why a backend cannot build here, if it cannot."""
         version = self.libraries.version(trt.MODULES[backend])
         if not version:
             return f"{trt.TITLES[backend]} is not installed ({trt.install_command(backend)})"
-        if tune and not self.gpu:
-            return f"{support.TUNING}, and this machine has none"
         if backend == "rtx":
             return None
         if not self.gpu:

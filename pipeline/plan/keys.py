@@ -16,7 +16,7 @@ from pipeline.config.precision import QUANTIZED
 from pipeline.errors import BadSetting
 from pipeline.files import hash_json
 from pipeline.plan import imports, support, targets
-from pipeline.plan.host import NO_GPU_FOR_REPAIR, Host
+from pipeline.plan.host import Host
 from pipeline.plan.key import Key
 from pipeline.plan.layout import ALL, ENGINE_STAGES, Layout
 from pipeline.plan.memo import Memo
@@ -75,9 +75,8 @@ class Keys:
         engine, gpu = self._params.engines[name], self._host.gpu
         backend = self._backend(name, engine)
         settings = _build_settings(engine, backend)
-        refusal, obstacle = support.refusal(engine, backend, gpu), self._host.obstacle(settings)
-        if _repairs_engines(engine) and not gpu:
-            obstacle = obstacle or NO_GPU_FOR_REPAIR
+        refusal = support.refusal(engine, backend, gpu)
+        obstacle = self._host.obstacle({**settings, "repair": engine.repair})
         if engine.optional and (reason := str(refusal or obstacle or "").rstrip(".")):
             yield from self.skipped(name, reason)
             return

@@ -45,6 +45,11 @@ class Layout:
         return self.root / "stages"
 
     @property
+    def dvc_files(self) -> tuple[Path, Path]:
+        """The second is optional. With `plan` there, an idle run spares DVC the rewrite of a large dvc.lock."""
+        return self.root / "dvc.yaml", self.root / "plan" / "dvc.yaml"
+
+    @property
     def metrics(self) -> Path:
         return self.root / "reports" / "metrics.json"
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from typing import Any
 
 from pipeline.data import interface, store
-from pipeline.data.batches import SAMPLES
 from pipeline.files import hash_json
 from pipeline.plan import stamps
 from pipeline.plan.key import Key
@@ -29,16 +27,8 @@ def trace(build: Key, layout: Layout) -> tuple[dict[str, str], dict[str, Any]]:
         "source": hash_json([named["source"], named["revision"], code]),
         # Of the snapshot and the stored samples, so that they cover what a function or a hub supplies.
         "weights": hash_json({k: v for k, v in saved.items() if k not in (store.EXAMPLE, interface.FILE_NAME)}),
-        "data": _hash_samples(store.Reference(layout.output("reference", str(build.model)))),
+        "data": store.Reference(layout.output("reference", str(build.model))).facts.samples_hash,
         "settings": hash_json([key.settings for key in keys.values()]),
         "toolchain": hash_json([libraries, [key.code for key in keys.values()]]),
     }
     return hashes, {**named, "files": files, "libraries": libraries}
-
-
-def _hash_samples(reference: store.Reference) -> str:
-    digest = hashlib.sha256()
-    for batch in reference.batches():
-        for array in (*batch.inputs.values(), batch.labels) if batch.role == SAMPLES else ():
-            digest.update(b"" if array is None else f"{array.dtype}{array.shape}".encode() + array.tobytes())
-    return digest.hexdigest()

@@ -10,7 +10,6 @@ from pipeline.config.precision import QUANTIZED
 from pipeline.errors import BadSetting
 from pipeline.runtime import trt
 
-TUNING = "`build.tune` times candidates on a GPU"
 _LEAST_CAPABILITY = {"fp32": (0,), "fp16": (0,), "bf16": (8, 0), "int8": (0,), "fp8": (8, 9)}
 _ONLY_ON = {
     "architectures": "rtx",
@@ -46,7 +45,7 @@ def why_gpu(settings: Mapping[str, Any], version: str | None) -> str | None:
     if settings["path"] == "torch-tensorrt":
         return "Torch-TensorRT compiles only on a GPU"
     if options["tune"]:
-        return TUNING
+        return "`build.tune` times candidates on a GPU"
     if settings["backend"] == "tensorrt":
         return "TensorRT, unlike `backend: rtx`, builds only on a GPU"
     if options["refit"] or options["strip_weights"]:

@@ -19,15 +19,19 @@ from pipeline.user import modules
 _SUBJECT = "dvc outputs"
 
 
+def _plan_file(layout: Layout, memo: Memo) -> tuple[Path, list[str]] | None:
+    """Return the dvc.yaml that holds `plan`, and that stage's deps."""
+    for file in layout.dvc_files:
+        if file.is_file() and (listed := memo.of_file("plan deps", file, _plan_deps)) is not None:
+            return Path(os.path.relpath(file)), listed
+    return None
+
+
 def check_plan_deps(layout: Layout, paths: Iterable[str], memo: Memo) -> None:
-    dvc_file = layout.root / "dvc.yaml"
     top = modules.repository(layout.root)
-    if not dvc_file.is_file() or not (top / ".dvc").is_dir():
+    if not (top / ".dvc").is_dir() or not (found := _plan_file(layout, memo)):
         return
-    shown = Path(os.path.relpath(dvc_file))
-    listed = memo.of_file("plan deps", dvc_file, lambda _: _plan_deps(shown))
-    if listed is None:
-        return
+    shown, listed = found
     deps = [_absolute(layout.root / dep) for dep in listed]
     needed = [_absolute(layout.root / path) for path in paths]
     outside = [path for path in needed if not any(path.is_relative_to(dep) for dep in deps)]
@@ -51,7 +55,7 @@ def check_plan_deps(layout: Layout, paths: Iterable[str], memo: Memo) -> None:
 
 def _plan_deps(dvc_file: Path) -> list[str] | None:
     try:
-        return list(map(str, Document(dvc_file).data["stages"]["plan"].get("deps") or []))
+        return list(map(str, Document(Path(os.path.relpath(dvc_file))).data["stages"]["plan"].get("deps") or []))
     except (KeyError, TypeError, AttributeError):
         return None
 
@@ -80,7 +84,7 @@ def _outputs(top: Path, layout: Layout, memo: Memo) -> list[Path]:
 
 
 @contextmanager
-def _repository(top: Path) -> Iterator[Any]:
+def repository(top: Path) -> Iterator[Any]:
     from dvc.repo import Repo
 
     logging.getLogger("dvc").setLevel(logging.ERROR)
@@ -92,10 +96,21 @@ def _repository(top: Path) -> Iterator[Any]:
 
 
 def _ask_dvc(top: Path, layout: Layout) -> list[str]:
-    with _repository(top) as repo:
+    with repository(top) as repo:
         outputs = [Path(output.fs_path) for output in repo.index.outs if output.protocol == "local"]
     ours = (layout.artifacts, layout.keys, layout.metrics.parent)
     return [str(path) for path in outputs if not any(path.is_relative_to(own) for own in ours)]
+
+
+def stages_of(repo: Any, layout: Layout) -> dict[str, Any]:
+    """Return DVC's stages of this project, by name."""
+    return {stage.name: stage for stage in repo.index.stages if Path(stage.path) in layout.dvc_files}
+
+
+def job_of(title: str) -> JobId | None:
+    """Return the job that a DVC stage of this name runs, if it is one of ours."""
+    kind, _, name = title.partition("@")
+    return (kind, name or ALL) if kind in STAGES else None
 
 
 def changed_stages(layout: Layout) -> tuple[dict[JobId, str | None], dict[str, str]]:
@@ -108,17 +123,16 @@ def changed_stages(layout: Layout) -> tuple[dict[JobId, str | None], dict[str, s
     upstream: dict[str, str] = {}
     if not dvc_file.is_file() or not (top / ".dvc").is_dir():
         return ours, upstream
-    with _repository(top) as repo:
-        own = {stage.name: stage for stage in repo.index.stages if Path(stage.path) == dvc_file}
+    with repository(top) as repo:
+        own = stages_of(repo, layout)
         before = repo.stage.collect(own["plan"].addressing, with_deps=True) if "plan" in own else ()
         changed = repo.status([stage.addressing for stage in (*before, *own.values())])
         for stage in before:
             if stage != own["plan"] and stage.addressing in changed:
                 upstream[stage.addressing] = _in_words(changed[stage.addressing])
         for title, stage in own.items():
-            kind, _, name = title.partition("@")
-            if kind in STAGES:
-                ours[kind, name or ALL] = "dvc.lock does not record its output" if stage.addressing in changed else None
+            if job := job_of(title):
+                ours[job] = "dvc.lock does not record its output" if stage.addressing in changed else None
     return ours, upstream
 
 
