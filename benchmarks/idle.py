@@ -13,14 +13,20 @@ MODELS, RUNS = 10, 11
 MODEL = {"framework": "onnx", "source": "models/example.py:build", "data": "models/example.py:samples"}
 
 
-def _create(root: Path, large: bool) -> Path:
+def create(root: Path, models: int, large: bool = False) -> Path:
+    """Write a project of small models, with three engines each."""
     init.run(root, None, large)
     engines = {
         f"model{n}-{precision}": {"model": f"model{n}", "precision": precision}
-        for n in range(MODELS)
+        for n in range(models)
         for precision in ("fp32", "fp16", "bf16")
     }
-    write_json(root / "params.yaml", {"models": {f"model{n}": MODEL for n in range(MODELS)}, "engines": engines})
+    write_json(root / "params.yaml", {"models": {f"model{n}": MODEL for n in range(models)}, "engines": engines})
+    return root
+
+
+def _finished(root: Path, large: bool) -> Path:
+    create(root, MODELS, large)
     runner.update(root / "params.yaml", "package", run=runner.run_planned)
     usage.of_module("dvc", "commit", "--force", "--quiet", cwd=root)
     return root
@@ -28,7 +34,10 @@ def _create(root: Path, large: bool) -> Path:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        roots = {"init": _create(Path(folder, "plain"), False), "init --large": _create(Path(folder, "large"), True)}
+        roots = {
+            "init": _finished(Path(folder, "plain"), False),
+            "init --large": _finished(Path(folder, "large"), True),
+        }
         rounds = [
             [usage.of_module("dvc", "repro", "--quiet", cwd=root)[0] for root in roots.values()]
             for _ in range(1 + RUNS)

@@ -23,10 +23,10 @@ def add_params_option(parser: ArgumentParser) -> None:
     parser.add_argument("--params", type=Path, default=Path("params.yaml"), help="the settings (default: %(default)s)")
 
 
-def progress_bar() -> Progress:
+def progress_bar(hidden: bool = False) -> Progress:
     """In a terminal it shows its tasks live; in a log, one finished line each."""
     from rich import console, progress  # slow to import
 
     title = progress.TextColumn("{task.description}", markup=False)
     columns = title, progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()
-    return progress.Progress(*columns, console=console.Console(stderr=True))
+    return progress.Progress(*columns, console=console.Console(stderr=True), disable=hidden)

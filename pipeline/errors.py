@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import io
 import os
 import sys
 from collections.abc import Callable, Iterable
@@ -66,6 +67,8 @@ def require(module: str, extra: str) -> ModuleType:
 
 def run_command(command: Callable[[], None]) -> NoReturn:
     """Run a command and exit. Faults that the user can fix are printed without a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows has no "→", nor every letter of a name
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         command()
     except (PipelineError, OSError) as error:

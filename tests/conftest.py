@@ -1,10 +1,11 @@
+import json
 import os
 import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
-from support import HAS_GPU, Project
+from support import HAS_GPU, Project, cli
 
 settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -35,3 +36,17 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path / "project")
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Run `trt-pipeline` in an empty folder. Return its output; with --json as data, and for a fault, its errors."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments, code=0):
+        capsys.readouterr()
+        ended, (out, err) = cli(*arguments), capsys.readouterr()
+        assert ended == code, out + err
+        return json.loads(out) if "--json" in arguments else err if code else out + err
+
+    return call

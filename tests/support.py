@@ -13,9 +13,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from ruamel.yaml import YAML
 
-from pipeline.cli import init
+from pipeline.cli import init, main
 from pipeline.files import hash_file, visible_files
 from pipeline.runtime import Engine, Manifest, cuda, trt
 from pipeline.stages import runner
@@ -63,6 +64,14 @@ def shell(*command, cwd, ok=True, **environment):
     )
     assert (result.returncode == 0) == ok, result.stdout
     return result.stdout
+
+
+def cli(*arguments):
+    """Run `trt-pipeline` in this process, where the libraries are imported already. Return the exit code."""
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ended:
+        patch.setattr(sys, "argv", ["trt-pipeline", *map(str, arguments)])
+        main()
+    return ended.value.code
 
 
 def compile_plugin(library, name):

@@ -7,6 +7,9 @@ from support import REPOSITORY, shell
 LAYERS = [
     "__main__",
     "cli",
+    "backend",
+    "doctor",
+    "fleet",
     "stages",
     "plan",
     "report",
@@ -69,3 +72,34 @@ def test_the_docs_show_the_benchmarks_results():
         "from benchmarks import table; assert all(p.read_text('utf-8') == t for p, t in table.updated_pages().items())"
     )
     assert shell(sys.executable, "-c", script, cwd=REPOSITORY) == ""
+
+
+def test_help_imports_nothing_heavy_for_any_command():
+    script = (
+        "import sys, contextlib, pipeline.cli\n"
+        "for name in 'init status bisect fleet doctor convert infer inspect'.split():\n"
+        "    sys.argv = ['trt-pipeline', name, '--help']\n"
+        "    with contextlib.suppress(SystemExit): pipeline.cli.main()\n"
+        "print('\\n', *sys.modules)"
+    )
+    *text, loaded = shell(sys.executable, "-c", script, cwd=REPOSITORY).splitlines()
+    assert sum(line.startswith("usage: trt-pipeline") for line in text) == 8
+    assert not {"numpy", "onnx", "pydantic", "rich", "dvc", "ray"} & set(loaded.split())
+
+
+def test_nothing_needs_posix_or_a_shell():
+    posix = (
+        r"\b(fcntl|termios|pwd|grp|preexec_fn|pass_fds|import resource)\b|signal\.SIG(KILL|ALRM|HUP|USR)"
+        r"|os\.(fork|wait\d|get[eup]*[ug]id|setsid|killpg|mkfifo|uname|symlink|sched_\w+|O_NONBLOCK)\b|[\"']/(tmp|dev|proc)"
+    )
+    for file in (REPOSITORY / "pipeline").rglob("*.py"):
+        for line in file.read_text(encoding="utf-8").splitlines():
+            assert not re.search(posix, line) or "hasattr(os, " in line, f"{file}: {line}"
+    commands = re.findall("cmd: (.+)", (REPOSITORY / "pipeline/cli/template/dvc.yaml").read_text())
+    assert len(commands) == 13
+    assert all(re.fullmatch(r"python -m [\w. -]+(\$\{key\})?", command) for command in commands)
+
+
+def test_a_console_without_unicode_gets_a_message_and_no_traceback():
+    script = "from pipeline.errors import run_command; run_command(lambda: print('1 \\u2192 2'))"
+    assert shell(sys.executable, "-c", script, cwd=REPOSITORY, PYTHONIOENCODING="cp1252") == "1 \\u2192 2\n"

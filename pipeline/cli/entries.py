@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ruamel.yaml import YAML
 
+from pipeline.config import legacy
 from pipeline.config.fields import name_problem
 from pipeline.config.model import SourceSettings
 from pipeline.data.interface import BATCH, Declared
@@ -55,6 +56,8 @@ def flow(values: Iterable[int | str]) -> str:
 def describe(model: Path, root: Path) -> Entries:
     if not model.exists():
         raise PipelineError(f"{model} does not exist.")
+    if advice := legacy.migration(model):
+        raise PipelineError(f"{model}: {advice}")
     framework = "tensorflow" if (model / "saved_model.pb").is_file() else _FRAMEWORKS.get(model.suffix.lower())
     if not framework:
         raise PipelineError(f"{model} is no SavedModel folder, and does not end in one of: {', '.join(_FRAMEWORKS)}.")
@@ -114,7 +117,7 @@ def _inputs(framework: str, model: Path) -> Sequence[Declared] | None:
 
 def _input_lines(inputs: Sequence[Declared]) -> list[str]:
     lines, axes = ["inputs:"], {}
-    for tensor, shape in zip(inputs, _shapes(inputs), strict=True):
+    for tensor, shape in zip(inputs, named_shapes(inputs), strict=True):
         if tensor.shape is None:
             lines.append(f"  {scalar(tensor.name)}: {{dtype: {tensor.dtype}}}  # add its shape, or give `data`")
             continue
@@ -124,7 +127,7 @@ def _input_lines(inputs: Sequence[Declared]) -> list[str]:
     return [*lines, *(["dims:", *ranges] if ranges else [])]
 
 
-def _shapes(inputs: Sequence[Declared]) -> list[list[int | str]]:
+def named_shapes(inputs: Sequence[Declared]) -> list[list[int | str]]:
     """Keep the model's names for axes. Axis 0 is the batch only where the inputs agree on it and no other is."""
     shapes = [
         [None if isinstance(a, str) and (ANONYMOUS.fullmatch(a) or not a.isidentifier()) else a for a in t.shape or ()]

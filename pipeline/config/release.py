@@ -12,6 +12,10 @@ class Target(Section):
 
     gpu: str = Field(min_length=1)
     """Its whole name, as `nvidia-smi -L` prints it."""
+    accelerator: str | None = None
+    """For `fleet`: the Ray accelerator type of its workers, such as L4."""
+    resource: str | None = None
+    """For `fleet`: a custom Ray resource that its workers have."""
 
 
 class Gate(Section):

@@ -43,14 +43,14 @@ def check(interface: Interface, dims: Mapping[str, Dim]) -> None:
 def read(interface: Interface) -> Iterator[Feed]:
     generator = np.random.default_rng(0)
     sizes = {axis: r.max if axis in (interface.batch, BATCH) else r.opt[0] for axis, r in interface.ranges.items()}
-    arrays = {t.name: _random(generator, t.at(sizes), np.dtype(t.dtype).name) for t in interface.inputs}
+    arrays = {t.name: random(generator, t.at(sizes), np.dtype(t.dtype).name) for t in interface.inputs}
     for name, bounds in interface.values.items():
         if any(bounds.max):
             arrays[name] = np.reshape(bounds.opt, arrays[name].shape)
     yield Feed(_ORIGIN, arrays)
 
 
-def _random(generator: np.random.Generator, shape: Shape, dtype: str) -> Array:
+def random(generator: np.random.Generator, shape: Shape, dtype: str) -> Array:
     if dtype.startswith("float"):
         return np.asarray(generator.standard_normal(shape, np.float32), dtype)
     # Other integers are usually indices or masks, for which only 0 and 1 are sure to be valid.

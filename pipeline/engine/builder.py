@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -44,10 +45,19 @@ class Builder:
             described[tensor.name] = Tensor(tensor.name, dtype, tuple(tensor.shape))
         return described
 
+    def layer_counts(self) -> dict[str, dict[str, int]]:
+        """Count the layers by the type that they give and by kind, before TensorRT fuses them."""
+        counts: dict[str, Counter[str]] = {}
+        for layer in map(self.network.get_layer, range(self.network.num_layers)):
+            if layer.num_outputs and layer.type.name != "CONSTANT" and (output := layer.get_output(0)) is not None:
+                dtype = self.backend.dtype_name(output.dtype) or output.dtype.name.lower()
+                counts.setdefault(dtype, Counter())[layer.type.name.lower()] += 1
+        return {dtype: dict(kinds.most_common()) for dtype, kinds in counts.items()}
+
     def build(self, options: Build, profiles: Sequence[Profile], title: str) -> Any:
         """Return the engine, as a buffer."""
         config = configure(self.backend, self._builder, options)
-        for profile in profiles:
+        for profile in profiles if self.network.num_inputs else ():
             self._add_profile(config, profile)
         times_layers = self.backend.name == "tensorrt" and options.timing_cache is not False
         timings = timing_cache.kept(self.backend, config, options.hardware_compatibility)

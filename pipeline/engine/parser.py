@@ -1,6 +1,7 @@
 """Turn an ONNX file into a TensorRT network, or list every node that stands in the way."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,33 @@ import onnx_ir as ir
 from pipeline.errors import PipelineError
 from pipeline.graph import edit, files, lint
 from pipeline.runtime.trt import Backend, clean_message
+
+
+class Refused(PipelineError):
+    """TensorRT cannot take some nodes of a graph."""
+
+    faults: Sequence[str] = ()
+
+
+def _refusal(backend: Backend, faults: Sequence[str]) -> Refused:
+    error = Refused(f"{backend} cannot take this graph:" + "".join(f"\n  {fault}" for fault in faults))
+    error.faults = faults
+    return error
+
+
+def _supports(backend: Backend, parser: Any, node: ir.Node) -> bool:
+    # Some releases of RTX parse the data-dependent operators, and none builds them.
+    never = backend.name == "rtx" and node.op_type in lint.DATA_DEPENDENT
+    return not never and (parser is None or bool(parser.supports_operator(node.op_type)))
+
+
+def refuse_operators(backend: Backend, nodes: Sequence[ir.Node]) -> None:
+    """Refuse the standard operators that TensorRT takes in no form. This needs no shapes."""
+    builder = backend.create_builder()
+    network = backend.create_network(builder)
+    parser = backend.api.OnnxParser(network, backend.logger)
+    if lacking := [node for node in nodes if not node.domain and not _supports(backend, parser, node)]:
+        raise _refusal(backend, [f"{edit.label(node)}: not supported. {lint.way_out(node)}" for node in lacking])
 
 
 def parse(backend: Backend, network: Any, path: Path) -> Any:
@@ -26,17 +54,14 @@ def parse(backend: Backend, network: Any, path: Path) -> Any:
     # The parser stops at its first fault, so each operator is asked about too.
     faults = []
     for node in nodes:
-        known = parsed or parser.supports_operator(node.op_type)
-        if backend.name == "rtx" and node.op_type in lint.DATA_DEPENDENT:
-            known = False  # some releases parse these, and none builds them
+        known = _supports(backend, None if parsed else parser, node)
         reason = reasons.pop(str(node.name), None)
         if not known or reason is not None:
             faults.append(f"{edit.label(node)}: {reason if known else 'not supported'}. {lint.way_out(node)}")
     faults += reasons.values()
     if faults or not parsed:
-        listed = "".join(f"\n  {fault}" for fault in faults or [backend.take_errors()])
-        backend.take_errors()
-        raise PipelineError(f"{backend} cannot take this graph:{listed}")
+        logged = backend.take_errors()
+        raise _refusal(backend, faults or [logged])
     return parser
 
 

@@ -127,8 +127,7 @@ def conform(model: ir.Model, inputs: Iterable[Tensor], outputs: Iterable[Tensor]
         value.shape = ir.Shape([None] * len(tensor.shape if value.shape is None else value.shape))
         graph.outputs.append(value)
     passes.RemoveUnusedNodesPass()(model)
-    for index, node in enumerate(graph.all_nodes()):
-        node.name = node.name or f"{node.op_type}_{index}"
+    edit.name_nodes(model)
     passes.NameFixPass()(model)
     graph.name = graph.name or "model"
     strip_metadata(model)

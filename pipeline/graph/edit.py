@@ -22,6 +22,12 @@ def label(node: ir.Node) -> str:
     return f"{node.op_type} node '{node.name}'"
 
 
+def name_nodes(model: ir.Model) -> None:
+    """Give a name to each node that has none, so that a message can point at it."""
+    for index, node in enumerate(model.graph.all_nodes()):
+        node.name = node.name or f"{node.op_type}_{index}"
+
+
 def cast(value: ir.Value, dtype: ir.DataType, name: str) -> ir.Node:
     """Return a Cast of a value, not yet in a graph."""
     node = ir.node("Cast", [value], {"to": int(dtype)}, name=name)

@@ -5,6 +5,7 @@ from pathlib import Path
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from pipeline.config import legacy
 from pipeline.errors import PipelineError
 
 MODEL = "model.onnx"
@@ -14,6 +15,8 @@ _NEWEST_IR_VERSION = 10  # that every supported ONNX Runtime and TensorRT reads
 
 
 def load(path: Path) -> ir.Model:
+    if advice := legacy.migration(path):
+        raise PipelineError(f"{path}: {advice}")
     try:
         model = ir.load(path.absolute(), format="protobuf")
     except DecodeError:

@@ -46,8 +46,7 @@ def simplified(model: ir.Model) -> ir.Model:
     ):
         raise ValueError(f"it wrote operators of {', '.join(added)}, which TensorRT lacks")
     bulk.put_back(result, held)
-    for index, node in enumerate(result.graph.all_nodes()):
-        node.name = node.name or f"{node.op_type}_{index}"
+    edit.name_nodes(result)
     edit.infer_types(result)
     attention.move_nan_guards(result)
     attention.merge_scales(result)

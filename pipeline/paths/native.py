@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ class Built:
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     profiles: tuple[Profile, ...]
+    network: dict[str, dict[str, int]] = field(default_factory=dict)
 
 
 def start(recipe: Recipe) -> trt.Backend:
@@ -56,7 +57,7 @@ def finish(builder: Builder, interface: Interface, ranges: Ranges, options: Buil
         return replace(tensor, shape=tuple(shape))
 
     inputs, outputs = tuple(map(typed, interface.inputs)), tuple(shaped(typed(t)) for t in interface.outputs)
-    return Built(builder.build(options, profiles, title), inputs, outputs, profiles)
+    return Built(builder.build(options, profiles, title), inputs, outputs, profiles, builder.layer_counts())
 
 
 def save(built: Built, recipe: Recipe, backend: trt.Backend, folder: Path) -> None:
@@ -67,4 +68,5 @@ def save(built: Built, recipe: Recipe, backend: trt.Backend, folder: Path) -> No
         (folder / copy).parent.mkdir(parents=True)
         shutil.copyfile(file, folder / copy)
     toolchain = {trt.MODULES[backend.name]: backend.version}
-    recipe.describe(folder, FILE, toolchain, built.profiles, (built.inputs, built.outputs), plugins=copies)
+    tensors = built.inputs, built.outputs
+    recipe.describe(folder, FILE, toolchain, built.profiles, tensors, plugins=copies, network=built.network)

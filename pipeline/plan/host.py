@@ -8,14 +8,18 @@ import os
 import subprocess
 import sys
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
+from pipeline.files import hash_json, visible_files
 from pipeline.plan import support
+from pipeline.plan.layout import Layout
 from pipeline.plan.libraries import Libraries
 from pipeline.plan.memo import Memo
 from pipeline.runtime import trt
+from pipeline.user.modules import PIPELINE
 
 _PROBE = (
     "from pipeline.errors import run_command; from pipeline.runtime import trt;"
@@ -87,11 +91,50 @@ class Host:
             return None
         if not self.gpu:
             return "TensorRT builds only on a GPU, and this machine has none (`backend: rtx` needs none)"
+        return self._tensorrt_fault(version)
+
+    def _tensorrt_fault(self, version: str) -> str | None:
         # Only success is remembered, so that mending a broken install takes effect at once.
         state = [version, self.gpu, sys.executable, os.environ.get("LD_LIBRARY_PATH")]
         known = self._memo.peek("tensorrt works")
         problem = None if known and known[0] == state else _probe()
         return problem or self._memo.recall("tensorrt works", state, lambda: None)
+
+
+class Elsewhere(Host):
+    """Another machine, to plan for from here. `describe` has run there."""
+
+    def __init__(self, memo: Memo, found: Description) -> None:
+        super().__init__(memo)
+        self._found, self.gpu, self.libraries = found, found.gpu, Libraries(memo, found.libraries)
+
+    def torch_tensorrt_backend(self) -> str | None:
+        return self._found.torch_tensorrt
+
+    def _tensorrt_fault(self, version: str) -> str | None:
+        return self._found.tensorrt_fault
+
+
+@dataclass(frozen=True)
+class Description:
+    gpu: dict[str, str] | None
+    libraries: dict[str, str]
+    torch_tensorrt: str | None
+    tensorrt_fault: str | None
+    code: str  # a hash of trt-pipeline itself
+
+
+def describe(memo: Memo) -> Description:
+    host = Host(memo)
+    code = hash_json([memo.digest(file) for file in visible_files(PIPELINE) if file.suffix == ".py"])
+    flavour = host.torch_tensorrt_backend()
+    return Description(host.gpu, host.libraries.versions, flavour, host.cannot_build("tensorrt"), code)
+
+
+@functools.cache
+def usable_backend(wanted: str) -> str:
+    """Choose a backend as `plan` does, outside any project."""
+    return Host(Memo(Layout(Path.cwd()))).backend(wanted)
 
 
 @functools.cache

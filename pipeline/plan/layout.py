@@ -67,6 +67,9 @@ class Layout:
         if not (ignore := self.local / ".gitignore").exists():
             ignore.write_text("*\n")
 
+    def draft(self, job: str) -> Path:
+        return self.local / "drafts" / job
+
     def key(self, stage: str, name: str) -> Path:
         return self.keys / stage / f"{name}.json"
 

@@ -11,14 +11,15 @@ from pipeline.plan.memo import Memo
 
 
 class Libraries:
-    def __init__(self, memo: Memo) -> None:
-        self._versions: dict[str, str] = {}
-        for folder in reversed([Path(entry) for entry in sys.path if entry]):
+    def __init__(self, memo: Memo, known: dict[str, str] | None = None) -> None:
+        """`known` holds the versions on another machine."""
+        self.versions = dict(known or {})
+        for folder in reversed([Path(entry) for entry in sys.path if entry and known is None]):
             if records := sorted(record.name for record in folder.glob("*.dist-info")):
-                self._versions |= memo.recall(f"libraries {folder}", records, functools.partial(_scan, folder))
+                self.versions |= memo.recall(f"libraries {folder}", records, functools.partial(_scan, folder))
 
     def version(self, module: str) -> str | None:
-        return self._versions.get(module)
+        return self.versions.get(module)
 
 
 def _scan(folder: Path) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from pipeline.config.params import Params
@@ -10,7 +10,7 @@ from pipeline.data import ranges
 from pipeline.data.interface import Interface
 from pipeline.errors import BadSetting
 from pipeline.plan import stamps, targets, tracked
-from pipeline.plan.host import Host
+from pipeline.plan.host import Description, Elsewhere, Host
 from pipeline.plan.key import JobId, Key
 from pipeline.plan.keys import Keys
 from pipeline.plan.layout import ALL, STAGES, Layout
@@ -21,8 +21,13 @@ from pipeline.report import publish
 Plan = dict[JobId, Key]
 
 
-def make(params: Params, check_dvc: bool = False, remember: bool = True) -> Plan:
-    """Return every job's key, in an order that they can run in. Without `remember`, no file is written."""
+def make(
+    params: Params, check_dvc: bool = False, remember: bool = True, workers: Mapping[str, Description] | None = None
+) -> Plan:
+    """Return every job's key, in an order that they can run in. Without `remember`, no file is written.
+
+    `workers` describes, by target, the machines that will make the engines which this one cannot.
+    """
     layout = Layout(params.root)
     memo = Memo(layout)
     host = Host(memo)
@@ -46,13 +51,15 @@ def make(params: Params, check_dvc: bool = False, remember: bool = True) -> Plan
     for name, engine in params.engines.items():
         with _located(params, engine.model, name):
             own = [hashed[engine.model, name, stage] for stage in ("validate", "build")]
-            planned = keys.of_engine(name, hashed[engine.model, None, "model"], *own)
+            worker = (workers or {}).get(engine.target or "")
+            maker = Keys(params, layout, memo, Elsewhere(memo, worker)) if worker else keys
+            planned = maker.of_engine(name, hashed[engine.model, None, "model"], *own)
             if not engine.target:
                 jobs += planned
                 continue
             gpu = params.targets[engine.target].gpu
             made_from = targets.fingerprint(engine, gpu, jobs, [files for files, _ in own])
-            if targets.is_here(gpu, host.gpu):
+            if worker or targets.is_here(gpu, host.gpu):
                 jobs += targets.claimed(planned, gpu, made_from)
             else:
                 reason = f"it is for {gpu}, where it has not been built from these settings and inputs"

@@ -91,8 +91,10 @@ def repository(top: Path) -> Iterator[Any]:
     try:
         with Repo(str(top)) as repo:
             yield repo
+    except (PipelineError, OSError):
+        raise
     except Exception as error:
-        raise PipelineError(f"DVC cannot read this repository's pipelines: {summary(error)}") from None
+        raise PipelineError(f"DVC cannot use this repository: {summary(error)}") from error
 
 
 def _ask_dvc(top: Path, layout: Layout) -> list[str]:

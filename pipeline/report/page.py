@@ -8,7 +8,7 @@ from typing import Any
 
 import jinja2
 
-from pipeline.report import charts, wording
+from pipeline.report import charts, matrix, wording
 from pipeline.report.metrics import Entries
 
 _STAGES = ("export", "simplify", "precision", "engine")
@@ -24,6 +24,7 @@ def render(template: Path, engines: Entries, stale: bool) -> str:
         engines=engines,
         models=models,
         stale=stale,
+        matrix=matrix.arrange(engines) if matrix.has_targets(engines) else None,
         stages=_STAGES,
         scale=charts.Decades(errors),
         charts=charts,

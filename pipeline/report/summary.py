@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from pipeline.report import wording
+from pipeline.report import matrix, wording
 from pipeline.report.metrics import Entries
 
 
@@ -19,6 +19,19 @@ def _code(text: str) -> str:
     return f"{_fence(text, 1)}{pad}{text}{pad}{_fence(text, 1)}" if text else ""
 
 
+def _table(rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]))
+
+
+def _by_target(engines: Entries) -> str:
+    columns, rows = matrix.arrange(engines)
+    cells = (
+        [_code(title), *("<br>".join(f"{_code(n)} **{engines[n]['status']}**" for n in names) for names in row)]
+        for title, row in rows.items()
+    )
+    return _table([["Model", *map(_code, columns)], *cells])
+
+
 def render(engines: Entries, stale: bool) -> str:
     blocks = [f"> **{wording.STALE}**"] * stale + [f"### {wording.verdict(engines)[1]}"]
     blocks += [
@@ -26,6 +39,8 @@ def render(engines: Entries, stale: bool) -> str:
         for name, entry in engines.items()
         if entry.get("recommended")
     ]
+    if matrix.has_targets(engines):
+        blocks.append(_by_target(engines))
     head = ["Engine", "Status", "Precision", "Ran on", "Error / limit", "Accuracy (source)", "Latency, p50"]
     rows = [
         [
@@ -40,8 +55,7 @@ def render(engines: Entries, stale: bool) -> str:
         for name, entry in engines.items()
     ]
     used = [column for column in range(len(head)) if any(row[column] for row in rows)]
-    table = [head, ["---"] * len(head), *rows]
-    blocks.append("\n".join(f"| {' | '.join(row[column] for column in used)} |" for row in table))
+    blocks.append(_table([[row[column] for column in used] for row in (head, *rows)]))
     if notes := "\n".join(f"{name}: {text}" for name, entry in engines.items() for text in wording.problems(entry)):
         blocks.append(f"{_fence(notes, 3)}text\n{notes}\n{_fence(notes, 3)}")
     return "\n\n".join([*blocks, "<!-- Written by trt-pipeline -->\n"])

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from pipeline.report import wording
+from pipeline.report import matrix, wording
 from pipeline.report.metrics import FAILED, PASSED, SKIPPED, UNVERIFIED, Entries
 
 _STYLES = {PASSED: "green", UNVERIFIED: "yellow", SKIPPED: "yellow", FAILED: "bold red"}
@@ -16,10 +16,27 @@ _LOG_WIDTH = 160
 _NAMED_NODES = 5
 
 
-def show(engines: Entries) -> None:
+def plain_console() -> Console:
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = _LOG_WIDTH
+    return console
+
+
+def by_target(engines: Entries, states: Mapping[str, str]) -> Table:
+    """Return the matrix of engines by targets, with each engine's state."""
+    columns, rows = matrix.arrange(engines)
+    table = Table("", *columns, box=box.SIMPLE_HEAD, pad_edge=False)
+    for title, cells in rows.items():
+        texts = ([Text.assemble(f"{n}: ", (states[n], _STYLES.get(states[n], ""))) for n in names] for names in cells)
+        table.add_row(title, *map(Text("\n").join, texts))
+    return table
+
+
+def show(engines: Entries) -> None:
+    console = plain_console()
+    if matrix.has_targets(engines):
+        console.print(by_target(engines, {name: entry["status"] for name, entry in engines.items()}))
     timed = any(entry.get("timings") for entry in engines.values())
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for title in ("Engine", "Status", "Ran on", "Error / limit", "Accuracy (source)", *["Latency, p50"] * timed):

@@ -6,19 +6,38 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pipeline.errors import EngineError, InputError, suggest
-from pipeline.runtime import compatibility, cuda, device_arrays, lanes, plugins, profiling, refit
+from pipeline.files import read_json_object
+from pipeline.runtime import bare, compatibility, cuda, device_arrays, lanes, plugins, profiling, refit
 from pipeline.runtime.calls import Calls
 from pipeline.runtime.lanes import Lane
-from pipeline.runtime.manifest import Arrays, Manifest
+from pipeline.runtime.manifest import FILE_NAME, Arrays, Manifest, sidecar
 from pipeline.runtime.program import Program
 
 _HOST_ONLY = {None}
+
+
+def locate(path: str | Path, device: int = 0) -> tuple[Path, Manifest]:
+    """Return the folder and the manifest of an engine. TensorRT describes a file that has none, on the GPU."""
+    path = Path(path)
+    if not path.is_file():
+        if not path.exists() and path.suffix in (".trt", ".engine", ".plan"):
+            raise EngineError(f"{path} does not exist. `trt-pipeline convert` or `dvc repro` builds an engine.")
+        return path, Manifest.load(path)
+    if sidecar(path).is_file():
+        return path.parent, replace(Manifest.read(sidecar(path)), file=path.name)
+    beside = path.with_name(FILE_NAME)  # which may be another program's
+    if "format_version" in read_json_object(beside) or (beside.exists() and path.name in ("model.engine", FILE_NAME)):
+        manifest = Manifest.load(path.parent)
+        if path.name in (manifest.file, *manifest.files) or path.suffix == ".json":
+            return path.parent, manifest
+    return path.parent, bare.describe(path, device)
 
 
 class Engine:
@@ -44,13 +63,14 @@ class Engine:
         cache: bool = True,
         weights: str | Path | None = None,
     ) -> Engine:
-        """Load the engine in a folder, after checking its hash, TensorRT version and GPU against its manifest.
+        """Load an engine's folder or file, after checking its hash, TensorRT version and GPU against its manifest.
+
+        A file with no manifest is loaded unchecked.
 
         Every `opt` shape gets a CUDA graph. `max_graphs` bounds how many other shapes keep one. `cache` keeps the
         kernels that RTX compiles on disk. `weights` is an ONNX file to refit an engine built with `refit` from.
         """
-        folder = Path(path).parent if Path(path).is_file() else Path(path)
-        manifest = Manifest.load(folder)
+        folder, manifest = locate(path, device)
         if weights and not manifest.options.get("refit"):
             raise EngineError(
                 f"Engine '{manifest.name}' takes no other weights. Build it with `build: {{refit: true}}`."
@@ -180,6 +200,11 @@ class Engine:
         self._signature.check_names(feed)
         with self._lock, self._device:
             return profiling.layer_times(self._calls, feed, runs)
+
+    def layers(self) -> list[dict[str, str | None]]:
+        """Return each fused layer's `name`, and its `type` and `precision` where the engine was built with details."""
+        with self._lock, self._device:
+            return profiling.layers(self._calls.program)
 
     @property
     def graph_count(self) -> int:

@@ -81,6 +81,9 @@ class Hosted(Engine):
     def layer_times(self, feed: Mapping[str, Any], runs: int = 10) -> dict[str, float]:
         return {}
 
+    def layers(self) -> list[dict[str, str | None]]:
+        return []
+
     @property
     def graph_count(self) -> int:
         return 0

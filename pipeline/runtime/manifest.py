@@ -24,6 +24,11 @@ Arrays = dict[str, Array]
 Shape = tuple[int, ...]
 
 
+def sidecar(engine: Path) -> Path:
+    """Return where the manifest of an engine is that has no folder of its own."""
+    return engine.with_name(f"{engine.name}.{FILE_NAME}")
+
+
 @dataclass(frozen=True)
 class Tensor:
     """An input or output. A name in its shape is a dynamic axis, and -1 a size known only at run time."""
@@ -133,6 +138,7 @@ class Manifest:
     plugins: tuple[str, ...] = ()
     files: dict[str, str] = field(default_factory=dict)  # the hash of every other file that loading reads
     provenance: dict[str, Any] = field(default_factory=dict)  # the names behind the hashes
+    network: dict[str, dict[str, int]] = field(default_factory=dict)  # its layers, counted by dtype and kind
 
     @property
     def hosted(self) -> bool:
@@ -140,14 +146,20 @@ class Manifest:
         return self.path in ("torch-tensorrt", "tf-trt")
 
     def save(self, folder: Path) -> None:
+        self.write(folder / FILE_NAME)
+
+    def write(self, path: Path) -> None:
         """Write the oldest version whose readers load this engine rightly, so that servers need not upgrade."""
         plain = not (self.hosted or self.files or self.options.keys() & _READ_ON_LOAD)
-        write_json(folder / FILE_NAME, {"format_version": 1 if plain else FORMAT_VERSION, **asdict(self)})
+        write_json(path, {"format_version": 1 if plain else FORMAT_VERSION, **asdict(self)})
 
     @classmethod
     def load(cls, folder: str | Path) -> Manifest:
         """Read the manifest in an engine's folder."""
-        path = Path(folder, FILE_NAME)
+        return cls.read(Path(folder, FILE_NAME))
+
+    @classmethod
+    def read(cls, path: Path) -> Manifest:
         try:
             record = read_json(path)
             if record["format_version"] > FORMAT_VERSION:
@@ -172,6 +184,7 @@ class Manifest:
                 plugins=tuple(record.get("plugins", ())),
                 files=dict(record.get("files", {})),
                 provenance=dict(record.get("provenance", {})),
+                network=dict(record.get("network", {})),
             )
         except (FileNotFoundError, NotADirectoryError):
             raise EngineError(

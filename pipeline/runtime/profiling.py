@@ -1,12 +1,26 @@
-"""Time an engine on the GPU itself, as a whole and layer by layer."""
+"""Look inside an engine on the GPU: its layers, and its time as a whole and layer by layer."""
 
+import json
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from pipeline.runtime import cuda
 from pipeline.runtime.calls import Calls
+from pipeline.runtime.program import Program
 from pipeline.runtime.slot import Slot
+
+
+def layers(program: Program) -> list[dict[str, str | None]]:
+    inspector = program.engine.create_engine_inspector()
+    text = inspector.get_engine_information(program.backend.api.LayerInformationFormat.JSON)
+    found = []
+    for layer in json.loads(text or "{}").get("Layers", ()):
+        details = layer if isinstance(layer, dict) else {"Name": layer}
+        output = (details.get("Outputs") or [{}])[0]
+        precision = output.get("Datatype") or output.get("Format/Datatype")  # TensorRT 11 split that field
+        found.append({"name": details.get("Name"), "type": details.get("LayerType"), "precision": precision})
+    return found
 
 
 def device_time(calls: Calls, feed: Mapping[str, Any], runs: int) -> float:

@@ -61,12 +61,17 @@ class Signature:
             if all(b and b.holds(numbers) for b, numbers in zip(bounds, call.shapes + call.values, strict=True)):
                 return index
         widest = self._manifest.profiles[-1].values
-        problems = (
+        problems = [
             f"Input '{name}' sets a shape, and holds {list(values)}; "
             f"the engine takes {list(widest[name].min)} to {list(widest[name].max)}."
             for name, values in zip(self.shape_inputs, call.values, strict=True)
             if not widest[name].holds(values)
-        )
+        ]
+        if not problems:  # the profiles of an engine from elsewhere can leave gaps
+            shapes = [list(shape) for shape in call.shapes]
+            raise InputError(
+                f"No one profile of the engine takes the shapes {shapes}. `trt-pipeline inspect` lists them."
+            )
         raise InputError(f"{' '.join(problems)} Widen the input's `values` in params.yaml and rebuild.")
 
     def _check_shapes(self, shapes: tuple[Shape, ...]) -> None:

@@ -65,16 +65,28 @@ def _run(key: Key, layout: Layout) -> None:
             return
         if key.model:
             publish.outdate(layout.metrics, layout.package)
-        inputs = stamps.input_digests(key, layout, memo)
-        memo.save()
-        with replacing(layout.output(key.stage, key.name), layout.local / "drafts" / str(key)) as folder:
-            if key.skip:
-                write_json(folder / SKIPPED, {"reason": key.skip})
-            else:
-                with _in_project(key, layout):
-                    run(Job(key, layout, folder))
-                guard.check_files(key, layout, memo)
-            stamps.write(folder, key, inputs)
+        if key.skip:
+            write_skipped(key, layout, memo)
+            return
+        with stamped(key, layout, memo) as folder:
+            with _in_project(key, layout):
+                run(Job(key, layout, folder))
+            guard.check_files(key, layout, memo)
+
+
+@contextmanager
+def stamped(key: Key, layout: Layout, memo: Memo) -> Iterator[Path]:
+    """Yield an empty folder, which is stamped and becomes the job's output if the block succeeds."""
+    inputs = stamps.input_digests(key, layout, memo)
+    memo.save()
+    with replacing(layout.output(key.stage, key.name), layout.draft(str(key))) as folder:
+        yield folder
+        stamps.write(folder, key, inputs)
+
+
+def write_skipped(key: Key, layout: Layout, memo: Memo) -> None:
+    with stamped(key, layout, memo) as folder:
+        write_json(folder / SKIPPED, {"reason": key.skip})
 
 
 @contextmanager
@@ -117,13 +129,13 @@ def update(
     wanted = {(stage, name) for name in _names(loaded, stage, names)}
     layout = layout_of(params)
     plan = planner.make(loaded)
-    with _alone(layout) if exclusive else nullcontext():
+    with alone(layout) if exclusive else nullcontext():
         planner.write(plan, layout)
         return _run_stale(params, plan, wanted, run)
 
 
 @contextmanager
-def _alone(layout: Layout) -> Iterator[None]:
+def alone(layout: Layout) -> Iterator[None]:
     """Wait for another run in this project, which could replace an output while it is read."""
     layout.create_local()
     lock = FileLock(layout.local / "run.lock")

@@ -1,0 +1,169 @@
+"""`trt-pipeline convert`: one ONNX file to a checked engine, through the stages' own code."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import sys
+import tempfile
+from argparse import Namespace
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from pipeline.cli import trtexec
+from pipeline.config import legacy
+from pipeline.console import say, warn
+from pipeline.data.interface import BATCH
+from pipeline.engine import timing_cache
+from pipeline.errors import PipelineError, SettingsError
+from pipeline.files import write_bytes
+from pipeline.graph import files, text
+from pipeline.report import metrics, wording
+from pipeline.runtime.manifest import Manifest, sidecar
+from pipeline.sources.onnx import declared
+from pipeline.stages import oneoff
+
+_FLAGS = "Here `dims` and `inputs` are --minShapes, --optShapes and --maxShapes, and `data` is --data."
+
+
+def run(options: Namespace) -> None:
+    source = _source(options)
+    model = files.load(source)
+    outputs = [path for path in (options.engine, options.text, options.timingCacheFile) if path]
+    for path in outputs:
+        _check_output(path, [source, *map(source.with_name, files.external_files(model)), options.data], outputs)
+    result: dict[str, Any] = {}
+    if options.text:
+        write_bytes(options.text, text.readable(model).encode())
+        result["text"] = str(options.text)
+    if options.engine or not options.text:
+        with contextlib.redirect_stdout(sys.stderr) if options.json else contextlib.nullcontext():
+            result |= _convert(source, model, options)
+    say(json.dumps(result, indent=2) if options.json else _summary(result))
+    if result.get("status") == metrics.FAILED:
+        kept = "" if result["engine"] else " It is not saved; --keepFailed saves it."
+        raise PipelineError(f"The engine misses its tolerance.{kept} Real samples (--data) make the check fairer.")
+
+
+def _source(options: Namespace) -> Path:
+    if options.uff or options.deploy:
+        raise SettingsError(legacy.UFF if options.uff else legacy.CAFFE)
+    if bool(options.model) == bool(options.onnx):
+        raise SettingsError("Name one ONNX file, as in `convert model.onnx -o model.trt` or `--onnx=model.onnx`.")
+    for path in filter(None, (options.model, options.onnx, options.data)):
+        if not path.exists():
+            raise SettingsError(f"{path} does not exist.")
+    return Path(options.model or options.onnx)
+
+
+def _check_output(path: Path, inputs: list[Path | None], outputs: list[Path]) -> None:
+    if path.is_dir():
+        raise SettingsError(f"{path} is a folder. Name a file, such as {path / 'model.trt'}.")
+    if sum(other.resolve() == path.resolve() for other in (*inputs, *outputs) if other) > 1:
+        raise SettingsError(f"{path} is given twice, and would be overwritten. Choose another name.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(path.parent, os.W_OK):
+        raise SettingsError(f"{path.parent} is not writable. Choose another folder.")
+
+
+def _convert(source: Path, model: ir.Model, options: Namespace) -> dict[str, Any]:
+    settings, engine = _settings(model, options)
+    with tempfile.TemporaryDirectory() as scratch:
+        root = Path(scratch)
+        settings["source"] = _bring(source, root / "models" / files.MODEL, root)
+        for name in files.external_files(model):
+            if ".." not in Path(name).parts and not Path(name).is_absolute():  # `save` explains the others
+                _bring(source.parent / name, root / "models" / name, root)
+        if options.data:
+            settings["data"] = _bring(options.data, root / f"data{options.data.suffix}", root)
+        try:
+            with timing_cache.kept_in(options.timingCacheFile):
+                folder, verdict = oneoff.run(root, settings, engine)
+        except SettingsError as error:
+            named = any(word in str(error) for word in ("dims", "inputs", "data"))
+            raise SettingsError(f"{error}\n{_FLAGS}" if named else str(error)) from error
+        manifest = Manifest.load(folder)
+        if options.timingCacheFile and manifest.backend == "rtx":
+            warn(f"TensorRT-RTX times no layers, so {options.timingCacheFile} is neither read nor written.")
+        saved = options.engine if verdict["status"] != metrics.FAILED or options.keepFailed else None
+        if saved:
+            named_by = {"source": source.name, "data": options.data and options.data.name}
+            provenance = {**manifest.provenance, **named_by, "verdict": {k: verdict[k] for k in ("status", "reason")}}
+            write_bytes(saved, (folder / manifest.file).read_bytes())
+            replace(manifest, name=saved.name, file=saved.name, provenance=provenance).write(sidecar(saved))
+    return {
+        "engine": saved and str(saved),
+        "manifest": saved and str(sidecar(saved)),
+        "precision": manifest.precision,
+        **verdict,
+    }
+
+
+def _bring(original: Path, copy: Path, root: Path) -> str:
+    """Link a file or folder into the throwaway project, so that no path of this machine reaches the manifest."""
+
+    def link(source: str | Path, target: str | Path) -> None:
+        try:
+            os.link(Path(source).resolve(), target)
+        except OSError:
+            shutil.copyfile(source, target)
+
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    if original.is_dir():
+        shutil.copytree(original, copy, copy_function=link)
+    else:
+        link(original, copy)
+    return copy.relative_to(root).as_posix()
+
+
+def _settings(model: ir.Model, options: Namespace) -> tuple[dict[str, Any], dict[str, Any]]:
+    inputs = [declared(value) for value in model.graph.inputs if not value.is_initializer()]
+    given = trtexec.bounds(vars(options), [tensor.name for tensor in inputs])
+    if not options.data and (example := trtexec.open_axes(inputs, given)):
+        raise SettingsError(
+            f"The model has dynamic axes. Give their sizes, as in {example}; a range, with --minShapes, --optShapes "
+            "and --maxShapes; or samples, with --data."
+        )
+    settings = trtexec.model_settings(inputs, given)
+    if options.max_batch:
+        settings["dims"].setdefault(BATCH, {"min": 1, "opt": options.max_batch, "max": options.max_batch})
+    ranged = any(sizes["min"] < sizes["max"] for sizes in settings["dims"].values()) or any(
+        not isinstance(axis, int) for tensor in inputs if tensor.name not in given for axis in tensor.shape or ()
+    )
+    ranged = ranged or any("values" in stated for stated in settings["inputs"].values())
+    build = {
+        "workspace": trtexec.workspace(options.memPoolSize) if options.memPoolSize else options.workspace_bytes,
+        "optimization_level": options.builderOptimizationLevel,
+        "aux_streams": options.maxAuxStreams,
+        "tf32": not options.noTF32,
+        # One profile, as trtexec makes: other programs use profile 0 for every shape.
+        "profiles": [{}] if ranged else [],
+    }
+    engine = {"precision": _precision(options), "backend": options.backend, "build": build}
+    return settings, engine | ({} if options.maxError is None else {"validate": {"max_error": options.maxError}})
+
+
+def _precision(options: Namespace) -> str:
+    """`--int8 --fp16` is trtexec's usual way to ask for int8."""
+    for pair in (("int8", "fp8"), ("fp16", "bf16")):
+        chosen = [name for name in pair if getattr(options, name)]
+        if len(chosen) > 1:
+            raise SettingsError(f"An engine has one precision. Choose --{pair[0]} or --{pair[1]}.")
+        if chosen:
+            return chosen[0]
+    return "fp16" if options.bits == 16 else "fp32"
+
+
+def _summary(result: dict[str, Any]) -> str:
+    lines = [f"Wrote {result['text']}."] if "text" in result else []
+    if "status" in result:
+        error = f", error {wording.error(result)}" if result["error"] is not None else ""
+        saved = f"Wrote {result['engine']} and its manifest" if result["engine"] else "Saved no engine"
+        hint = "" if result["engine"] or result["status"] == metrics.FAILED else " --saveEngine=FILE saves it."
+        lines.append(f"{saved}: {result['precision']}, {result['status']}{error}.{hint}")
+    return "\n".join(lines)

@@ -1,0 +1,110 @@
+"""Turn trtexec's way of writing shapes and memory into settings."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from pipeline.cli import entries
+from pipeline.data.interface import BATCH, Declared
+from pipeline.errors import SettingsError, suggest
+from pipeline.runtime.manifest import Bounds, Shape
+
+_ENDS = ("minShapes", "optShapes", "maxShapes")
+
+
+def shapes(flag: str, text: str | None, names: Iterable[str]) -> dict[str, Shape]:
+    """Read `image:1x3x224x224,'mask:0':1x128`. A name may hold `*`."""
+    found: dict[str, Shape] = {}
+    names = list(names)
+    for item in text.split(",") if text else ():
+        name, _, sizes = item.strip().rpartition(":")
+        name = name.strip("'\"")
+        if not name or not re.fullmatch(r"\d+(x\d+)*|scalar", sizes, re.IGNORECASE):
+            raise SettingsError(
+                f"--{flag}: expected NAME:SIZES, as in {next(iter(names), 'x')}:1x3x224x224, not '{item}'."
+            )
+        shape = tuple(map(int, re.findall(r"\d+", sizes)))
+        matches = [n for n in names if n not in found and fnmatch.fnmatchcase(n, name)] if "*" in name else []
+        if name not in names and not matches:
+            raise SettingsError(f"--{flag}: the model has no input '{name}'. {suggest(name, names)}")
+        found |= dict.fromkeys([name] if name in names else matches, shape)
+    return found
+
+
+def bounds(flags: Mapping[str, str | None], names: Sequence[str]) -> dict[str, Bounds]:
+    """As in trtexec, an input has all three of min, opt and max; or `optShapes` or `shapes` alone fixes its shape."""
+    low, opt, high, plain = (shapes(flag, flags[flag], names) for flag in (*_ENDS, "shapes"))
+    found = {}
+    for name in {**low, **opt, **high, **plain}:
+        tuned = opt.get(name, plain.get(name))
+        if tuned is None or (name in low) != (name in high):
+            raise SettingsError(
+                f"Give '{name}' in all of --minShapes, --optShapes and --maxShapes, or in --shapes alone."
+            )
+        own = found[name] = Bounds(low.get(name, tuned), tuned, high.get(name, tuned))
+        if not len(own.min) == len(tuned) == len(own.max) or not own.holds(tuned):
+            raise SettingsError(f"The shapes of '{name}' need the same number of axes, with min <= opt <= max on each.")
+        if name in plain and (len(plain[name]) != len(tuned) or not own.holds(plain[name])):
+            raise SettingsError(f"--shapes puts '{name}' outside --minShapes and --maxShapes. Change one of them.")
+    return found
+
+
+def model_settings(inputs: Sequence[Declared], given: Mapping[str, Bounds]) -> dict[str, Any]:
+    """Return `inputs` and `dims`. Axes share a name only where the model and the flags both allow it."""
+    stated: dict[str, Any] = {}
+    dims: dict[str, dict[str, int]] = {}
+    for tensor, named in zip(inputs, entries.named_shapes(inputs), strict=True):
+        if not (own := given.get(tensor.name)):
+            continue
+        if _gives_values(tensor, own):
+            stated[tensor.name] = {"values": {"min": own.min, "opt": own.opt, "max": own.max}}
+            continue
+        shape = [f"axis{len(stated)}_{n}" for n in range(len(own.opt))] if tensor.shape is None else list(named)
+        fits = len(shape) == len(own.opt) and all(
+            isinstance(axis, str) or axis == low == high
+            for axis, low, high in zip(shape, own.min, own.max, strict=True)
+        )
+        if not fits or 0 in own.min:
+            takes = "x".join(map(str, named)) or "scalar"
+            raise SettingsError(
+                f"The model's '{tensor.name}' is {takes}. Only its named axes can be set, to 1 or more."
+            )
+        for position, axis in enumerate(shape):
+            if isinstance(axis, str):
+                sizes = {end: getattr(own, end)[position] for end in ("min", "opt", "max")}
+                if dims.setdefault(axis, sizes) != sizes:
+                    shape[position] = apart = f"axis{len(stated)}_{position}"
+                    dims[apart] = sizes
+        stated[tensor.name] = {"shape": shape}
+    return {"inputs": stated, "dims": dims}
+
+
+def _gives_values(tensor: Declared, own: Bounds) -> bool:
+    """For a short integer input that sets a shape, trtexec's flags hold its values."""
+    count = (len(own.opt),)
+    fixed = tensor.shape == count or (tensor.shape == () and count == (1,))
+    return tensor.dtype in ("int32", "int64") and fixed and not own.min == own.max == tensor.shape
+
+
+def open_axes(inputs: Sequence[Declared], given: Mapping[str, Bounds]) -> str | None:
+    """Return a `--shapes` to fill in, where the flags leave an axis other than the batch open."""
+    named = dict(zip((tensor.name for tensor in inputs), entries.named_shapes(inputs), strict=True))
+    known = {BATCH, *(axis for name in given for axis in named[name])}
+    if all(isinstance(axis, int) or axis in known for shape in named.values() for axis in shape):
+        return None
+    dynamic = {name: shape for name, shape in named.items() if not all(isinstance(axis, int) for axis in shape)}
+    sizes = {name: "x".join(str(a).upper() for a in shape) for name, shape in dynamic.items()}
+    return "--shapes=" + ",".join(f"{name}:{text}" for name, text in sizes.items())
+
+
+def workspace(pools: str) -> int:
+    """Read `workspace:4096` or `workspace:4G`. With no unit it is MiB."""
+    found = re.fullmatch(r"workspace:(\d+(?:\.\d+)?)(?:([KMG])(?:i?B)?|(B))?", pools.strip(), re.IGNORECASE)
+    if not found:
+        raise SettingsError(
+            f"--memPoolSize: expected workspace:SIZE, such as workspace:4096 or workspace:4G, not '{pools}'."
+        )
+    return int(float(found[1]) * 1024 ** "BKMG".index((found[2] or found[3] or "M").upper()))

@@ -1,0 +1,76 @@
+"""Take small models through the real stages. `probe.ask` runs each of these functions."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from pipeline.config.engine import Engine
+from pipeline.errors import SettingsError
+from pipeline.plan import support
+from pipeline.plan.host import Host
+from pipeline.plan.layout import Layout
+from pipeline.plan.memo import Memo
+from pipeline.stages import oneoff
+
+_MODELS = {
+    "products": (
+        "(float[batch, 64] x) => (float[batch, 64] y) { h = MatMul(x, a) r = Relu(h) y = MatMul(r, b) }",
+        (64, 64),
+        (64,),
+    ),
+    "convolutions": (
+        "(float[batch, 32, 8, 8] x) => (float[batch, 32, 4, 4] y) { h = Conv(x, a) r = Relu(h) y = Conv(r, b) }",
+        (32, 32, 3, 3),
+        (32, 8, 8),
+    ),
+}
+
+
+def _obstacle(host: Host, settings: dict[str, Any]) -> str | None:
+    engine = Engine.model_validate({"model": oneoff.NAME, **settings})
+    refusal = support.refusal(engine, engine.backend, host.gpu)
+    return refusal.problem if refusal else host.obstacle(engine.model_dump(mode="json"))
+
+
+def abilities(backend: str) -> dict[str, Any]:
+    """Return why each precision and path cannot be built here, or None, by the rules that `plan` applies."""
+    host = Host(Memo(Layout(Path.cwd())))
+    choices = {
+        "precision": ("fp32", "fp16", "bf16", "int8", "fp8"),
+        "path": ("onnx", "network", "torch-tensorrt", "tf-trt"),
+    }
+    return {
+        f"{key}s": {value: _obstacle(host, {"backend": backend, key: value}) for value in values}
+        for key, values in choices.items()
+    }
+
+
+def attempt(model: str, text: str) -> dict[str, Any]:
+    """Return the status of an engine with these settings; `unsupported` where they are refused with a reason."""
+    settings = json.loads(text)
+    if obstacle := _obstacle(Host(Memo(Layout(Path.cwd()))), settings):
+        return {"status": "unsupported", "reason": obstacle}
+    graph, weight, sample = _MODELS[model]
+    proto, generator = (
+        onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 17]> trial {graph}'),
+        np.random.default_rng(0),
+    )
+    for name in "ab":
+        values = generator.standard_normal(weight, np.float32) / np.prod(weight[1:]) ** 0.5
+        proto.graph.initializer.append(onnx.numpy_helper.from_array(values.astype(np.float32), name))
+    with tempfile.TemporaryDirectory() as scratch:
+        root = Path(scratch)
+        onnx.save(proto, root / "model.onnx")
+        np.savez(root / "data.npz", x=generator.uniform(-1, 1, (64, *sample)).astype(np.float32))
+        files = {"source": "model.onnx", "data": "data.npz", "dims": {"batch": {"max": 8}}}
+        try:
+            verdict = oneoff.run(root, files, settings)[1]
+        except SettingsError as error:
+            return {"status": "unsupported", "reason": str(error)}
+    return {"status": verdict["status"], "reason": verdict["reason"], "measured_error": verdict["error"]}

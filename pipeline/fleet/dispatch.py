@@ -1,0 +1,187 @@
+"""Walk DVC's graph, and hand each stale job to Ray once those before it are done."""
+
+from __future__ import annotations
+
+import graphlib
+import shutil
+import time
+from collections import deque
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pipeline.config.params import Params
+from pipeline.config.release import Target
+from pipeline.files import hash_json
+from pipeline.fleet import cluster, shipping, worker
+from pipeline.fleet.board import Board
+from pipeline.fleet.records import Records
+from pipeline.plan import stamps
+from pipeline.plan.key import JobId, Key
+from pipeline.plan.layout import STAGES, Layout
+from pipeline.plan.memo import Memo
+from pipeline.plan.planner import Plan
+from pipeline.report import publish
+from pipeline.stages import runner
+
+_RETRIES = 3
+_SHARED_GPU = 0.125  # eight engines may be checked on one GPU at once
+_SEEN_GPU = 0.001
+
+
+def gpu_share(key: Key) -> float:
+    """Return how much of a GPU a job gets. Whatever times kernels has one to itself, as TensorRT's builder does."""
+    if not key.gpu:
+        return _SEEN_GPU if "target" in key.settings else 0  # a target's stage checks the GPU's name
+    tunes = key.settings.get("build", {}).get("tune") or key.settings.get("backend") == "tensorrt"
+    return 1 if key.stage == "benchmark" or tunes else _SHARED_GPU
+
+
+def likeness(plan: Plan, job: JobId) -> str:
+    """Return a hash that is equal for jobs whose outputs are, such as one conversion for several targets."""
+    key = plan[job]
+    if key.stage not in ("cases", "precision") or key.gpu:
+        return key.digest
+    bare = replace(key, name="", settings={name: value for name, value in key.settings.items() if name != "target"})
+    return hash_json([bare.digest, [likeness(plan, read) for read in key.reads()]])
+
+
+@dataclass
+class _Task:
+    job: JobId
+    nodes: list[str]
+
+
+class Dispatch:
+    def __init__(
+        self, ray: Any, nodes: cluster.Nodes, records: Records, params: Params, plan: Plan, board: Board
+    ) -> None:
+        self._ray, self._nodes, self._records, self._board = ray, nodes, records, board
+        self._params, self._plan, self._layout = params, plan, Layout(params.root)
+        self._memo, self._shipping = Memo(self._layout), shipping.Shipping(ray, params, plan)
+        self._order = graphlib.TopologicalSorter(records.graph())
+        self._left = {job for job in plan if STAGES[job[0]].per != "project"}
+        self._likeness = {job: likeness(plan, job) for job in self._left}
+        self._task = ray.remote(max_calls=0)(worker.run)  # only its children use the GPU, so it can be used again
+        self._waiting: deque[JobId] = deque()
+        self._running: dict[Any, _Task] = {}
+        self._made: dict[str, JobId] = {}  # by likeness
+        self._unserved: dict[JobId, float] = {}  # since when
+        self.faults: dict[JobId, str] = {}
+
+    def run(self, most: int | None, patience: float) -> None:
+        self._order.prepare()
+        try:
+            while (ready := self._order.get_ready()) or self._waiting or self._running:
+                for job in ready:
+                    self._consider(job)
+                self._submit(most, patience)
+                if not ready:
+                    self._collect()
+        finally:
+            self._memo.save()
+            for reference in self._running:
+                self._ray.cancel(reference)
+
+    def _consider(self, job: JobId) -> None:
+        """Finish a job that needs no worker, and queue any other."""
+        key = self._plan[job]
+        if self._records.is_frozen(job):
+            self._done(job, None, record=False)
+        elif not stamps.why_stale(key, self._layout, self._memo):
+            self._done(job, None, record=not self._records.is_recorded(job))
+        else:
+            publish.outdate(self._layout.metrics, self._layout.package)
+            if self._records.restore(job) and not stamps.why_stale(key, self._layout, self._memo):
+                self._done(job, "restored")
+            elif key.skip:
+                runner.write_skipped(key, self._layout, self._memo)
+                self._done(job, None)
+            else:
+                self._waiting.append(job)
+
+    def _target(self, key: Key) -> Target | None:
+        name = self._params.engines[key.name].target if "target" in key.settings else None
+        return self._params.targets[name] if name else None
+
+    def _submit(self, most: int | None, patience: float) -> None:
+        for _ in range(len(self._waiting)):
+            job = self._waiting.popleft()
+            key, like = self._plan[job], self._likeness[job]
+            able = self._nodes.able(key, self._target(key))
+            busy = any(self._likeness[task.job] == like for task in self._running.values())
+            if twin := self._made.get(like):
+                with runner.stamped(key, self._layout, self._memo) as folder:
+                    shutil.copytree(
+                        self._layout.output(*twin), folder, copy_function=shutil.copyfile, dirs_exist_ok=True
+                    )
+                self._done(job, f"copied from {twin[1]}")
+            elif not able and time.monotonic() - self._unserved.setdefault(job, time.monotonic()) >= patience:
+                self._fail(job, _unserved(key))
+            elif not able or busy or len(self._running) == most:
+                self._waiting.append(job)
+            else:
+                self._start(key, able)
+
+    def _start(self, key: Key, nodes: list[str]) -> None:
+        job, share = (key.stage, key.name), gpu_share(key)
+        task = self._task.options(
+            name=str(key),
+            num_cpus=1,
+            num_gpus=share,
+            resources=cluster.resources_of(self._target(key)),
+            max_retries=_RETRIES,
+            retry_exceptions=[worker.Killed],
+            **cluster.on_nodes(nodes),
+        )
+        order = self._shipping.order(key, self._records.commands(job), sees_gpu=bool(share))
+        self._running[task.remote(order, *self._shipping.inputs(key))] = _Task(job, nodes)
+        self._unserved.pop(job, None)
+        self._board.started(key)
+
+    def _collect(self) -> None:
+        if not self._running:
+            time.sleep(0.2 * bool(self._waiting))
+        finished, _ = self._ray.wait(list(self._running), timeout=1) if self._running else ([], [])
+        for reference in finished:
+            self._land(self._running.pop(reference).job, reference)
+        self._shipping.keep_for(self._plan[job] for job in self._left)
+        self._nodes.refresh()
+        for reference, task in list(self._running.items()):
+            key = self._plan[task.job]
+            if not set(task.nodes) & set(self._nodes.able(key, self._target(key))):  # Ray would wait for them for ever
+                self._ray.cancel(reference)
+                self._waiting.append(self._running.pop(reference).job)
+
+    def _land(self, job: JobId, reference: Any) -> None:
+        try:
+            result = self._ray.get(reference)
+        except self._ray.exceptions.RayError as error:
+            self._fail(job, str(getattr(error, "cause", error)).strip().splitlines()[0])
+            return
+        if result.output is None:
+            earlier, _, reason = result.log.rpartition("error: ")
+            self._board.log(earlier)
+            self._fail(job, reason.strip().removeprefix(f"{self._plan[job]}: "))
+            return
+        shipping.land(self._plan[job], result.output, self._layout)
+        self._board.log(result.log)
+        self._done(job, "ran")
+
+    def _done(self, job: JobId, how: str | None, record: bool = True) -> None:
+        if record:
+            self._records.add(job)
+        self._made[self._likeness[job]] = job
+        self._left.discard(job)
+        self._order.done(job)
+        self._board.finished(self._plan[job], how)
+
+    def _fail(self, job: JobId, reason: str) -> None:
+        """The jobs after this one never become ready, and all others go on."""
+        self.faults[job] = reason
+        self._board.failed(self._plan[job], reason)
+
+
+def _unserved(key: Key) -> str:
+    gpu: str | None = key.gpu["name"] if key.gpu else key.settings.get("target")
+    needs = [*filter(None, [gpu]), *(f"{name} {version or ''}".strip() for name, version in key.libraries.items())]
+    return f"no worker has all that it needs: {', '.join(needs)}. Add one, or fetch its output with `dvc pull`."

@@ -1,0 +1,83 @@
+"""One run of the fleet, from the plan to the report."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from pipeline.config import params as settings
+from pipeline.config.params import Params
+from pipeline.console import say
+from pipeline.errors import PipelineError
+from pipeline.fleet import cluster, records, shipping
+from pipeline.fleet.board import Board
+from pipeline.fleet.dispatch import Dispatch
+from pipeline.plan import host, planner, targets
+from pipeline.plan.layout import ALL, Layout
+from pipeline.plan.memo import Memo
+from pipeline.runtime import trt
+from pipeline.stages import report, runner
+from pipeline.stages.job import Job
+
+
+def run(path: Path, address: str | None, jobs: int | None, wait: float) -> None:
+    params = settings.load(path)
+    layout = Layout(params.root)
+    if address:
+        shipping.refuse_absolute_paths(params)
+    with records.opened(layout) as dvc:
+        earlier = dvc.before_plan()
+    if earlier and (status := records.repro(layout, *earlier)):
+        sys.exit(status)
+    own_plan = planner.make(params, check_dvc=True)  # a fault shows before Ray starts
+    with runner.alone(layout), records.opened(layout) as dvc, cluster.connected(address, jobs) as ray:
+        patience = wait if address else 0  # nobody joins a Ray of our own
+        nodes, plan, absent = _plan(ray, params, own_plan, patience)
+        planner.write(plan, layout)
+        board = Board(plan, layout)
+        dispatch = Dispatch(ray, nodes, dvc, params, plan, board)
+        with board.shown():
+            dispatch.run(jobs, patience)
+    faults = {
+        name: f"{plan[job]}: {why}" for job, why in dispatch.faults.items() for name in board.engines_of(plan[job])
+    }
+    if dispatch.faults:
+        report.run(Job(plan["report", ALL], layout, layout.metrics.parent), faults)
+        absent.append(
+            f"These jobs failed, and the others are recorded: {', '.join(str(plan[j]) for j in dispatch.faults)}."
+        )
+    elif records.repro(layout):  # the report, the gate and the package
+        absent.append("The report, the gate or the package failed.")
+    if absent:
+        raise PipelineError("\n".join(absent))
+
+
+def _plan(
+    ray: Any, params: Params, own_plan: planner.Plan, wait: float
+) -> tuple[cluster.Nodes, planner.Plan, list[str]]:
+    """Plan each target for one of its workers. Also say which targets have work left, and no worker."""
+    here = host.describe(Memo(Layout(params.root)))
+    compared = {*trt.MODULES.values(), *(name for key in own_plan.values() for name in key.libraries)}
+    used = {e.target: params.targets[e.target] for e in params.engines.values() if e.target}
+    nodes = cluster.Nodes(ray, here, compared, used)
+    nodes.refresh()
+    remote = {name: target for name, target in used.items() if not targets.is_here(target.gpu, here.gpu)}
+    only = targets.limit(params, None)
+    unmade = {
+        name: engine.target
+        for name, engine in params.engines.items()
+        if engine.target in remote and "made_from" not in own_plan["benchmark", name].settings
+        if not engine.optional and only in (None, engine.target)
+    }
+    if wait and (lacking := sorted({name for name in unmade.values() if not nodes.of_target(remote[name])})):
+        say(f"Waiting up to {wait:g} s for a worker of {', '.join(lacking)}.")
+        nodes.await_targets([remote[name] for name in lacking], wait)
+    workers = {name: found for name, target in remote.items() if (found := nodes.of_target(target))}
+    absent = [
+        f"No worker offers the target {name} ({', '.join([target.gpu, *cluster.resources_of(target)])}), so these are "
+        f"skipped: {', '.join(engine for engine, own in unmade.items() if own == name)}."
+        for name, target in remote.items()
+        if name in unmade.values() and name not in workers
+    ]
+    return nodes, planner.make(params, workers=workers) if workers else own_plan, absent

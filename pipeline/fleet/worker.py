@@ -1,0 +1,76 @@
+"""What runs on a worker. It shares no disk with anyone: each job gets a fresh copy of what it reads."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from pipeline.fleet import lifeline, parcels
+from pipeline.fleet.parcels import Parcel
+from pipeline.plan import host
+from pipeline.plan.layout import Layout
+from pipeline.plan.memo import Memo
+
+
+class Killed(Exception):
+    """The stage's process was killed from outside, so another try may succeed."""
+
+
+@dataclass(frozen=True)
+class Order:
+    """Paths start at the folder that the parcels were packed from."""
+
+    commands: tuple[str, ...]
+    project: str
+    repository: str
+    output: str
+    python_path: tuple[str, ...]
+    environment: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Result:
+    log: str
+    output: Parcel | None  # None where the stage failed
+
+
+def describe() -> host.Description:
+    with tempfile.TemporaryDirectory() as scratch:
+        return host.describe(Memo(Layout(Path(scratch))))
+
+
+def run(order: Order, *inputs: Parcel) -> Result:
+    with tempfile.TemporaryDirectory(prefix="trt-pipeline-") as scratch:
+        base, log = Path(scratch), ""
+        (base / order.repository / ".git").mkdir(parents=True)  # imports start from the top of a repository
+        for parcel in inputs:
+            parcels.unpack(parcel, base)
+        lists = {"PATH": [Path(sys.executable).parent], "PYTHONPATH": [base / path for path in order.python_path]}
+        environment = {**os.environ, **order.environment, "PYTHONUTF8": "1"} | {
+            name: os.pathsep.join(filter(None, [*map(str, first), os.environ.get(name)]))
+            for name, first in lists.items()
+        }
+        for command in order.commands:
+            status, text = _call(command, base, base / order.project, environment)
+            log += text.replace(f"{base / order.project}{os.sep}", "")
+            if status < 0 or status == lifeline.KILLED:
+                raise Killed("its process was killed each time, perhaps for want of memory")
+            if status:
+                crash = "" if "error: " in log else f"error: its process ended with code {status}."
+                return Result(log + crash, None)
+        return Result(log, parcels.pack(base / order.output, [base / order.output]))
+
+
+def _call(command: str, scratch: Path, folder: Path, environment: dict[str, str]) -> tuple[int, str]:
+    guarded = [sys.executable, "-m", lifeline.__name__, str(scratch), command]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        guarded, cwd=folder, env=environment, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT
+    ) as process:
+        assert process.stdout
+        text = process.stdout.read().decode(errors="replace")
+        return process.wait(), text

@@ -1,0 +1,79 @@
+"""The `onnx.backend` interface. `python -m benchmarks.conformance` takes it through ONNX's own tests."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+from support import HAS_GPU, assert_close, dense, graph, normal
+
+from pipeline import backend
+from pipeline.config.engine import BuildSettings
+from pipeline.errors import EngineError, InputError, PipelineError, SettingsError
+from pipeline.paths import exact
+from pipeline.runtime import Manifest
+
+SUM = graph("(float[a, b] x, int64[1] axes) => (float[c] y) { y = ReduceSum<keepdims=0>(x, axes) }")
+
+
+def test_it_supports_the_gpus_that_are_there():
+    assert [backend.supports_device(name) for name in ("CUDA", "CUDA:0")] == [HAS_GPU, HAS_GPU]
+    assert not any(map(backend.supports_device, ("CPU", "CUDA:99", "cuda:x")))
+    with pytest.raises(EngineError, match="not on 'CPU'"):
+        backend.prepare(dense(), "CPU")
+
+
+def test_prepare_refuses_operators_and_options_at_once():
+    with pytest.raises(PipelineError, match="Det node 'Det_0': not supported"):
+        backend.prepare(graph("(float[2, 2] x) => (float y) { y = Det(x) }"))
+    with pytest.raises(SettingsError, match="no option 'fp16'"):
+        backend.prepare(dense(), fp16=True)
+    with pytest.raises(SettingsError, match="optimization_level"):
+        backend.prepare(dense(), optimization_level=9)
+
+
+@pytest.mark.parametrize("inputs", [[], [normal(2, 8)] * 2, {"z": normal(2, 8)}, normal(2, 7), np.ones((2, 8))])
+def test_wrong_inputs_are_named(inputs):
+    with pytest.raises(InputError, match="model takes"):
+        backend.prepare(dense(), max_batch_size=4, max_workspace_size=1 << 28).run(inputs)
+
+
+@pytest.mark.skipif(HAS_GPU, reason="needs a machine with no GPU")
+def test_with_no_gpu_nothing_runs_on_the_cpu_instead():
+    with pytest.raises(EngineError, match="needs an NVIDIA GPU"):
+        backend.run_model(dense(), normal(2, 8))
+
+
+def test_only_the_inputs_that_tensorrt_wants_as_constants_become_them(tmp_path):
+    product = graph("(float[a, b] x, float[b, c] w) => (float[a, c] y) { y = MatMul(x, w) }")
+    for model, second, left in ((SUM, {"axes": np.array([1])}, ["x"]), (product, {"w": normal(3, 4)}, ["x", "w"])):
+        (folder := tmp_path / left[-1]).mkdir()
+        exact.write(ir.from_proto(model), {"x": normal(2, 3), **second}, BuildSettings(backend="rtx"), folder)
+        assert [tensor.name for tensor in Manifest.load(folder).inputs] == left
+
+
+@pytest.mark.gpu
+def test_engines_are_kept_by_shape_and_by_constant():
+    prepared = backend.prepare(SUM, device="CUDA:0", max_engines=2)
+    x = normal(2, 3)
+    for feed, axis, count in ((x, 0, 1), (2 * x, 0, 1), (x, 1, 2), (x, 0, 2)):
+        outputs = prepared.run([feed, np.array([axis])])
+        assert_close(outputs[0], feed.sum(axis))
+        assert outputs["y"] is outputs[0] and len(prepared.engines) == count
+    kept = prepared.engines[-1]
+    assert_close(prepared.run({"x": normal(5, 3), "axes": [0]}).y, normal(5, 3).sum(0))
+    assert len(prepared.engines) == 2 and prepared.engines[0] is kept
+
+
+@pytest.mark.gpu
+def test_run_model_and_run_node(tmp_path):
+    onnx.save(dense(), file := tmp_path / "m.onnx")
+    for model in (dense(), dense().SerializeToString(), file):
+        assert_close(backend.run_model(model, normal(3, 8))[0], np.tanh(normal(3, 8) @ normal(8, 4)))
+    x = normal(2, 6)
+    values, places = backend.run_node(onnx.helper.make_node("TopK", ["x", "k"], ["v", "i"]), [x, np.array([2])])
+    assert places.dtype == np.int64 and places.tolist() == np.argsort(-x)[:, :2].tolist()
+    assert_close(values, -np.sort(-x)[:, :2])
+    with pytest.warns(UserWarning, match="no float64"):
+        (doubled,) = backend.run_node(onnx.helper.make_node("Add", ["x", "x"], ["y"]), [x.astype(float)] * 2)
+    assert doubled.dtype == np.float64
+    assert_close(doubled, 2 * x)
