@@ -9,7 +9,7 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import onnx
@@ -19,6 +19,7 @@ from onnx_ir.passes import common as passes
 from pydantic import ValidationError
 
 from pipeline.config.engine import BuildSettings
+from pipeline.config.model import DType
 from pipeline.data.interface import Declared
 from pipeline.engine import parser
 from pipeline.errors import EngineError, InputError, SettingsError
@@ -31,6 +32,7 @@ from pipeline.sources.onnx import declared
 
 __all__ = ["TensorRTBackend", "TensorRTBackendRep", "prepare", "run_model", "run_node", "supports_device"]
 _NO_MEANING_HERE = ("max_batch_size", "serialize_engine", "verbose")  # onnx-tensorrt takes these
+_DTYPES = get_args(get_args(DType)[0])
 _OPTIONS = ("workspace", "optimization_level", "tf32", "aux_streams", "sparsity", "timing_cache")
 
 
@@ -142,6 +144,11 @@ class TensorRTBackend(Backend):
         edit.name_nodes(graph)
         edit.infer_types(graph)
         lint.refuse_training_mode(graph)
+        for value in (*graph.graph.inputs, *graph.graph.outputs):
+            if value.type and not value.is_initializer() and declared(value).dtype not in _DTYPES:
+                raise EngineError(
+                    f"'{value.name}' is {declared(value).dtype}. An engine takes and gives {', '.join(_DTYPES)}."
+                )
         loaded = trt.load(settings.backend)
         parser.refuse_operators(loaded, list(graph.graph.all_nodes()))
         for doubt in lint.doubts(graph, loaded.name, loaded.version):

@@ -25,6 +25,8 @@ def test_it_supports_the_gpus_that_are_there():
 def test_prepare_refuses_operators_and_options_at_once():
     with pytest.raises(PipelineError, match="Det node 'Det_0': not supported"):
         backend.prepare(graph("(float[2, 2] x) => (float y) { y = Det(x) }"))
+    with pytest.raises(EngineError, match="'x' is uint16"):
+        backend.prepare(graph("(uint16[2] x) => (uint16[2] y) { y = Add(x, x) }"))
     with pytest.raises(SettingsError, match="no option 'fp16'"):
         backend.prepare(dense(), fp16=True)
     with pytest.raises(SettingsError, match="optimization_level"):
