@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import queue
 import tempfile
+import threading
 import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -23,14 +24,15 @@ import onnx
 from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.runner import Runner
 
+from benchmarks.operators import EXPANDED, RESULTS
 from pipeline import backend
 from pipeline.errors import PipelineError, summary
 from pipeline.files import read_json_object, write_bytes
 from pipeline.plan import host
 from pipeline.runtime import cuda, trt
 
-RESULTS = Path(__file__).with_name("conformance.json")
-_SECONDS = 120
+_SECONDS = 40
+_forking = threading.Lock()  # or one child would inherit, and keep open, the pipe that tells of another's end
 Result = tuple[str, str]  # right, refused or wrong; and why
 
 
@@ -79,14 +81,17 @@ def _supervise(cases: list[Any], waiting: queue.SimpleQueue[int | None], cache: 
     process = None
     for number in iter(waiting.get, None):
         if process is None:
-            pipe, theirs = multiprocessing.Pipe()
-            process = multiprocessing.get_context("fork").Process(target=_serve, args=(cases, theirs, cache))
-            process.start()
+            with _forking:
+                pipe, theirs = multiprocessing.Pipe()
+                process = multiprocessing.get_context("fork").Process(target=_serve, args=(cases, theirs, cache))
+                process.start()
             record["gpu"], record["backend"] = pipe.recv()
         pipe.send(number)
         multiprocessing.connection.wait([pipe, process.sentinel], _SECONDS)
         result = (
-            pipe.recv() if pipe.poll() else ("wrong", "TensorRT hangs" if process.is_alive() else "TensorRT crashes")
+            pipe.recv()
+            if pipe.poll()
+            else ("wrong", f"TensorRT gives no answer in {_SECONDS} s" if process.is_alive() else "TensorRT crashes")
         )
         record["tests"][cases[number].name] = [_operator(cases[number]), *result]
         if result[1].startswith("TensorRT ") or "CUDA" in result[1].upper():
@@ -99,7 +104,7 @@ def _supervise(cases: list[Any], waiting: queue.SimpleQueue[int | None], cache: 
 def _operator(case: Any) -> str:
     """A test that expands an operator into others belongs to no one of them."""
     nodes = [node.op_type for node in case.model.graph.node if node.op_type != "Constant"] or ["Constant"]
-    return "(expanded)" if "_expanded" in case.name else nodes[-1]
+    return EXPANDED if "_expanded" in case.name else nodes[-1]
 
 
 def main() -> None:

@@ -1,9 +1,10 @@
-"""Write the tables of results.json and prediction.json into the docs: python -m benchmarks.table"""
+"""Write the tables of the JSON files here into the docs: python -m benchmarks.table"""
 
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from benchmarks import operators
 from pipeline.files import read_json
 
 RESULTS = Path(__file__).with_name("results.json")
@@ -83,8 +84,9 @@ def updated_page() -> str:
 
 
 def updated_pages() -> dict[Path, str]:
-    precision = PAGE.with_name("precision.md")
-    return {PAGE: updated_page(), precision: _with_table(precision, render_predictions(read_json(PREDICTIONS)))}
+    others = {"precision.md": render_predictions(read_json(PREDICTIONS)), "operators.md": operators.table() + "\n"}
+    pages = {PAGE.with_name(name): text for name, text in others.items()}
+    return {PAGE: updated_page()} | {page: _with_table(page, text) for page, text in pages.items()}
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from typing import Any, get_args
 import numpy as np
 import onnx
 import onnx_ir as ir
+from google.protobuf.message import DecodeError
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 from onnx_ir.passes import common as passes
 from pydantic import ValidationError
@@ -23,12 +24,12 @@ from pipeline.config.model import DType
 from pipeline.data.interface import Declared
 from pipeline.engine import parser
 from pipeline.errors import EngineError, InputError, SettingsError
-from pipeline.graph import edit, files, lint
+from pipeline.graph import doubts, edit, files, lint
 from pipeline.paths import exact
 from pipeline.plan import host
 from pipeline.runtime import Engine, cuda, trt
 from pipeline.runtime.manifest import Array, Arrays
-from pipeline.sources.onnx import declared
+from pipeline.sources.onnx import declared, follow_links
 
 __all__ = ["TensorRTBackend", "TensorRTBackendRep", "prepare", "run_model", "run_node", "supports_device"]
 _NO_MEANING_HERE = ("max_batch_size", "serialize_engine", "verbose")  # onnx-tensorrt takes these
@@ -121,6 +122,16 @@ def _settings(backend: str, options: dict[str, Any]) -> BuildSettings:
         raise SettingsError(f"prepare(): {error.errors()[0]['loc'][-1]}: {error.errors()[0]['msg']}") from None
 
 
+def _read(model: onnx.ModelProto | bytes | str | Path) -> ir.Model:
+    if isinstance(model, str | Path):
+        follow_links(graph := files.load(Path(model)), Path(model).absolute().parent)
+        return graph
+    try:  # a copy, so that the caller may go on editing theirs
+        return ir.from_proto(onnx.load_from_string(model if isinstance(model, bytes) else model.SerializeToString()))
+    except DecodeError:
+        raise EngineError("These bytes are not an ONNX model. Pass onnx.load(path), or the path.") from None
+
+
 class TensorRTBackend(Backend):
     @classmethod
     def prepare(
@@ -134,12 +145,7 @@ class TensorRTBackend(Backend):
     ) -> TensorRTBackendRep:
         """Refuse operators that TensorRT lacks. An engine is built on the first run of each shape."""
         settings, index = _settings(backend, options), _index(device)
-        if isinstance(model, str | Path):
-            graph = files.load(Path(model))
-        else:  # a copy, so that the caller may go on editing theirs
-            graph = ir.from_proto(
-                onnx.load_from_string(model if isinstance(model, bytes) else model.SerializeToString())
-            )
+        graph = _read(model)
         passes.InlinePass()(graph)
         edit.name_nodes(graph)
         edit.infer_types(graph)
@@ -149,9 +155,8 @@ class TensorRTBackend(Backend):
                 raise EngineError(
                     f"'{value.name}' is {declared(value).dtype}. An engine takes and gives {', '.join(_DTYPES)}."
                 )
-        loaded = trt.load(settings.backend)
-        parser.refuse_operators(loaded, list(graph.graph.all_nodes()))
-        for doubt in lint.doubts(graph, loaded.name, loaded.version):
+        parser.refuse_operators(trt.load(settings.backend), list(graph.graph.all_nodes()))
+        for doubt in doubts.find(graph):
             warnings.warn(doubt, stacklevel=2)
         if any(value.dtype == ir.DataType.DOUBLE for value in edit.values(graph)):
             warnings.warn("TensorRT has no float64, so this model computes in float32.", stacklevel=2)

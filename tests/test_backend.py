@@ -1,14 +1,17 @@
 """The `onnx.backend` interface. `python -m benchmarks.conformance` takes it through ONNX's own tests."""
 
+import json
+
 import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from support import HAS_GPU, assert_close, dense, graph, normal
+from support import HAS_GPU, REPOSITORY, assert_close, dense, graph, normal
 
 from pipeline import backend
 from pipeline.config.engine import BuildSettings
 from pipeline.errors import EngineError, InputError, PipelineError, SettingsError
+from pipeline.graph import doubts
 from pipeline.paths import exact
 from pipeline.runtime import Manifest
 
@@ -79,3 +82,22 @@ def test_run_model_and_run_node(tmp_path):
         (doubled,) = backend.run_node(onnx.helper.make_node("Add", ["x", "x"], ["y"]), [x.astype(float)] * 2)
     assert doubled.dtype == np.float64
     assert_close(doubled, 2 * x)
+
+
+@pytest.mark.gpu
+def test_a_model_with_no_input_left_gives_numpy_arrays():
+    (steps,) = backend.run_node(onnx.helper.make_node("Range", ["a", "b", "c"], ["y"]), list(map(np.int32, (9, 3, -2))))
+    assert steps.tolist() == [9, 7, 5]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_lint_warns_of_every_wrong_result_but_rounding_and_of_few_right_ones():
+    from onnx.backend.test.case.node import collect_testcases
+
+    results = json.loads((REPOSITORY / "benchmarks/conformance.json").read_text())["tests"]
+    models = {case.name: case.model for case in collect_testcases(None) if case.name in results}
+    warned = {name for name, model in models.items() if doubts.find(ir.from_proto(model))}
+    wrong = {name for name in models if results[name][1] == "wrong"}
+    rounding = {n for n in wrong if n.endswith("_expanded") and results[n][2].endswith(("e-04", "e-05"))}
+    assert wrong and not wrong - rounding - warned
+    assert len([name for name in warned if results[name][1] == "right"]) < 15

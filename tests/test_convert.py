@@ -68,8 +68,25 @@ def test_an_engine_that_misses_its_tolerance_replaces_nothing(run):
     assert (result["status"], result["random_inputs"]) == ("failed", False)
     assert manifest().provenance["verdict"]["status"] == "failed"
     Path("m.trt").write_bytes(b"swapped")
-    with pytest.raises(EngineError, match="does not match the hash"):
+    with pytest.raises(EngineError, match=r"does not match the hash.* delete m\.trt\.manifest\.json"):
         Engine.load("m.trt")
+
+
+@pytest.mark.parametrize("location", ["model.onnx", "weights/w.bin"])
+def test_external_weights_may_have_any_name_and_be_links(run, location):
+    Path("weights").mkdir()
+    fixed = graph("(float[1, 8] x) => (float[1, 4] y) { y = MatMul(x, w) }", w=normal(8, 4))
+    onnx.save(fixed, "net.onnx", save_as_external_data=True, location=location, size_threshold=0)
+    before = Path("net.onnx").read_bytes()
+    Path(location).symlink_to(Path(location).rename("blob").absolute())
+    assert GOOD in run("convert", "net.onnx", "-o", "m.trt", "-b", "1", "--workspace=64", "--verbose")
+    assert Path("net.onnx").read_bytes() == before
+    assert run("inspect", "net.onnx", "--json")["refused"] == []
+
+
+def test_a_model_that_cannot_take_random_input_is_pointed_to_data(run):
+    onnx.save(graph("(float[1, 8] x) => (float[1, 8] y) { y = Log(x) }"), "m.onnx")
+    assert "Give real samples with --data" in run("convert", "m.onnx", code=1)
 
 
 def test_shared_axes_stay_shared_and_values_can_set_a_shape(run):
@@ -93,14 +110,15 @@ def test_shared_axes_stay_shared_and_values_can_set_a_shape(run):
         (["m.onnx", "--shapes=z:1x8"], "no input 'z'. Choose from: x"),
         (["m.onnx", "--shapes=1x8"], "expected NAME:SIZES"),
         (["m.onnx", "--shapes=x:1x9"], "'x' is batchx8"),
-        (["m.onnx", "--shapes=x:0x8"], "1 or more"),
+        (["m.onnx", "--shapes=x:0x8"], "sizes start at 1"),
         (["m.onnx", RANGE[0]], "in all of --minShapes"),
         (["m.onnx", *RANGE, "--minShapes=x:5x8"], "min <= opt <= max"),
         (["m.onnx", *RANGE, "--shapes=x:17x8"], "outside --minShapes"),
         (["m.onnx", "--fp16", "--bf16"], "one precision"),
         (["m.onnx", "--int8", "--fp16"], "`data` is --data"),
-        (["m.onnx", "--memPoolSize=dlaSRAM:1"], "expected workspace:SIZE"),
+        (["m.onnx", "--memPoolSize=4096"], "expected workspace:SIZE"),
         (["m.onnx", "--memPoolSize=workspace:1K"], "build.workspace: expected at least 1MiB"),
+        (["m.onnx", "--maxError=nan"], "a number above 0"),
         (["m.onnx", "--fp1"], "unrecognized arguments"),
         (["--uff=m.uff"], "dropped UFF"),
         (["--deploy=a.prototxt", "--model=a.caffemodel"], "caffe2onnx"),

@@ -25,7 +25,7 @@ SOUND = Facts(
 
 
 def doctor(folder, *arguments, ok=True, **environment):
-    text = shell(sys.executable, "-m", "pipeline", "doctor", *arguments, cwd=folder, ok=ok, **environment)
+    text = shell(sys.executable, "-P", "-m", "pipeline", "doctor", *arguments, cwd=folder, ok=ok, **environment)
     return json.loads(text[text.index("{") :]) if "--json" in arguments else text
 
 
@@ -42,6 +42,7 @@ def test_libraries_that_crash_or_miss_a_file_are_reported_and_an_engine_is_still
     (record / "METADATA").write_text("Name: old\nVersion: 1.0\n")
     (record / "WHEEL").write_text("Tag: cp38-cp38-linux_x86_64\n")
     (tmp_path / "net.uff").touch()
+    (tmp_path / "pipeline.py").write_text("raise SystemExit('a script of the user')")
     path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
     found = doctor(tmp_path, "--json", ok=False, PYTHONPATH=path, PATH=str(site))
     fixes = {problem["what"]: problem["fix"] for problem in found["problems"]}

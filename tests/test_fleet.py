@@ -38,6 +38,14 @@ def samples():
         time.sleep(300)
     yield {"x": np.arange(32, dtype="float32").reshape(4, 8) / 32}
 """
+UNLISTED = """
+import os
+import numpy as np
+
+def d():
+    name = "scale" + ".txt"
+    yield {"x": np.full((4, 8), float(open(name).read()) if os.path.exists(name) else 1, "float32")}
+"""
 
 
 @contextmanager
@@ -146,14 +154,18 @@ def test_it_gives_what_dvc_repro_gives_with_training_before_it_and_one_conversio
 def test_a_failing_engine_and_a_missing_target_stop_nothing_else(project):
     project.write("models/det.onnx", graph("(float[batch, 2, 2] x) => (float[batch] y) { y = Det(x) }"))
     engines = {"good": {"model": "m"}, "bad": {"model": "det"}, "far": {"model": "m", "target": "l4"}}
-    det = {"det": {"framework": "onnx", "source": "models/det.onnx"}}
+    det = {"det": {"framework": "onnx", "source": "models/det.onnx"}, "unlisted": {**MODEL, "data": "models/d.py:d"}}
+    project.write("models/d.py", UNLISTED)
+    project.write("scale.txt", "2")
+    engines["unlisted"] = {"model": "unlisted"}
     configure(project, engines, det, targets={"l4": {"gpu": "NVIDIA L4", "accelerator": "L4"}}).with_dvc()
     with cluster(plain={"num_cpus": 2}, mislabelled={"resources": {"accelerator_type:L4": 1}}) as ray:
         log = project.command("fleet", "--address", ray.address, "--wait", "2", ok=False)
     assert "is refused for the target l4: it has" in log
     assert "No worker offers the target l4 (NVIDIA L4, accelerator_type:L4), so these are skipped: far." in log
     assert "Traceback" not in log
-    assert statuses(project) == {"good": GOOD, "bad": "failed", "far": "skipped"}
+    assert statuses(project) == {"good": GOOD, "bad": "failed", "far": "skipped", "unlisted": "failed"}
+    assert "models/d.py:7" in project.metrics["engines"]["unlisted"]["reason"]
     assert "Det node" in project.metrics["engines"]["bad"]["reason"]
     assert '<table class="stack" id="targets">' in (project.root / "reports/index.html").read_text()
     assert stages_run(project.repro("benchmark@good", "benchmark@far")) == {"plan"}

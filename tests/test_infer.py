@@ -2,6 +2,7 @@
 
 import shutil
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from support import HAS_GPU, assert_close, cli, dense, graph, normal
 from pipeline.cli import samples
 from pipeline.runtime import Engine, InputError, trt
 from pipeline.runtime.engine import locate
+from pipeline.runtime.manifest import Tensor
 
 MEANS = "(float[batch, 3, h, w] image) => (float[batch, 3] file) { file = ReduceMean<axes=[2, 3], keepdims=0>(image) }"
 NO_GPU = 0 if HAS_GPU else 1
@@ -38,7 +40,7 @@ def test_the_copied_form_is_nhwc_unless_torch_mode_is_given(run, engine):
 @pytest.mark.parametrize(
     ("arguments", "code", "message"),
     [
-        (["--shapes=image:5x3x8x8"], 1, "batch 1 to 4"),
+        (["--shapes=image:99999999999x3x8x8"], 1, "batch 1 to 4"),
         (["--input", "gone.npz"], 2, "gone.npz is not a file"),
         (["--input", "flat.npz"], 2, "has shape [2, 5]"),
         (["--input", "objects.npz"], 1, "never unpickled"),
@@ -64,6 +66,10 @@ def test_images_get_the_engines_layout_and_long_feeds_its_batches(engine, tmp_pa
     assert feed["image"].shape == (6, 3, 8, 8) and "6 bgr images" in origin
     assert_close(feed["image"][0, :, 0, 0], [-0.5, -0.3, 0.5])
     assert [(len(batch["image"]), rows) for batch, rows in samples.in_batches(manifest, feed)] == [(4, 4), (2, 2)]
+    fixed = replace(manifest, inputs=(Tensor("image", "float32", (8, 3, 8, 8)),))
+    assert [(len(batch["image"]), rows) for batch, rows in samples.in_batches(fixed, feed)] == [(8, 6)]
+    sequence = replace(manifest, inputs=(Tensor("x", "float32", ("h", 1, 4)),))
+    assert [rows for _, rows in samples.in_batches(sequence, {"x": normal(40, 1, 4)})] == [None]
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""Rewrites that are made for speed must leave the result as it is."""
+"""Rewrites, for speed or for TensorRT's sake, must leave the result as it is."""
 
 import runpy
 
@@ -115,3 +115,25 @@ def test_pytorchs_attention_comes_out_as_the_pattern_that_tensorrt_fuses(project
         1,
     )
     assert "IsNaN" not in kinds[: len(kinds) - kinds[::-1].index("MatMul")]
+
+
+def test_defaults_that_tensorrts_parser_misreads_are_respelled(project):
+    body = """(float[1, 1, 4, 4] x, float[1, 4, 4, 2] g) => (float[1, 1, 4, 4] y) {
+        s = GridSample<mode="linear">(x, g) y = Trilu(s) }"""
+    feed = {"x": normal(1, 1, 4, 4), "g": np.tanh(normal(1, 4, 4, 2))}
+    sampled = torch.nn.functional.grid_sample(*map(torch.from_numpy, feed.values()), align_corners=False)
+    project.single("onnx", graph(body, opset=20), feed)
+    project.expect(feed, y=np.triu(sampled.numpy()))
+    sample, triangle = ir.load(project.root / "artifacts/precision/e/model.onnx").graph
+    assert "mode" not in sample.attributes and triangle.attributes.get_int("upper") == 1
+
+
+def test_an_input_that_feeds_a_loop_keeps_its_name_and_a_doubtful_node_is_reported(project):
+    body = """(float[1, 1, 4, 4] x, bool go) => (float[1, 1, 2, 2] y) {
+        z = Loop(n, go, x) <body = step (int64 i, bool again, float[1, 1, 4, 4] a) => (bool on, float[1, 1, 4, 4] b) {
+            on = Identity(again) b = Add(a, a) }>
+        y = MaxPool<kernel_shape=[1, 1], strides=[2, 2], ceil_mode=1>(z) }"""
+    project.single("onnx", graph(body, n=3), {"x": normal(1, 1, 4, 4), "go": np.array(True)})
+    project.update("build")
+    assert [tensor.name for tensor in project.manifest().inputs] == ["x", "go"]
+    assert "MaxPool node 'MaxPool_1' may be wrong" in (project.root / "artifacts/simplify/m/simplify.json").read_text()

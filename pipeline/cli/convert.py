@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -15,7 +17,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from pipeline.cli import trtexec
+from pipeline.cli import entries, trtexec
 from pipeline.config import legacy
 from pipeline.console import say, warn
 from pipeline.data.interface import BATCH
@@ -36,7 +38,9 @@ def run(options: Namespace) -> None:
     model = files.load(source)
     outputs = [path for path in (options.engine, options.text, options.timingCacheFile) if path]
     for path in outputs:
-        _check_output(path, [source, *map(source.with_name, files.external_files(model)), options.data], outputs)
+        _check_output(
+            path, [source, *(source.parent / name for name in files.external_files(model)), options.data], outputs
+        )
     result: dict[str, Any] = {}
     if options.text:
         write_bytes(options.text, text.readable(model).encode())
@@ -62,8 +66,8 @@ def _source(options: Namespace) -> Path:
 
 
 def _check_output(path: Path, inputs: list[Path | None], outputs: list[Path]) -> None:
-    if path.is_dir():
-        raise SettingsError(f"{path} is a folder. Name a file, such as {path / 'model.trt'}.")
+    if path.exists() and not path.is_file():
+        raise SettingsError(f"{path} is a folder or a device. Name a file, such as model.trt.")
     if sum(other.resolve() == path.resolve() for other in (*inputs, *outputs) if other) > 1:
         raise SettingsError(f"{path} is given twice, and would be overwritten. Choose another name.")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -75,8 +79,10 @@ def _convert(source: Path, model: ir.Model, options: Namespace) -> dict[str, Any
     settings, engine = _settings(model, options)
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
-        settings["source"] = _bring(source, root / "models" / files.MODEL, root)
-        for name in files.external_files(model):
+        weights = {os.path.normpath(name) for name in files.external_files(model)}
+        free = next(name for n in itertools.count() if (name := "_" * n + files.MODEL) not in map(str.lower, weights))
+        settings["source"] = _bring(source, root / "models" / free, root)
+        for name in weights:
             if ".." not in Path(name).parts and not Path(name).is_absolute():  # `save` explains the others
                 _bring(source.parent / name, root / "models" / name, root)
         if options.data:
@@ -84,9 +90,8 @@ def _convert(source: Path, model: ir.Model, options: Namespace) -> dict[str, Any
         try:
             with timing_cache.kept_in(options.timingCacheFile):
                 folder, verdict = oneoff.run(root, settings, engine)
-        except SettingsError as error:
-            named = any(word in str(error) for word in ("dims", "inputs", "data"))
-            raise SettingsError(f"{error}\n{_FLAGS}" if named else str(error)) from error
+        except PipelineError as error:
+            raise type(error)(_in_flags(str(error), random=not options.data)) from error
         manifest = Manifest.load(folder)
         if options.timingCacheFile and manifest.backend == "rtx":
             warn(f"TensorRT-RTX times no layers, so {options.timingCacheFile} is neither read nor written.")
@@ -104,12 +109,23 @@ def _convert(source: Path, model: ir.Model, options: Namespace) -> dict[str, Any
     }
 
 
+def _in_flags(message: str, random: bool) -> str:
+    """Add what a stage's message means here, where there is no params.yaml."""
+    if message.startswith("images:"):
+        return "--data takes arrays. Save the preprocessed images with np.savez, or use a project: `trt-pipeline init`."
+    if random and message.startswith("reference@"):
+        return f"{message}\nThe inputs are random, which the model may not take. Give real samples with --data."
+    return f"{message}\n{_FLAGS}" if re.search(r"`(dims|inputs|data)`|^(dims|inputs|data)\b", message) else message
+
+
 def _bring(original: Path, copy: Path, root: Path) -> str:
     """Link a file or folder into the throwaway project, so that no path of this machine reaches the manifest."""
 
     def link(source: str | Path, target: str | Path) -> None:
         try:
             os.link(Path(source).resolve(), target)
+        except FileExistsError:
+            raise  # a copy would write through the link that is there
         except OSError:
             shutil.copyfile(source, target)
 
@@ -130,14 +146,15 @@ def _settings(model: ir.Model, options: Namespace) -> tuple[dict[str, Any], dict
             "and --maxShapes; or samples, with --data."
         )
     settings = trtexec.model_settings(inputs, given)
-    if options.max_batch:
+    if options.max_batch and any(BATCH in shape for shape in entries.named_shapes(inputs)):
         settings["dims"].setdefault(BATCH, {"min": 1, "opt": options.max_batch, "max": options.max_batch})
     ranged = any(sizes["min"] < sizes["max"] for sizes in settings["dims"].values()) or any(
         not isinstance(axis, int) for tensor in inputs if tensor.name not in given for axis in tensor.shape or ()
     )
     ranged = ranged or any("values" in stated for stated in settings["inputs"].values())
+    pools = options.memPoolSize or (options.workspace and f"workspace:{options.workspace}")
     build = {
-        "workspace": trtexec.workspace(options.memPoolSize) if options.memPoolSize else options.workspace_bytes,
+        "workspace": trtexec.workspace(pools) if pools else options.workspace_bytes,
         "optimization_level": options.builderOptimizationLevel,
         "aux_streams": options.maxAuxStreams,
         "tf32": not options.noTF32,
@@ -156,7 +173,9 @@ def _precision(options: Namespace) -> str:
             raise SettingsError(f"An engine has one precision. Choose --{pair[0]} or --{pair[1]}.")
         if chosen:
             return chosen[0]
-    return "fp16" if options.bits == 16 else "fp32"
+    if options.best:
+        warn("--best gives fp16 here. For int8, give --int8 and --data.")
+    return "fp16" if options.bits == 16 or options.best else "fp32"
 
 
 def _summary(result: dict[str, Any]) -> str:

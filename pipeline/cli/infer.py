@@ -49,7 +49,7 @@ def run(options: Namespace) -> None:
         write_bytes(options.output, _archive(outputs))
     result = {
         "engine": str(path),
-        "input": origin,
+        "input": origin + f", in {len(batches)} batches" * (len(batches) > 1),
         "inputs": {name: _described(array) for name, array in feed.items()},
         "outputs": {name: _described(array) for name, array in outputs.items()},
         "timing": {"shapes": {name: array.shape for name, array in first.items()}, **latency},
@@ -66,7 +66,7 @@ def _joined(results: Sequence[tuple[Arrays, Arrays, int | None]]) -> Arrays:
         for name, array in outputs.items():
             if array.shape != (len(next(iter(batch.values()))), *results[0][0][name].shape[1:]):
                 raise PipelineError(
-                    f"The input is longer than the engine takes, and '{name}' has no batch axis to join the parts "
+                    f"The engine does not take this many samples, and '{name}' has no batch axis to join the parts "
                     "along. Give one batch."
                 )
     return {name: np.concatenate([outputs[name][:rows] for outputs, _, rows in results]) for name in results[0][0]}

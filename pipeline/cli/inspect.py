@@ -18,10 +18,11 @@ from pipeline.console import say
 from pipeline.engine import parser
 from pipeline.engine.builder import Builder
 from pipeline.errors import EngineError, PipelineError, SettingsError
-from pipeline.graph import edit, files, lint, simplify
+from pipeline.graph import doubts, edit, files, lint, rewrite, simplify
 from pipeline.plan import host
 from pipeline.runtime import Engine, trt
 from pipeline.runtime.engine import locate
+from pipeline.sources.onnx import follow_links
 
 _SHOWN_LAYERS = 20
 
@@ -38,6 +39,8 @@ def run(path: Path, backend: str, device: int, as_json: bool) -> None:
 
 def _of_model(path: Path, backend: trt.Backend) -> dict[str, Any]:
     model = files.load(path)
+    external = files.external_files(model)
+    follow_links(model, path.absolute().parent)
     edit.name_nodes(model)
     operators = Counter(f"{node.domain}.{node.op_type}".lstrip(".") for node in model.graph.all_nodes())
     found = {
@@ -47,10 +50,10 @@ def _of_model(path: Path, backend: trt.Backend) -> dict[str, Any]:
         "inputs": [_tensor(value) for value in model.graph.inputs if not value.is_initializer()],
         "outputs": list(map(_tensor, model.graph.outputs)),
         "weight_bytes": sum(tensor.nbytes for tensor in files.weights(model)),
-        "external_files": files.external_files(model),
+        "external_files": external,
         "operators": dict(operators.most_common()),
         "backend": str(backend),
-        "warnings": lint.doubts(model, backend.name, backend.version),
+        "warnings": doubts.find(model) + rewrite.misread(model),
         "refused": _refused(model, backend),
     }
     if found["refused"]:

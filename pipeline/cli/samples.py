@@ -14,8 +14,10 @@ from pipeline.cli import trtexec
 from pipeline.config.model import Images
 from pipeline.console import warn
 from pipeline.data import align, arrays, feeds, images, synthetic
+from pipeline.data.interface import BATCH
 from pipeline.errors import BadSetting, SettingsError
-from pipeline.runtime.manifest import Array, Arrays, Manifest, Shape, Tensor
+from pipeline.runtime.manifest import Array, Arrays, Manifest, Range, Shape, Tensor
+from pipeline.runtime.signature import Signature
 
 _CHANNELS = (1, 3)
 
@@ -24,16 +26,18 @@ def random(manifest: Manifest, shapes: Mapping[str, Shape]) -> Arrays:
     """Seeded inputs. An axis that `shapes` leaves open has the size that it has in another input, or its tuned one."""
     tuned, generator, feed = manifest.profiles[0], np.random.default_rng(0), {}
     sizes: dict[str, int] = {}
-    for tensor in sorted(manifest.inputs, key=lambda tensor: tensor.name in shapes):
-        shape = tuned.shapes[tensor.name].opt if tensor.name in tuned.values else shapes.get(tensor.name)
-        pairs = zip(tensor.shape, tuned.shapes[tensor.name].opt if shape is None else shape, strict=False)
-        sizes |= {axis: size for axis, size in pairs if isinstance(axis, str)}
-    for tensor in manifest.inputs:
+    for known in ({name: bounds.opt for name, bounds in tuned.shapes.items()}, shapes):
+        for tensor in manifest.inputs:
+            pairs = zip(tensor.shape, known.get(tensor.name, ()), strict=False)
+            sizes |= {axis: size for axis, size in pairs if isinstance(axis, str)}
+    wanted = [t.at(sizes) if t.name in tuned.values else shapes.get(t.name, t.at(sizes)) for t in manifest.inputs]
+    Signature(manifest).check_shapes(tuple(wanted))  # before any memory is taken
+    for tensor, shape in zip(manifest.inputs, wanted, strict=True):
         if tensor.name in tuned.values:
             values = shapes.get(tensor.name, tuned.values[tensor.name].opt)
             feed[tensor.name] = np.array(values, tensor.dtype).reshape(-1 if tensor.shape else ())
         else:
-            feed[tensor.name] = synthetic.random(generator, shapes.get(tensor.name, tensor.at(sizes)), tensor.dtype)
+            feed[tensor.name] = synthetic.random(generator, shape, tensor.dtype)
     return feed
 
 
@@ -66,6 +70,10 @@ def _from_arrays(manifest: Manifest, path: Path) -> Arrays:
     if found.unused:
         warn(f"{path} holds {', '.join(map(repr, found.unused))}, which the engine does not take.")
     return feed
+
+
+def _is_image(tensor: Tensor) -> bool:
+    return len(tensor.shape) == 4 and (tensor.shape[1] in _CHANNELS or tensor.shape[3] in _CHANNELS)
 
 
 def _image_input(manifest: Manifest) -> Tensor:
@@ -129,19 +137,22 @@ def _from_images(manifest: Manifest, options: Namespace) -> tuple[Arrays, str]:
 
 
 def in_batches(manifest: Manifest, feed: Arrays) -> Iterator[tuple[Arrays, int | None]]:
-    """Cut a feed that has more samples than the engine takes. Yield each batch, and how many of its rows are real."""
+    """Cut or pad a feed's samples to batches that the engine takes. Yield each, and how many of its rows are real.
+
+    Axis 0 holds samples only where it is called so, or where the inputs are images.
+    """
     leading = {tensor.shape[:1] for tensor in manifest.inputs}
     lengths = {array.shape[:1] for array in feed.values()}
-    if len(leading) != 1 or len(lengths) != 1 or () in leading | lengths:
+    axis, total = (
+        next(iter(found))[0] if len(found) == 1 and () not in found else None for found in (leading, lengths)
+    )
+    is_batch = BATCH in str(axis).lower() or all(map(_is_image, manifest.inputs))
+    allowed = manifest.dims[axis] if isinstance(axis, str) else Range(axis or 0, (), axis or 0)
+    if axis is None or not isinstance(total, int) or not is_batch or total in allowed:
         yield feed, None
         return
-    (axis,), (total,) = leading.pop(), lengths.pop()
-    most = manifest.dims[axis].max if isinstance(axis, str) else axis
-    if total <= most:
-        yield feed, None
-        return
+    most = allowed.max
     for number in range(math.ceil(total / most)):
         rows = min(most, total - number * most)
-        size = manifest.dims[axis].nearest(rows) if isinstance(axis, str) else axis
-        chosen: Array = number * most + np.arange(size) % rows
+        chosen: Array = number * most + np.arange(allowed.nearest(rows)) % rows
         yield {name: array[chosen] for name, array in feed.items()}, rows

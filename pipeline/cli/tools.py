@@ -13,6 +13,13 @@ def count(text: str) -> int:
     return int(text)
 
 
+def _positive(text: str) -> float:
+    values = _numbers(text)
+    if len(values) > 1 or not 0 < values[0] < float("inf"):
+        raise argparse.ArgumentTypeError(f"expected a number above 0, not '{text}'")
+    return values[0]
+
+
 def _numbers(text: str) -> list[float]:
     try:
         return [float(part) for part in text.split(",")]
@@ -54,14 +61,15 @@ def _convert(add: Add) -> argparse.ArgumentParser:
     parser.add_argument("--noTF32", action="store_true", help="multiply in full fp32")
     parser.add_argument("--timingCacheFile", type=Path, metavar="FILE", help="read and update TensorRT's layer timings")
     parser.add_argument("--data", type=Path, metavar="PATH", help="samples to check on: an .npz, an .npy or a folder")
-    parser.add_argument("--maxError", type=float, metavar="E", help="the limit of each output's relative error")
+    parser.add_argument("--maxError", type=_positive, metavar="E", help="the limit of each output's relative error")
     parser.add_argument("--keepFailed", action="store_true", help="save an engine that misses that limit too")
     _backend(parser)
     parser.add_argument("-b", dest="max_batch", type=count, metavar="N", help="the greatest batch, as in onnx2trt")
     parser.add_argument("-w", dest="workspace_bytes", type=count, metavar="BYTES", help="the workspace, as in onnx2trt")
     parser.add_argument("-d", dest="bits", type=int, choices=[16, 32], help="the precision, as in onnx2trt")
-    # What the first three ask for always holds here. The others get the way to migrate.
-    for flag in ("--stronglyTyped", "--explicitBatch", "--skipInference"):
+    parser.add_argument("--workspace", type=count, metavar="MIB", help="the older form of --memPoolSize")
+    # docs/commands.md says what these mean here. The last two get the way to migrate.
+    for flag in ("--best", "--stronglyTyped", "--explicitBatch", "--skipInference", "--buildOnly", "--verbose"):
         parser.add_argument(flag, action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--uff", help=argparse.SUPPRESS)
     parser.add_argument("--deploy", "--model", dest="deploy", help=argparse.SUPPRESS)
@@ -85,7 +93,9 @@ def _infer(add: Add) -> argparse.ArgumentParser:
     for name in ("mean", "std"):
         parser.add_argument(f"--{name}", type=_numbers, metavar="A,B,C", help="one value, or one for each channel")
     parser.add_argument("--bgr", action="store_true", help="give the channels in OpenCV's order")
-    parser.add_argument("--seconds", type=float, default=0.5, help="the most time to spend on timing (default: 0.5)")
+    parser.add_argument(
+        "--seconds", type=_positive, default=0.5, help="the most time to spend on timing (default: 0.5)"
+    )
     parser.add_argument("--device", type=int, default=0, metavar="N", help="the GPU's number")
     return parser
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from pipeline.cli import entries
+from pipeline.console import warn
 from pipeline.data.interface import BATCH, Declared
 from pipeline.errors import SettingsError, suggest
 from pipeline.runtime.manifest import Bounds, Shape
@@ -67,11 +68,11 @@ def model_settings(inputs: Sequence[Declared], given: Mapping[str, Bounds]) -> d
             isinstance(axis, str) or axis == low == high
             for axis, low, high in zip(shape, own.min, own.max, strict=True)
         )
-        if not fits or 0 in own.min:
+        if 0 in own.min:
+            raise SettingsError(f"An empty '{tensor.name}' cannot be checked, so sizes start at 1. Raise its 0.")
+        if not fits:
             takes = "x".join(map(str, named)) or "scalar"
-            raise SettingsError(
-                f"The model's '{tensor.name}' is {takes}. Only its named axes can be set, to 1 or more."
-            )
+            raise SettingsError(f"The model's '{tensor.name}' is {takes}. Only its named axes can be set.")
         for position, axis in enumerate(shape):
             if isinstance(axis, str):
                 sizes = {end: getattr(own, end)[position] for end in ("min", "opt", "max")}
@@ -100,11 +101,14 @@ def open_axes(inputs: Sequence[Declared], given: Mapping[str, Bounds]) -> str | 
     return "--shapes=" + ",".join(f"{name}:{text}" for name, text in sizes.items())
 
 
-def workspace(pools: str) -> int:
+def workspace(pools: str) -> int | None:
     """Read `workspace:4096` or `workspace:4G`. With no unit it is MiB."""
-    found = re.fullmatch(r"workspace:(\d+(?:\.\d+)?)(?:([KMG])(?:i?B)?|(B))?", pools.strip(), re.IGNORECASE)
-    if not found:
-        raise SettingsError(
-            f"--memPoolSize: expected workspace:SIZE, such as workspace:4096 or workspace:4G, not '{pools}'."
-        )
-    return int(float(found[1]) * 1024 ** "BKMG".index((found[2] or found[3] or "M").upper()))
+    size = None
+    for pool in pools.split(","):
+        if not (found := re.fullmatch(r"(\w+):(\d+(?:\.\d+)?)(?:([KMG])(?:i?B)?|(B))?", pool.strip(), re.IGNORECASE)):
+            raise SettingsError(f"--memPoolSize: expected workspace:SIZE, such as workspace:4096 or 4G, not '{pool}'.")
+        if found[1] == "workspace":
+            size = int(float(found[2]) * 1024 ** "BKMG".index((found[3] or found[4] or "M").upper()))
+        else:
+            warn(f"--memPoolSize: only the workspace is set, and {found[1]} keeps TensorRT's default.")
+    return size

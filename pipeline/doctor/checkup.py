@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from pipeline.console import progress_bar
@@ -52,7 +53,7 @@ def run(facts: Facts, full: bool) -> dict[str, dict[str, Any]]:
     usable = [name for name, title in trt.TITLES.items() if facts.libraries[title].works]
     work = [(backend, name, *case) for backend in usable for name, case in _cases(facts, full).items()]
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool, progress_bar(hidden=not full) as bar:
-        asked = {backend: pool.submit(probe.ask, _TRIALS, "abilities", backend) for backend in usable}
+        asked = {backend: pool.submit(probe.ask, _TRIALS, "abilities", backend, str(Path.cwd())) for backend in usable}
         answers = list(bar.track(pool.map(lambda item: _attempt(*item), work), len(work), description="Trying engines"))
     found = {backend: {"precisions": {}, "paths": {}, **asked[backend].result(), "trials": {}} for backend in usable}
     for (backend, name, *_), answer in zip(work, answers, strict=True):

@@ -9,11 +9,13 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 from typing import Any
 
 from pipeline.errors import PipelineError, summary
 
 _MARK = "trt-pipeline probe: "
+_HOME = Path(__file__).parents[2]  # in the user's folder, a pipeline.py of theirs would be run instead
 _SECONDS = 600
 _CAPABILITY = (75, 76)  # the device attributes that hold its major and minor number
 
@@ -22,7 +24,9 @@ def ask(module: str, function: str, *arguments: str) -> dict[str, Any]:
     """Return what a function gives, or its `error`."""
     command = [sys.executable, "-m", __name__, module, function, *arguments]
     try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_SECONDS, check=False)
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=_SECONDS, check=False, cwd=_HOME
+        )
     except subprocess.TimeoutExpired:
         return {"error": f"it did not answer within {_SECONDS} s"}
     if not done.returncode and _MARK in done.stdout:

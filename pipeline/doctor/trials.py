@@ -38,9 +38,9 @@ def _obstacle(host: Host, settings: dict[str, Any]) -> str | None:
     return refusal.problem if refusal else host.obstacle(engine.model_dump(mode="json"))
 
 
-def abilities(backend: str) -> dict[str, Any]:
+def abilities(backend: str, folder: str) -> dict[str, Any]:
     """Return why each precision and path cannot be built here, or None, by the rules that `plan` applies."""
-    host = Host(Memo(Layout(Path.cwd())))
+    host = Host(Memo(Layout(Path(folder))))
     choices = {
         "precision": ("fp32", "fp16", "bf16", "int8", "fp8"),
         "path": ("onnx", "network", "torch-tensorrt", "tf-trt"),

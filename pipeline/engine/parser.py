@@ -42,7 +42,7 @@ def refuse_operators(backend: Backend, nodes: Sequence[ir.Node]) -> None:
 
 def parse(backend: Backend, network: Any, path: Path) -> Any:
     """Fill the network. Return the parser, which owns the weights and must outlive the build."""
-    nodes = _outline(path)
+    nodes, inputs = _outline(path)
     if backend.name == "rtx":
         _refuse_plugin_layers(backend, nodes)
     parser = backend.api.OnnxParser(network, backend.logger)
@@ -62,12 +62,17 @@ def parse(backend: Backend, network: Any, path: Path) -> Any:
     if faults or not parsed:
         logged = backend.take_errors()
         raise _refusal(backend, faults or [logged])
+    for index, name in enumerate(inputs if len(inputs) == network.num_inputs else ()):
+        if network.get_input(index).name not in inputs:  # the parser gives one that feeds a Loop the body's name for it
+            network.get_input(index).name = name
     return parser
 
 
-def _outline(path: Path) -> list[ir.Node]:
-    """Return each node's name and operator alone, so that the weights are not held while TensorRT reads them."""
-    return [ir.Node(n.domain, n.op_type, [], name=n.name) for n in files.load(path).graph.all_nodes()]
+def _outline(path: Path) -> tuple[list[ir.Node], list[str]]:
+    """Return bare nodes and the inputs' names, so that the weights are not held while TensorRT reads them."""
+    graph = files.load(path).graph
+    nodes = [ir.Node(n.domain, n.op_type, [], name=n.name) for n in graph.all_nodes()]
+    return nodes, [str(value.name) for value in graph.inputs if not value.is_initializer()]
 
 
 def _refuse_plugin_layers(backend: Backend, nodes: list[ir.Node]) -> None:

@@ -7,9 +7,9 @@ import os
 import re
 import socket
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from pipeline.config.release import Target
@@ -19,19 +19,24 @@ from pipeline.fleet import worker
 from pipeline.plan import targets
 from pipeline.plan.host import Description
 from pipeline.plan.key import Key
+from pipeline.runtime import cuda
 
 _A_LITTLE = 0.001  # of a resource: enough to be placed by it, or to see a GPU
 _CONNECT_SECONDS, _ANSWER_SECONDS = 10, 120
 
 
 @contextmanager
-def connected(address: str | None, jobs: int | None) -> Iterator[Any]:
+def connected(address: str | None, jobs: int | None, wanted: Iterable[Target]) -> Iterator[Any]:
     """Yield the `ray` module. Its settings are read as it is imported."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if not address:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on every system, this binds Ray to loopback
     ray = require("ray", "fleet")
-    own = {"address": "local", "include_dashboard": False, "num_cpus": jobs}
+    own: dict[str, Any] = {"address": "local", "include_dashboard": False, "num_cpus": jobs}
+    if not address:  # Ray misses some GPUs, such as a Jetson's, and knows nothing of the targets' own resources
+        here = asdict(gpu) if (gpu := cuda.find_gpu()) else None
+        names = [name for target in wanted if targets.is_here(target.gpu, here) for name in resources_of(target)]
+        own |= {"num_gpus": cuda.count(), "resources": dict.fromkeys(names, 1)}
     try:
         if found := re.fullmatch(r"(?:ray://)?\[?(.+?)\]?:(\d+)", address or ""):  # Ray would try it for minutes
             socket.create_connection((found[1], int(found[2])), _CONNECT_SECONDS).close()
@@ -64,13 +69,17 @@ class Node:
 
     def can_run(self, key: Key) -> bool:
         has = all(version and self.found.libraries.get(name) == version for name, version in key.libraries.items())
-        return has and key.gpu in (None, self.found.gpu)
+        counted = "GPU" in self.resources or not (key.gpu or "target" in key.settings)
+        return has and counted and key.gpu in (None, self.found.gpu)
 
 
 class Nodes:
     """The living nodes whose toolchain is ours. One that merely lacks a library gets the jobs that need none of it."""
 
-    def __init__(self, ray: Any, here: Description, compared: set[str], wanted: Mapping[str, Target]) -> None:
+    def __init__(
+        self, ray: Any, here: Description, compared: set[str], wanted: Mapping[str, Target], local: bool
+    ) -> None:
+        self.local = local
         self._ray, self._here, self._compared, self._wanted = ray, here, compared, wanted
         self._describe = ray.remote(max_calls=1)(worker.describe)  # its process has started CUDA
         self._seen: set[str] = set()

@@ -57,7 +57,7 @@ class Dispatch:
     ) -> None:
         self._ray, self._nodes, self._records, self._board = ray, nodes, records, board
         self._params, self._plan, self._layout = params, plan, Layout(params.root)
-        self._memo, self._shipping = Memo(self._layout), shipping.Shipping(ray, params, plan)
+        self._memo, self._shipping = Memo(self._layout), shipping.Shipping(ray, params, plan, nodes.local)
         self._order = graphlib.TopologicalSorter(records.graph())
         self._left = {job for job in plan if STAGES[job[0]].per != "project"}
         self._likeness = {job: likeness(plan, job) for job in self._left}
@@ -116,7 +116,7 @@ class Dispatch:
                     )
                 self._done(job, f"copied from {twin[1]}")
             elif not able and time.monotonic() - self._unserved.setdefault(job, time.monotonic()) >= patience:
-                self._fail(job, _unserved(key))
+                self._fail(job, _unserved(key, self._target(key)))
             elif not able or busy or len(self._running) == most:
                 self._waiting.append(job)
             else:
@@ -163,7 +163,7 @@ class Dispatch:
             self._board.log(earlier)
             self._fail(job, reason.strip().removeprefix(f"{self._plan[job]}: "))
             return
-        shipping.land(self._plan[job], result.output, self._layout)
+        self._shipping.land(self._plan[job], result.output)
         self._board.log(result.log)
         self._done(job, "ran")
 
@@ -181,7 +181,8 @@ class Dispatch:
         self._board.failed(self._plan[job], reason)
 
 
-def _unserved(key: Key) -> str:
+def _unserved(key: Key, target: Target | None) -> str:
     gpu: str | None = key.gpu["name"] if key.gpu else key.settings.get("target")
-    needs = [*filter(None, [gpu]), *(f"{name} {version or ''}".strip() for name, version in key.libraries.items())]
+    needs = [f"{gpu}, counted by Ray as a GPU"] * bool(gpu) + list(cluster.resources_of(target))
+    needs += [f"{name} {version or ''}".strip() for name, version in key.libraries.items()]
     return f"no worker has all that it needs: {', '.join(needs)}. Add one, or fetch its output with `dvc pull`."

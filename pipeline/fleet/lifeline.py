@@ -11,6 +11,7 @@ import sys
 import threading
 
 KILLED = 137  # as a shell reports SIGKILL
+_INNER = "--inner"
 _leaving = threading.Lock()  # so that the end of the command does not cut the clearing up short
 
 
@@ -26,9 +27,16 @@ def _end_with_worker(scratch: str) -> None:
     os._exit(KILLED)
 
 
-if __name__ == "__main__":
-    process = subprocess.Popen(sys.argv[2], shell=True, stdin=subprocess.DEVNULL)  # as DVC runs it
-    threading.Thread(target=_end_with_worker, args=(sys.argv[1],), daemon=True).start()
+def _run(scratch: str, command: str, *flags: str) -> int:
+    if _INNER not in flags:  # Ray kills a leaving worker's own children outright, and spares theirs
+        return subprocess.call([sys.executable, "-m", __spec__.name, scratch, command, _INNER])
+    process = subprocess.Popen(command, shell=True, stdin=subprocess.DEVNULL)  # as DVC runs it
+    threading.Thread(target=_end_with_worker, args=(scratch,), daemon=True).start()
     status = process.wait()
     _leaving.acquire()
-    sys.exit(128 - status if status < 0 else status)
+    return status
+
+
+if __name__ == "__main__":
+    ended = _run(*sys.argv[1:])
+    sys.exit(128 - ended if ended < 0 else ended)

@@ -12,6 +12,7 @@ from pipeline.files import visible_files
 from pipeline.runtime.manifest import Array
 
 Parcel = dict[str, Array]  # bytes by relative path. Ray shares arrays between processes, and would copy `bytes`.
+EMPTY = np.empty(0, np.uint8)
 
 
 def pack(base: Path, paths: Iterable[Path]) -> Parcel:

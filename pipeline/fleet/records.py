@@ -85,8 +85,8 @@ def opened(layout: Layout) -> Iterator[Records]:
             records.write_lock()
 
 
-def repro(layout: Layout, *stages: str) -> int:
+def repro(layout: Layout, *arguments: str) -> int:
     """Run `dvc repro` on this machine, and return its exit code."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    command = [sys.executable, "-m", "dvc", "repro", "--quiet", *stages]
+    command = [sys.executable, "-m", "dvc", "repro", *arguments]
     return subprocess.run(command, cwd=layout.root, env={**os.environ, "PATH": path}, check=False).returncode

@@ -31,9 +31,13 @@ def run(path: Path, address: str | None, jobs: int | None, wait: float) -> None:
     if earlier and (status := records.repro(layout, *earlier)):
         sys.exit(status)
     own_plan = planner.make(params, check_dvc=True)  # a fault shows before Ray starts
-    with runner.alone(layout), records.opened(layout) as dvc, cluster.connected(address, jobs) as ray:
+    with (
+        runner.alone(layout),
+        records.opened(layout) as dvc,
+        cluster.connected(address, jobs, params.targets.values()) as ray,
+    ):
         patience = wait if address else 0  # nobody joins a Ray of our own
-        nodes, plan, absent = _plan(ray, params, own_plan, patience)
+        nodes, plan, absent = _plan(ray, params, own_plan, patience, local=not address)
         planner.write(plan, layout)
         board = Board(plan, layout)
         dispatch = Dispatch(ray, nodes, dvc, params, plan, board)
@@ -47,20 +51,22 @@ def run(path: Path, address: str | None, jobs: int | None, wait: float) -> None:
         absent.append(
             f"These jobs failed, and the others are recorded: {', '.join(str(plan[j]) for j in dispatch.faults)}."
         )
-    elif records.repro(layout):  # the report, the gate and the package
-        absent.append("The report, the gate or the package failed.")
+    elif records.repro(layout, "--quiet"):  # or it lists every stage that is current
+        absent.append(
+            "The closing `dvc repro` failed, in the gate or another later stage. Run it to see all that it says."
+        )
     if absent:
         raise PipelineError("\n".join(absent))
 
 
 def _plan(
-    ray: Any, params: Params, own_plan: planner.Plan, wait: float
+    ray: Any, params: Params, own_plan: planner.Plan, wait: float, local: bool
 ) -> tuple[cluster.Nodes, planner.Plan, list[str]]:
     """Plan each target for one of its workers. Also say which targets have work left, and no worker."""
     here = host.describe(Memo(Layout(params.root)))
     compared = {*trt.MODULES.values(), *(name for key in own_plan.values() for name in key.libraries)}
     used = {e.target: params.targets[e.target] for e in params.engines.values() if e.target}
-    nodes = cluster.Nodes(ray, here, compared, used)
+    nodes = cluster.Nodes(ray, here, compared, used, local)
     nodes.refresh()
     remote = {name: target for name, target in used.items() if not targets.is_here(target.gpu, here.gpu)}
     only = targets.limit(params, None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from collections.abc import Iterable
@@ -18,12 +19,15 @@ from pipeline.plan.layout import Layout
 from pipeline.plan.planner import Plan
 from pipeline.user import modules
 
+_MOST_STAND_INS, _STAND_INS_A_FOLDER = 5000, 100
+_IMPORTED = (".py", ".pyc", ".so", ".pyd")
+
 
 class Shipping:
-    """Each file or folder goes into Ray's store once, and stays while a job still needs it."""
+    """Each file or folder goes into Ray's store once, and stays while a job still needs it. Locally nothing travels."""
 
-    def __init__(self, ray: Any, params: Params, plan: Plan) -> None:
-        self._ray, self._layout = ray, Layout(params.root)
+    def __init__(self, ray: Any, params: Params, plan: Plan, local: bool) -> None:
+        self._ray, self._layout, self._local = ray, Layout(params.root), local
         self._common = [params.document.path.absolute().parent.resolve() / params.document.path.name, self._layout.keys]
         self._top = modules.repository(params.root)
         files = {path for key in plan.values() for path in self._files(key)}
@@ -48,25 +52,40 @@ class Shipping:
             project=self._relative(self._layout.root),
             repository=self._relative(self._top),
             output=self._relative(self._layout.output(key.stage, key.name)),
-            python_path=tuple(map(self._relative, own)),
+            python_path=() if self._local else tuple(map(self._relative, own)),
             environment={} if sees_gpu else {"CUDA_VISIBLE_DEVICES": ""},
+            in_place=str(self._base) if self._local else None,
         )
 
     def inputs(self, key: Key) -> list[Any]:
+        if self._local:
+            return []
         for path in self._needs(key):
             if path not in self._stored:
                 self._stored[path] = self._ray.put(parcels.pack(self._base, [path]))
-        return [self._stored[path] for path in self._needs(key)]
+        return [*([self._stand_ins] if key.files else []), *(self._stored[path] for path in self._needs(key))]
+
+    @functools.cached_property
+    def _stand_ins(self) -> Any:
+        """Empty files for the rest of the repository. Code that reads one only where it exists then fails."""
+        ours = {self._layout.artifacts, self._layout.keys, modules.PIPELINE}
+        found: list[Path] = []
+        for folder, folders, files in os.walk(self._top):
+            passed_over = "pyvenv.cfg" in files or Path(folder) in ours or len(found) > _MOST_STAND_INS
+            folders[:] = [] if passed_over else sorted(f for f in folders if not f.startswith((".", "__pycache__")))
+            names = () if passed_over else sorted(f for f in files if f[0] != "." and not f.endswith(_IMPORTED))
+            found += [Path(folder, name) for name in names[:_STAND_INS_A_FOLDER]]
+        return self._ray.put(dict.fromkeys(map(self._relative, found), parcels.EMPTY))
+
+    def land(self, key: Key, output: Parcel) -> None:
+        """Write a job's output in one step, with the stamp that its worker gave it."""
+        if not self._local:
+            with replacing(self._layout.output(key.stage, key.name), self._layout.draft(str(key))) as folder:
+                parcels.unpack(output, folder)
 
     def keep_for(self, keys: Iterable[Key]) -> None:
         needed = {path for key in keys for path in self._needs(key)}
         self._stored = {path: stored for path, stored in self._stored.items() if path in needed}
-
-
-def land(key: Key, output: Parcel, layout: Layout) -> None:
-    """Write a job's output in one step, with the stamp that its worker gave it."""
-    with replacing(layout.output(key.stage, key.name), layout.draft(str(key))) as folder:
-        parcels.unpack(output, folder)
 
 
 def refuse_absolute_paths(params: Params) -> None:

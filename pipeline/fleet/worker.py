@@ -1,4 +1,4 @@
-"""What runs on a worker. It shares no disk with anyone: each job gets a fresh copy of what it reads."""
+"""What runs on a worker. In a cluster it shares no disk with anyone: each job gets a fresh copy of what it reads."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ class Order:
     output: str
     python_path: tuple[str, ...]
     environment: dict[str, str]
+    in_place: str | None  # that folder itself, for a Ray on this machine alone
 
 
 @dataclass(frozen=True)
@@ -45,24 +46,28 @@ def describe() -> host.Description:
 
 def run(order: Order, *inputs: Parcel) -> Result:
     with tempfile.TemporaryDirectory(prefix="trt-pipeline-") as scratch:
-        base, log = Path(scratch), ""
-        (base / order.repository / ".git").mkdir(parents=True)  # imports start from the top of a repository
+        base, log = Path(order.in_place or scratch), ""
+        if not order.in_place:
+            (base / order.repository / ".git").mkdir(parents=True)  # imports start from the top of a repository
         for parcel in inputs:
             parcels.unpack(parcel, base)
-        lists = {"PATH": [Path(sys.executable).parent], "PYTHONPATH": [base / path for path in order.python_path]}
-        environment = {**os.environ, **order.environment, "PYTHONUTF8": "1"} | {
-            name: os.pathsep.join(filter(None, [*map(str, first), os.environ.get(name)]))
-            for name, first in lists.items()
-        }
         for command in order.commands:
-            status, text = _call(command, base, base / order.project, environment)
+            status, text = _call(command, Path(scratch), base / order.project, _environment(order, base))
             log += text.replace(f"{base / order.project}{os.sep}", "")
             if status < 0 or status == lifeline.KILLED:
                 raise Killed("its process was killed each time, perhaps for want of memory")
             if status:
                 crash = "" if "error: " in log else f"error: its process ended with code {status}."
                 return Result(log + crash, None)
-        return Result(log, parcels.pack(base / order.output, [base / order.output]))
+        return Result(log, {} if order.in_place else parcels.pack(base / order.output, [base / order.output]))
+
+
+def _environment(order: Order, base: Path) -> dict[str, str]:
+    environment = {**os.environ, **order.environment, "PYTHONUTF8": "1"}
+    first = {"PATH": [Path(sys.executable).parent], "PYTHONPATH": [base / path for path in order.python_path]}
+    for name, folders in first.items():
+        environment[name] = os.pathsep.join(filter(None, [*map(str, folders), environment.get(name)]))
+    return environment
 
 
 def _call(command: str, scratch: Path, folder: Path, environment: dict[str, str]) -> tuple[int, str]:

@@ -34,10 +34,6 @@ def way_out(node: ir.Node) -> str:
     return _WAYS_OUT.get(node.op_type, _ON_THE_HOST)
 
 
-def doubts(model: ir.Model, backend: str, version: str) -> list[str]:
-    return []
-
-
 def refuse_training_mode(model: ir.Model) -> None:
     nodes = [node for node in model.graph.all_nodes() if _in_training_mode(node)]
     if nodes:

@@ -48,6 +48,29 @@ def _narrow(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         return ir.Tensor(tensor.numpy().astype(np.float32), name=tensor.name)
 
 
+def _misread(node: ir.Node) -> str | None:
+    if node.op_type == "Trilu" and "upper" not in node.attributes:
+        return "takes a Trilu with no `upper` for the lower triangle"
+    if node.op_type == "GridSample" and node.attributes.get_string("mode") == "linear":
+        return "can take the mode `linear` for `nearest`"
+    return None
+
+
+def misread(model: ir.Model) -> list[str]:
+    """Describe each node that `respell` would change."""
+    found = ((node, _misread(node)) for node in model.graph.all_nodes())
+    return [f"{edit.label(node)}: TensorRT {how}. `convert` and the pipeline mend this." for node, how in found if how]
+
+
+def respell(model: ir.Model) -> None:
+    """Write two defaults in the way that TensorRT's parser reads rightly."""
+    for node in filter(_misread, model.graph.all_nodes()):
+        if node.op_type == "Trilu":
+            node.attributes["upper"] = ir.AttrInt64("upper", 1)
+        else:
+            del node.attributes["mode"]
+
+
 def cast_uint8_first(model: ir.Model) -> None:
     """Move the Cast of a uint8 input before the nodes that only rearrange it: TensorRT can do nothing else to uint8."""
     for source in model.graph.inputs:

@@ -21,6 +21,7 @@ def prepare(model: ir.Model) -> list[str]:
     passes.InlinePass()(model)
     edit.infer_types(model)
     rewrite.cast_uint8_first(model)
+    rewrite.respell(model)
     return rewrite.narrow_doubles(model)
 
 
@@ -48,6 +49,7 @@ def simplified(model: ir.Model) -> ir.Model:
     bulk.put_back(result, held)
     edit.name_nodes(result)
     edit.infer_types(result)
+    rewrite.respell(result)  # raising the opset can write them again
     attention.move_nan_guards(result)
     attention.merge_scales(result)
     passes.RemoveUnusedNodesPass()(result)

@@ -140,6 +140,8 @@ def usable_backend(wanted: str) -> str:
 @functools.cache
 def _probe() -> str | None:
     """Start TensorRT's builder in another process, since a broken install can crash on import."""
-    result = subprocess.run([sys.executable, "-c", _PROBE], capture_output=True, text=True, check=False)
+    result = subprocess.run(
+        [sys.executable, "-c", _PROBE], cwd=PIPELINE.parent, capture_output=True, text=True, check=False
+    )
     last = result.stderr.strip().rpartition("error: ")[2] or f"it ends with code {result.returncode}"
     return f"TensorRT does not start: {last}" if result.returncode else None

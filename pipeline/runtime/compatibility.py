@@ -10,7 +10,7 @@ from pipeline.errors import EngineError
 from pipeline.files import hash_file
 from pipeline.runtime import cuda, trt
 from pipeline.runtime.cuda import Gpu
-from pipeline.runtime.manifest import Manifest
+from pipeline.runtime.manifest import Manifest, sidecar
 
 _RTX_FOR_HOPPER = "1.4.0.76"
 
@@ -22,6 +22,8 @@ def this_platform() -> str:
 def read_engine(folder: Path, manifest: Manifest) -> bytes:
     """Return the engine's bytes, if they and the files beside it are the ones that the manifest describes."""
     restore = "Restore it with `dvc checkout --force` or `dvc pull`, or rebuild it with `dvc repro`."
+    if (own := sidecar(folder / manifest.file)).exists():
+        restore = f"Convert it again; or, if another tool has built it since, delete {own}."
     hashes = {**dict.fromkeys(manifest.plugins), **manifest.files, manifest.file: manifest.hashes.get("engine")}
     for name in hashes:
         if not (folder / name).is_file():

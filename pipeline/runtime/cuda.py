@@ -70,6 +70,10 @@ def find_gpu() -> Gpu | None:
         return None
 
 
+def count() -> int:
+    return int(check(driver.cuDeviceGetCount())) if find_gpu() else 0
+
+
 class Device:
     """A GPU's primary context, the one that PyTorch and CuPy use. `with` makes it current for one block."""
 

@@ -110,7 +110,7 @@ class Engine:
         """
         self._signature.check_names(feed)
         kinds = set(map(device_arrays.kind_of, feed.values()))
-        if not out and kinds == _HOST_ONLY:
+        if not out and kinds <= _HOST_ONLY:
             with self._lock, self._device:
                 return self._calls.on_host(feed)
         written = set(map(device_arrays.kind_of, (out or {}).values()))
@@ -129,7 +129,7 @@ class Engine:
             try:
                 for feed in feeds:
                     self._signature.check_names(feed)
-                    if set(map(device_arrays.kind_of, feed.values())) != _HOST_ONLY:
+                    if set(map(device_arrays.kind_of, feed.values())) - _HOST_ONLY:
                         yield from self._land(flying, keep=0)
                         yield self(feed)
                         continue

@@ -55,7 +55,7 @@ class Signature:
 
     def profile(self, call: Call) -> int:
         """Return the index of the profile for a call. Exact profiles come first, so they win."""
-        self._check_shapes(call.shapes)
+        self.check_shapes(call.shapes)
         for index, profile in enumerate(self._manifest.profiles):
             bounds = [*(profile.shapes[name] for name in self.dtypes), *map(profile.values.get, self.shape_inputs)]
             if all(b and b.holds(numbers) for b, numbers in zip(bounds, call.shapes + call.values, strict=True)):
@@ -74,7 +74,7 @@ class Signature:
             )
         raise InputError(f"{' '.join(problems)} Widen the input's `values` in params.yaml and rebuild.")
 
-    def _check_shapes(self, shapes: tuple[Shape, ...]) -> None:
+    def check_shapes(self, shapes: tuple[Shape, ...]) -> None:
         dims = self._manifest.dims
         seen: dict[str, tuple[int, str]] = {}
         for tensor, shape in zip(self._manifest.inputs, shapes, strict=True):

@@ -35,11 +35,11 @@ def load(settings: SourceSettings) -> Source:
     if hub := locations.hub_model(settings.source):
         for name in files.external_files(model):
             base.hub_file(settings, Path(str(hub.file)).with_name(name).as_posix())
-    _follow_links(model, path.absolute().parent)
+    follow_links(model, path.absolute().parent)
     return Source(model, settings)
 
 
-def _follow_links(model: ir.Model, folder: Path) -> None:
+def follow_links(model: ir.Model, folder: Path) -> None:
     """Read external weights where they really are: DVC and the hub both check files out as links into a cache."""
     for value in edit.values(model):
         tensor = value.const_value

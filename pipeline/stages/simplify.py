@@ -7,7 +7,7 @@ from pipeline.console import say, warn
 from pipeline.data.store import Reference
 from pipeline.errors import summary
 from pipeline.files import write_json
-from pipeline.graph import files, simplify
+from pipeline.graph import doubts, files, simplify
 from pipeline.stages import command
 from pipeline.stages.job import Job
 
@@ -33,11 +33,13 @@ def run(job: Job) -> None:
     if narrowed:
         names = ", ".join(narrowed[:_NAMED_TENSORS]) + (", …" if len(narrowed) > _NAMED_TENSORS else "")
         warnings.append(f"TensorRT has no float64, so {len(narrowed)} tensors are narrowed to float32: {names}.")
+    simplified = files.load(target)
+    warnings += doubts.find(simplified)
     for text in warnings:
         warn(text)
     errors = {"export": before and before.error, "simplify": after and after.error}
     write_json(job.output / "simplify.json", {"errors": errors, "warnings": warnings})
-    say(f"{job.name}: {len(files.load(exported).graph)} nodes became {len(files.load(target).graph)}.")
+    say(f"{job.name}: {len(files.load(exported).graph)} nodes became {len(simplified.graph)}.")
 
 
 def _write(source: Path, target: Path, with_onnxsim: bool) -> list[str]:
