@@ -17,10 +17,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from pipeline.cli import entries, trtexec
+from pipeline.cli import trtexec
 from pipeline.config import legacy
 from pipeline.console import say, warn
-from pipeline.data.interface import BATCH
 from pipeline.engine import timing_cache
 from pipeline.errors import PipelineError, SettingsError
 from pipeline.files import write_bytes
@@ -51,7 +50,8 @@ def run(options: Namespace) -> None:
     say(json.dumps(result, indent=2) if options.json else _summary(result))
     if result.get("status") == metrics.FAILED:
         kept = "" if result["engine"] else " It is not saved; --keepFailed saves it."
-        raise PipelineError(f"The engine misses its tolerance.{kept} Real samples (--data) make the check fairer.")
+        advice = "Try a higher precision, or raise --maxError." if options.data else "Check on real samples: --data."
+        raise PipelineError(f"The engine misses its tolerance.{kept} {advice}")
 
 
 def _source(options: Namespace) -> Path:
@@ -76,7 +76,8 @@ def _check_output(path: Path, inputs: list[Path | None], outputs: list[Path]) ->
 
 
 def _convert(source: Path, model: ir.Model, options: Namespace) -> dict[str, Any]:
-    settings, engine = _settings(model, options)
+    inputs = [declared(value) for value in model.graph.inputs if not value.is_initializer()]
+    settings, engine = trtexec.settings_of(inputs, options)
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
         weights = {os.path.normpath(name) for name in files.external_files(model)}
@@ -135,47 +136,6 @@ def _bring(original: Path, copy: Path, root: Path) -> str:
     else:
         link(original, copy)
     return copy.relative_to(root).as_posix()
-
-
-def _settings(model: ir.Model, options: Namespace) -> tuple[dict[str, Any], dict[str, Any]]:
-    inputs = [declared(value) for value in model.graph.inputs if not value.is_initializer()]
-    given = trtexec.bounds(vars(options), [tensor.name for tensor in inputs])
-    if not options.data and (example := trtexec.open_axes(inputs, given)):
-        raise SettingsError(
-            f"The model has dynamic axes. Give their sizes, as in {example}; a range, with --minShapes, --optShapes "
-            "and --maxShapes; or samples, with --data."
-        )
-    settings = trtexec.model_settings(inputs, given)
-    if options.max_batch and any(BATCH in shape for shape in entries.named_shapes(inputs)):
-        settings["dims"].setdefault(BATCH, {"min": 1, "opt": options.max_batch, "max": options.max_batch})
-    ranged = any(sizes["min"] < sizes["max"] for sizes in settings["dims"].values()) or any(
-        not isinstance(axis, int) for tensor in inputs if tensor.name not in given for axis in tensor.shape or ()
-    )
-    ranged = ranged or any("values" in stated for stated in settings["inputs"].values())
-    pools = options.memPoolSize or (options.workspace and f"workspace:{options.workspace}")
-    build = {
-        "workspace": trtexec.workspace(pools) if pools else options.workspace_bytes,
-        "optimization_level": options.builderOptimizationLevel,
-        "aux_streams": options.maxAuxStreams,
-        "tf32": not options.noTF32,
-        # One profile, as trtexec makes: other programs use profile 0 for every shape.
-        "profiles": [{}] if ranged else [],
-    }
-    engine = {"precision": _precision(options), "backend": options.backend, "build": build}
-    return settings, engine | ({} if options.maxError is None else {"validate": {"max_error": options.maxError}})
-
-
-def _precision(options: Namespace) -> str:
-    """`--int8 --fp16` is trtexec's usual way to ask for int8."""
-    for pair in (("int8", "fp8"), ("fp16", "bf16")):
-        chosen = [name for name in pair if getattr(options, name)]
-        if len(chosen) > 1:
-            raise SettingsError(f"An engine has one precision. Choose --{pair[0]} or --{pair[1]}.")
-        if chosen:
-            return chosen[0]
-    if options.best:
-        warn("--best gives fp16 here. For int8, give --int8 and --data.")
-    return "fp16" if options.bits == 16 or options.best else "fp32"
 
 
 def _summary(result: dict[str, Any]) -> str:

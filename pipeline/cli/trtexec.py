@@ -1,9 +1,10 @@
-"""Turn trtexec's way of writing shapes and memory into settings."""
+"""Turn the flags of trtexec and onnx2trt into settings."""
 
 from __future__ import annotations
 
 import fnmatch
 import re
+from argparse import Namespace
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -112,3 +113,44 @@ def workspace(pools: str) -> int | None:
         else:
             warn(f"--memPoolSize: only the workspace is set, and {found[1]} keeps TensorRT's default.")
     return size
+
+
+def settings_of(inputs: Sequence[Declared], options: Namespace) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the settings of the model and of the engine, as params.yaml would have them."""
+    given = bounds(vars(options), [tensor.name for tensor in inputs])
+    if not options.data and (example := open_axes(inputs, given)):
+        raise SettingsError(
+            f"The model has dynamic axes. Give their sizes, as in {example}; a range, with --minShapes, --optShapes "
+            "and --maxShapes; or samples, with --data."
+        )
+    settings = model_settings(inputs, given)
+    if options.max_batch and any(BATCH in shape for shape in entries.named_shapes(inputs)):
+        settings["dims"].setdefault(BATCH, {"min": 1, "opt": options.max_batch, "max": options.max_batch})
+    ranged = any(own.min != own.max for own in given.values()) or any(
+        not isinstance(axis, int) for tensor in inputs if tensor.name not in given for axis in tensor.shape or ()
+    )
+    ranged = ranged or any(tensor.shape is None and tensor.name not in given for tensor in inputs)
+    pools = options.memPoolSize or (options.workspace and f"workspace:{options.workspace}")
+    build = {
+        "workspace": workspace(pools) if pools else options.workspace_bytes,
+        "optimization_level": options.builderOptimizationLevel,
+        "aux_streams": options.maxAuxStreams,
+        "tf32": not options.noTF32,
+        # One profile, as trtexec makes: other programs use profile 0 for every shape.
+        "profiles": [{}] if ranged else [],
+    }
+    engine = {"precision": _precision(options), "backend": options.backend, "build": build}
+    return settings, engine | ({} if options.maxError is None else {"validate": {"max_error": options.maxError}})
+
+
+def _precision(options: Namespace) -> str:
+    """`--int8 --fp16` is trtexec's usual way to ask for int8."""
+    for pair in (("int8", "fp8"), ("fp16", "bf16")):
+        chosen = [name for name in pair if getattr(options, name)]
+        if len(chosen) > 1:
+            raise SettingsError(f"An engine has one precision. Choose --{pair[0]} or --{pair[1]}.")
+        if chosen:
+            return chosen[0]
+    if options.best:
+        warn("--best gives fp16 here. For int8, give --int8 and --data.")
+    return "fp16" if options.bits == 16 or options.best else "fp32"

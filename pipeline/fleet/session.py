@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from pipeline.fleet import cluster, records, shipping
 from pipeline.fleet.board import Board
 from pipeline.fleet.dispatch import Dispatch
 from pipeline.plan import host, planner, targets
+from pipeline.plan.key import JobId
 from pipeline.plan.layout import ALL, Layout
 from pipeline.plan.memo import Memo
 from pipeline.runtime import trt
@@ -43,20 +45,19 @@ def run(path: Path, address: str | None, jobs: int | None, wait: float) -> None:
         dispatch = Dispatch(ray, nodes, dvc, params, plan, board)
         with board.shown():
             dispatch.run(jobs, patience)
-    faults = {
-        name: f"{plan[job]}: {why}" for job, why in dispatch.faults.items() for name in board.engines_of(plan[job])
-    }
-    if dispatch.faults:
-        report.run(Job(plan["report", ALL], layout, layout.metrics.parent), faults)
-        absent.append(
-            f"These jobs failed, and the others are recorded: {', '.join(str(plan[j]) for j in dispatch.faults)}."
-        )
+    problems = [*absent, *_conclude(plan, dispatch.faults, board, layout)]
+    if problems:
+        raise PipelineError("\n".join(problems))
+
+
+def _conclude(plan: planner.Plan, faults: Mapping[JobId, str], board: Board, layout: Layout) -> Iterator[str]:
+    """Write the report, and yield what went wrong. After a fault, `dvc repro` would stop at the same job."""
+    if faults:
+        reasons = {name: f"{plan[job]}: {why}" for job, why in faults.items() for name in board.engines_of(plan[job])}
+        report.run(Job(plan["report", ALL], layout, layout.metrics.parent), reasons)
+        yield f"These jobs failed, and the others are recorded: {', '.join(str(plan[job]) for job in faults)}."
     elif records.repro(layout, "--quiet"):  # or it lists every stage that is current
-        absent.append(
-            "The closing `dvc repro` failed, in the gate or another later stage. Run it to see all that it says."
-        )
-    if absent:
-        raise PipelineError("\n".join(absent))
+        yield "The closing `dvc repro` failed, in the gate or another late stage. Run it to see all that it says."
 
 
 def _plan(
