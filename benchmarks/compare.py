@@ -26,7 +26,6 @@ from pipeline.stages import runner
 PARAMS = Path(__file__).parent / "project" / "params.yaml"
 LAYOUT = runner.layout_of(PARAMS)
 MIXED = "bert-mixed"
-PEERS = (("host", "polygraphy"), ("device", "torch-compile"), ("device", "raw-graph"), ("stream", "floor"))
 
 
 def build(name: str) -> None:
@@ -87,17 +86,7 @@ def main() -> None:
     results = {
         "gpu": gpu.name,
         "versions": Manifest.load(LAYOUT.output("build", "resnet50")).toolchain | versions,
-        "ratios": [
-            {
-                "model": t["model"],
-                "batch": t["batch"],
-                "measure": m,
-                "peer": p,
-                "ratio": round(t["ms"][p] / t["ms"][m], 3),
-            }
-            for t in times
-            for m, p in PEERS
-        ],
+        "ratios": table.ratios(times),
         "times": times,
         "mixed_lengths_ms": mixed,
         "resnet50_start_s": start_times(),

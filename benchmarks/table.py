@@ -11,6 +11,26 @@ RESULTS = Path(__file__).with_name("results.json")
 PREDICTIONS = Path(__file__).with_name("prediction.json")
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 START, END = "<!-- results -->\n", "<!-- end of results -->\n"
+PEERS = (("host", "polygraphy"), ("device", "torch-compile"), ("device", "raw-graph"), ("stream", "floor"))
+
+
+def best_ms(entry: dict[str, Any], who: str) -> float:
+    """`torch.compile` is also timed while its memory format is chosen, and is often quicker there."""
+    return float(min([entry["ms"][who], *(entry["torch_formats_ms"] if who == "torch-compile" else ())]))
+
+
+def ratios(times: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [
+        {
+            "model": entry["model"],
+            "batch": entry["batch"],
+            "measure": measure,
+            "peer": peer,
+            "ratio": round(best_ms(entry, peer) / best_ms(entry, measure), 3),
+        }
+        for entry in times
+        for measure, peer in PEERS
+    ]
 
 
 def goal(ratio: dict[str, Any]) -> float:
@@ -27,14 +47,14 @@ def _table(head: list[str], rows: Iterable[Iterable[object]]) -> str:
 
 
 def render(results: dict[str, Any]) -> str:
-    times = {(entry["model"], entry["batch"]): entry["ms"] for entry in results["times"]}
-    ratios = [
+    times = {(entry["model"], entry["batch"]): entry for entry in results["times"]}
+    rows = [
         (
             r["measure"],
             r["peer"],
             r["model"],
             r["batch"],
-            *(f"{times[r['model'], r['batch']][who]:.3f}" for who in (r["measure"], r["peer"])),
+            *(f"{best_ms(times[r['model'], r['batch']], who):.3f}" for who in (r["measure"], r["peer"])),
             f"{r['ratio']:.2f}",
             f"{goal(r):g}, " + ("met" if r["ratio"] >= goal(r) else "**missed**"),
         )
@@ -51,7 +71,7 @@ def render(results: dict[str, Any]) -> str:
     return "\n".join(
         [
             f"{results['gpu']}; {versions}.\n",
-            _table(["Measure", "Peer", "Model", "Batch", "Ours, ms", "Peer, ms", "Ratio", "Goal"], ratios),
+            _table(["Measure", "Peer", "Model", "Batch", "Ours, ms", "Peer, ms", "Ratio", "Goal"], rows),
             _table(["ResNet-50, `load` to the first result", "Seconds"], results["resnet50_start_s"].items()),
             _table(["BERT-base at batch 1, ten lengths mixed", "ms per call"], results["mixed_lengths_ms"].items()),
             _table(["Model", "`tune` candidate", "Mean ms", "Outcome"], tuning),
