@@ -1,5 +1,6 @@
 import json
 import os
+import secrets
 import sys
 from pathlib import Path
 
@@ -20,6 +21,7 @@ def environment(tmp_path_factory):
         patch.setenv("DVC_NO_ANALYTICS", "1")
         patch.setenv("DVC_SITE_CACHE_DIR", str(home / "dvc"))
         patch.setenv("TRT_PIPELINE_CACHE", str(home / "kernels"))
+        patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())  # or parallel tests each write one to ~/.ray, and clash
         for role in ("AUTHOR", "COMMITTER"):
             patch.setenv(f"GIT_{role}_NAME", "tests")
             patch.setenv(f"GIT_{role}_EMAIL", "tests@example.com")
