@@ -48,6 +48,30 @@ def d():
 """
 
 
+PROBING = """
+import glob, os
+from pathlib import Path
+import numpy as np
+
+def feed(value):
+    yield {"x": np.full((4, 8), value, "float32")}
+
+def counted():
+    return feed(len(os.listdir("classes")))
+
+def outside():
+    return feed(Path("../outside/w.npy").exists())
+
+def globbed():
+    return feed(len(glob.glob(str(Path(__file__).parents[2] / "outside/*.npy"))))
+
+def harmless():
+    import importlib.metadata
+    list(importlib.metadata.distributions())
+    return feed(os.path.exists("nowhere.npy") + len(os.listdir("few")))
+"""
+
+
 @contextmanager
 def cluster(**nodes):
     """Start a head that runs nothing, and a node for each name, with its own options and environment."""
@@ -170,6 +194,41 @@ def test_a_failing_engine_and_a_missing_target_stop_nothing_else(project):
     assert '<table class="stack" id="targets">' in (project.root / "reports/index.html").read_text()
     assert stages_run(project.repro("benchmark@good", "benchmark@far")) == {"plan"}
     assert "do not pass" in project.stage("gate", "--planned", ok=False)
+
+
+@pytest.mark.slow
+def test_code_that_finds_less_on_a_worker_fails_until_deps_has_it(tmp_path):
+    project = Project(tmp_path / "project")
+    project.write("models/p.py", PROBING)
+    for path in (*(f"classes/{n}" for n in range(101)), "few/one", "../outside/w.npy"):
+        project.write(path, "")
+    models = {name: {**MODEL, "data": f"models/p.py:{name}"} for name in ("counted", "outside", "globbed", "harmless")}
+    models["listed"] = {**models["counted"], "deps": ["classes"]}
+    configure(project, {name: {"model": name} for name in models}, models).with_dvc()
+    with cluster(plain={"num_cpus": 2}) as ray:
+        project.command("fleet", "--address", ray.address, ok=False)
+    wanted = {"counted": "classes", "outside": "../outside/w.npy", "globbed": "../outside"}
+    assert statuses(project) == {"harmless": GOOD, "listed": GOOD, **dict.fromkeys(wanted, "failed")}
+    for name, path in wanted.items():
+        assert f"deps: [{path}]" in project.metrics["engines"][name]["reason"]
+
+
+@pytest.mark.slow
+def test_settings_that_an_earlier_stage_changes_are_the_ones_built(project):
+    configure(project, {"late": {"model": "m"}})
+    project.write("late.yaml", project.params.read_text())
+    configure(project, {"early": {"model": "m"}}).with_dvc()
+    stage = "stages:\n  tune: {cmd: cp late.yaml params.yaml && touch models/done, outs: [models/done]}\n"
+    project.write("dvc.yaml", (project.root / "dvc.yaml").read_text().replace("stages:\n", stage, 1))
+    project.command("fleet", "--jobs", "2")
+    assert statuses(project) == {"late": GOOD}
+
+
+def test_settings_that_dvc_does_not_read_are_refused(project):
+    configure(project, {"e": {"model": "m"}}).with_dvc()
+    project.write("other.yaml", project.params.read_text())
+    assert "reads params.yaml and not other.yaml" in project.command("fleet", "--params", "other.yaml", ok=False)
+    assert not (project.root / "stages").exists()
 
 
 @pytest.mark.slow

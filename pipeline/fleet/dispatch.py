@@ -22,6 +22,7 @@ from pipeline.plan.memo import Memo
 from pipeline.plan.planner import Plan
 from pipeline.report import publish
 from pipeline.stages import runner
+from pipeline.user import probes
 
 _RETRIES = 3
 _SHARED_GPU = 0.125  # eight engines may be checked on one GPU at once
@@ -157,6 +158,10 @@ class Dispatch:
             result = self._ray.get(reference)
         except self._ray.exceptions.RayError as error:
             self._fail(job, str(getattr(error, "cause", error)).strip().splitlines()[0])
+            return
+        if paths := probes.left_behind(result.probed, self._layout.root):
+            problem = "the code looks for files that are on this machine, and that a worker does not get"
+            self._fail(job, f"{problem}. Add them in params.yaml:\n    deps: [{', '.join(paths)}]")
             return
         if result.output is None:
             earlier, _, reason = result.log.rpartition("error: ")

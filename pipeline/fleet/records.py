@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -33,6 +34,11 @@ class Records:
         """Return the user's own stages that `plan` depends on, such as training."""
         earlier = self._graph.successors(self._plan) if self._plan else ()
         return [f"{stage.path}:{stage.name}" for stage in earlier if stage.cmd]
+
+    def params_file(self) -> Path | None:
+        """Return the file that DVC's `plan` reads, where its command spells one out."""
+        found = self._plan and re.search(r"""--params[ =]+(["']?)(.+?)\1(?: |$)""", str(self._plan.cmd))
+        return Path(self._plan.wdir, found[2]) if self._plan and found else None
 
     def graph(self) -> dict[JobId, list[JobId]]:
         """Return what each job of a model or an engine waits for."""

@@ -10,7 +10,7 @@ from typing import Any
 from pipeline.config import params as settings
 from pipeline.config.params import Params
 from pipeline.console import say
-from pipeline.errors import PipelineError
+from pipeline.errors import PipelineError, SettingsError
 from pipeline.fleet import cluster, records, shipping
 from pipeline.fleet.board import Board
 from pipeline.fleet.dispatch import Dispatch
@@ -26,12 +26,18 @@ from pipeline.stages.job import Job
 def run(path: Path, address: str | None, jobs: int | None, wait: float) -> None:
     params = settings.load(path)
     layout = Layout(params.root)
+    with records.opened(layout) as dvc:
+        earlier, planned = dvc.before_plan(), dvc.params_file()
+    if planned and planned.resolve() != path.resolve():
+        raise SettingsError(
+            f"The fleet runs dvc.yaml, which reads {planned.name} and not {path}. Put the settings in that file."
+        )
+    if earlier:
+        if status := records.repro(layout, *earlier):
+            sys.exit(status)
+        params = settings.load(path)  # it may have changed during training
     if address:
         shipping.refuse_absolute_paths(params)
-    with records.opened(layout) as dvc:
-        earlier = dvc.before_plan()
-    if earlier and (status := records.repro(layout, *earlier)):
-        sys.exit(status)
     own_plan = planner.make(params, check_dvc=True)  # a fault shows before Ray starts
     with (
         runner.alone(layout),

@@ -6,14 +6,16 @@ import os
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from pipeline.files import read_json_object
 from pipeline.fleet import lifeline, parcels
 from pipeline.fleet.parcels import Parcel
 from pipeline.plan import host
 from pipeline.plan.layout import Layout
 from pipeline.plan.memo import Memo
+from pipeline.user import probes
 
 
 class Killed(Exception):
@@ -37,6 +39,7 @@ class Order:
 class Result:
     log: str
     output: Parcel | None  # None where the stage failed
+    probed: probes.Probes = field(default_factory=dict)
 
 
 def describe() -> host.Description:
@@ -46,7 +49,8 @@ def describe() -> host.Description:
 
 def run(order: Order, *inputs: Parcel) -> Result:
     with tempfile.TemporaryDirectory(prefix="trt-pipeline-") as scratch:
-        base, log = Path(order.in_place or scratch), ""
+        base, log = Path(order.in_place or Path(scratch).resolve()), ""
+        record = Path(scratch, probes.RECORD)
         if not order.in_place:
             (base / order.repository / ".git").mkdir(parents=True)  # imports start from the top of a repository
         for parcel in inputs:
@@ -58,12 +62,18 @@ def run(order: Order, *inputs: Parcel) -> Result:
                 raise Killed("its process was killed each time, perhaps for want of memory")
             if status:
                 crash = "" if "error: " in log else f"error: its process ended with code {status}."
-                return Result(log + crash, None)
-        return Result(log, {} if order.in_place else parcels.pack(base / order.output, [base / order.output]))
+                return Result(log + crash, None, read_json_object(record))
+        output = {} if order.in_place else parcels.pack(base / order.output, [base / order.output])
+        return Result(log, output, read_json_object(record))
 
 
 def _environment(order: Order, base: Path) -> dict[str, str]:
-    environment = {**os.environ, **order.environment, "PYTHONUTF8": "1"}
+    environment = {
+        **os.environ,
+        **order.environment,
+        "PYTHONUTF8": "1",
+        probes.COPY: "" if order.in_place else str(base),
+    }
     first = {"PATH": [Path(sys.executable).parent], "PYTHONPATH": [base / path for path in order.python_path]}
     for name, folders in first.items():
         environment[name] = os.pathsep.join(filter(None, [*map(str, folders), environment.get(name)]))

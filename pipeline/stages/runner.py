@@ -23,7 +23,7 @@ from pipeline.plan.memo import Memo
 from pipeline.report import publish
 from pipeline.runtime.kernels import cache_folder
 from pipeline.stages.job import SKIPPED, Job
-from pipeline.user import code, watch
+from pipeline.user import code, probes, watch
 
 Run = Callable[[Path, str, str], None]
 
@@ -97,9 +97,8 @@ def _in_project(key: Key, layout: Layout) -> Iterator[None]:
     with code.project_context(layout.root, [text for text in functions if text]):
         if any(functions):
             ours, pinned = [layout.artifacts, layout.keys, cache_folder().absolute()], bool(found.get("revision"))
-            with watch.watching(
-                layout.root, key.files, ours, pinned, ("deps",) if "source" in found else ("validate", "deps")
-            ):
+            setting = ("deps",) if "source" in found else ("validate", "deps")
+            with watch.watching(layout.root, key.files, ours, pinned, setting), probes.recording(layout.root):
                 yield
         else:
             yield
