@@ -172,6 +172,10 @@ class TensorRTBackend(Backend):
     ) -> tuple[Any, ...]:
         """Run one node, at `opset_version` or else at the opset that last changed its operator."""
         names = list(filter(None, node.input))
+        if isinstance(inputs, Mapping):
+            if inputs.keys() != set(names):
+                raise InputError(f"The node takes {', '.join(names)}, and was given {', '.join(map(str, inputs))}.")
+            inputs = [inputs[name] for name in names]
         arrays = list(map(np.asarray, inputs if isinstance(inputs, Sequence) else [inputs]))
         if len(arrays) != len(names):
             raise InputError(f"The node takes {', '.join(names)}, and was given {len(arrays)} arrays.")

@@ -48,6 +48,15 @@ def test_with_no_gpu_nothing_runs_on_the_cpu_instead():
         backend.run_model(dense(), normal(2, 8))
 
 
+@pytest.mark.skipif(HAS_GPU, reason="needs a machine with no GPU")
+def test_a_node_takes_its_inputs_by_name():
+    node = onnx.helper.make_node("Relu", ["x"], ["y"])
+    with pytest.raises(InputError, match="takes x, and was given z"):
+        backend.run_node(node, {"z": normal(2)})
+    with pytest.raises(EngineError, match="needs an NVIDIA GPU"):
+        backend.run_node(node, {"x": normal(2)})
+
+
 def test_only_the_inputs_that_tensorrt_wants_as_constants_become_them(tmp_path):
     product = graph("(float[a, b] x, float[b, c] w) => (float[a, c] y) { y = MatMul(x, w) }")
     for model, second, left in ((SUM, {"axes": np.array([1])}, ["x"]), (product, {"w": normal(3, 4)}, ["x", "w"])):

@@ -106,6 +106,8 @@ def test_shared_axes_stay_shared_and_values_can_set_a_shape(run):
         ([], "Name one ONNX file"),
         (["gone.onnx"], "gone.onnx does not exist"),
         (["m.onnx", "-o", "m.onnx"], "would be overwritten"),
+        (["m.onnx", "-o", "other.onnx"], "a name for a model or its samples"),
+        (["m.onnx", "-o", "samples/a.npz"], "a name for a model or its samples"),
         (["m.onnx", "-o", "."], "is a folder"),
         (["m.onnx", "--shapes=z:1x8"], "no input 'z'. Choose from: x"),
         (["m.onnx", "--shapes=1x8"], "expected NAME:SIZES"),
@@ -167,6 +169,9 @@ def test_inspect_describes_a_model_and_names_all_that_tensorrt_refuses(run):
     assert "takes it as `trt-pipeline convert` rewrites it" in run("inspect", "m.onnx")
     onnx.save(dense(), "m.onnx")
     assert "parses this graph" in run("inspect", "m.onnx")
+    (untyped := dense()).graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.UNDEFINED
+    onnx.save(untyped, "m.onnx")
+    assert "refuses this graph" in run("inspect", "m.onnx")
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,11 @@ def test_the_copied_form_is_nhwc_unless_torch_mode_is_given(run, engine):
         (["--input", "flat.npz", "--output", "flat.npz"], 2, "other than the input"),
         (["--input", "flat.npz", "--b", "2"], 2, "shapes of their own"),
         (["--input", "red.png", "--mean", "1,2"], 2, "one for each of the 3 channels"),
+        (["--input", "flat.npz", "--scale", "0", "--bgr"], 2, "Remove --scale, --bgr"),
+        (["--mean", "0.5"], 2, "Remove --mean"),
+        (["--input", "red.png", "--b", "4"], 2, "Remove --shapes and --b"),
+        (["--input", "red.png", "--shapes=image:1x3x4x4"], 2, "Remove --shapes and --b"),
+        (["--input", "red.png", "-c", "1"], 2, "with 3 channels"),
         (["--b", "0"], 2, "from 1 up"),
         (["--model=other.trt"], 2, "Name one engine"),
     ],
@@ -60,7 +65,7 @@ def test_wrong_input_is_refused_before_the_engine_loads(run, engine, arguments, 
 
 def test_images_get_the_engines_layout_and_long_feeds_its_batches(engine, tmp_path):
     Image.new("RGB", (5, 9), (255, 51, 0)).save(file := tmp_path / "a.png")
-    unset = dict.fromkeys(["b", "h", "w", "c", "scale", "std", "torch_mode"])
+    unset = dict.fromkeys(["b", "h", "w", "c", "scale", "std", "torch_mode", "shapes"])
     options = Namespace(input=[file] * 6, resize="crop", bgr=True, mean=[0.5], **unset)
     feed, origin = samples.read(manifest := locate(engine)[1], options)
     assert feed["image"].shape == (6, 3, 8, 8) and "6 bgr images" in origin

@@ -70,6 +70,8 @@ def _check_output(path: Path, inputs: list[Path | None], outputs: list[Path]) ->
         raise SettingsError(f"{path} is a folder or a device. Name a file, such as model.trt.")
     if sum(other.resolve() == path.resolve() for other in (*inputs, *outputs) if other) > 1:
         raise SettingsError(f"{path} is given twice, and would be overwritten. Choose another name.")
+    if path.suffix.lower() in (".onnx", ".npz", ".npy"):
+        raise SettingsError(f"{path} is a name for a model or its samples. Choose another, such as model.trt.")
     path.parent.mkdir(parents=True, exist_ok=True)
     if not os.access(path.parent, os.W_OK):
         raise SettingsError(f"{path.parent} is not writable. Choose another folder.")

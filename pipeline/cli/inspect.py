@@ -62,7 +62,8 @@ def _of_model(path: Path, backend: trt.Backend) -> dict[str, Any]:
 
 
 def _tensor(value: ir.Value) -> dict[str, Any]:
-    dtype = value.type.dtype.numpy().name if isinstance(value.type, ir.TensorType) else str(value.type)
+    typed = value.type if isinstance(value.type, ir.TensorType) and value.dtype != ir.DataType.UNDEFINED else None
+    dtype = typed.dtype.numpy().name if typed else str(value.type)
     shape = None if value.shape is None else [a if isinstance(a, int) else a.value or "?" for a in value.shape]
     return {"name": value.name, "dtype": dtype, "shape": shape}
 

@@ -47,16 +47,32 @@ def read(manifest: Manifest, options: Namespace) -> tuple[Arrays, str]:
         if not path.is_file():
             raise SettingsError(f"--input: {path} is not a file.")
     sized = any(size is not None for size in (options.b, options.h, options.w, options.c))
+    are_images = bool(options.input) and all(path.suffix.lower() in images.SUFFIXES for path in options.input)
+    _refuse_idle_flags(options, are_images)
     if not options.input:
         shapes = trtexec.shapes("shapes", options.shapes, [tensor.name for tensor in manifest.inputs])
         return random(manifest, shapes | (_image_shape(manifest, options) if sized else {})), "random input"
-    if all(path.suffix.lower() in images.SUFFIXES for path in options.input):
+    if are_images:
         return _from_images(manifest, options)
     if len(options.input) > 1 or options.input[0].suffix.lower() not in (".npz", ".npy"):
         raise SettingsError(f"--input takes one .npz or .npy file, or images ({', '.join(images.SUFFIXES)}).")
     if sized or options.shapes:
         raise SettingsError(f"The arrays in {options.input[0]} have shapes of their own. Remove the sizes.")
     return _from_arrays(manifest, options.input[0]), str(options.input[0])
+
+
+def _refuse_idle_flags(options: Namespace, are_images: bool) -> None:
+    """A flag that changes nothing would let the user trust a result, or a timing, of other inputs."""
+    if are_images:
+        if options.shapes or options.b not in (None, len(options.input)):
+            raise SettingsError("The batch is the images given, at --h by --w. Remove --shapes and --b.")
+        return
+    given = [f"--{name}" for name in ("scale", "mean", "std") if getattr(options, name) is not None]
+    given += ["--bgr"] * options.bgr + ["--resize"] * (options.resize != "stretch")
+    if given:
+        raise SettingsError(
+            f"Only image files are preprocessed, and other inputs go in as they are. Remove {', '.join(given)}."
+        )
 
 
 def _from_arrays(manifest: Manifest, path: Path) -> Arrays:
@@ -114,6 +130,8 @@ def _from_images(manifest: Manifest, options: Namespace) -> tuple[Arrays, str]:
     channels, height, width = tuned[1:] if first else (tuned[3], *tuned[1:3])
     if channels not in _CHANNELS:
         raise SettingsError(f"The engine takes {tensor}, which is no image of 1 or 3 channels. Use an .npz.")
+    if options.c not in (None, channels):
+        raise SettingsError(f"The engine takes {tensor}, with {channels} channels. Remove -c.")
     raw = tensor.dtype == "uint8"
     stated = {name: getattr(options, name) for name in ("scale", "mean", "std") if getattr(options, name) is not None}
     try:
