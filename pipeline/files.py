@@ -26,11 +26,15 @@ def hash_json(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
+def is_visible(name: str) -> bool:
+    return not name.startswith(".") and name != "__pycache__"
+
+
 def visible_files(folder: Path) -> list[Path]:
     """List the files below a folder, through links, in one order on every system. Hidden files are left out."""
     found = []
     for entry in sorted(folder.iterdir(), key=lambda path: path.name):
-        if not entry.name.startswith(".") and entry.name != "__pycache__":
+        if is_visible(entry.name):
             found += visible_files(entry) if entry.is_dir() else [entry]
     return found
 

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from pipeline.config.params import Params
-from pipeline.files import replacing
+from pipeline.files import is_visible, replacing
 from pipeline.fleet import parcels
 from pipeline.fleet.parcels import Parcel
 from pipeline.fleet.worker import Order
@@ -72,8 +72,8 @@ class Shipping:
         found: list[Path] = []
         for folder, folders, files in os.walk(self._top):
             passed_over = "pyvenv.cfg" in files or Path(folder) in ours or len(found) > _MOST_STAND_INS
-            folders[:] = [] if passed_over else sorted(f for f in folders if not f.startswith((".", "__pycache__")))
-            names = () if passed_over else sorted(f for f in files if f[0] != "." and not f.endswith(_IMPORTED))
+            folders[:] = [] if passed_over else sorted(filter(is_visible, folders))
+            names = () if passed_over else sorted(f for f in files if is_visible(f) and not f.endswith(_IMPORTED))
             found += [Path(folder, name) for name in names[:_STAND_INS_A_FOLDER]]
         return self._ray.put(dict.fromkeys(map(self._relative, found), parcels.EMPTY))
 

@@ -15,22 +15,19 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from pipeline.files import write_json
+from pipeline.files import is_visible, write_json
 from pipeline.user import modules
 
 COPY = "TRT_PIPELINE_COPY"  # the folder of the copy, set by a worker
 RECORD = ".probes.json"
 Probes = Mapping[str, list[str] | None]  # a folder's entries, or None for a path that is not there
 _IMPORTERS = {"importlib", "importlib_metadata", "_frozen_importlib", "_frozen_importlib_external", "pkg_resources"}
-
-
-def _is_visible(name: str) -> bool:
-    return name == ".." or not name.startswith((".", "__pycache__"))
+_PASSED_THROUGH = {*sys.stdlib_module_names, "pipeline"}
 
 
 def _entries(folder: str) -> list[str] | None:
     try:
-        return sorted(filter(_is_visible, os.listdir(folder)))  # noqa: PTH208
+        return sorted(filter(is_visible, os.listdir(folder)))  # noqa: PTH208
     except OSError:
         return None
 
@@ -44,7 +41,7 @@ def _is_the_users(path: str, copy: str) -> bool:
             return False
         if frame.f_code.co_filename.startswith(copy + os.sep):
             return True
-        if not inside and package not in (*sys.stdlib_module_names, "pipeline"):
+        if not inside and package not in _PASSED_THROUGH:
             return False
     return False
 
@@ -83,9 +80,9 @@ def recording(root: Path) -> Iterator[None]:
         os.stat, active = stat, False
         record = {}
         for path, listed in found.items():
-            # A path outside the copy may have been written whole, or have climbed out of the project.
-            for name in (os.path.relpath(path, root), *[path] * (not Path(path).is_relative_to(copy))):
-                record[name] = _entries(path) if listed else None
+            record[os.path.relpath(path, root)] = entries = _entries(path) if listed else None
+            if not Path(path).is_relative_to(copy):  # it may have been written whole, and not have climbed out
+                record[path] = entries
         write_json(Path(copy, RECORD), record)
 
 
@@ -94,7 +91,8 @@ def left_behind(probes: Probes, root: Path) -> list[str]:
     paths = []
     for name, seen in probes.items():
         path = Path(os.path.normpath(root / name))
-        counts = all(map(_is_visible, Path(name).parts)) and os.access(path, os.F_OK) and not modules.is_installed(path)
+        visible = all(part == ".." or is_visible(part) for part in Path(name).parts)
+        counts = visible and os.access(path, os.F_OK) and not modules.is_installed(path)
         if counts and (seen is None or set(_entries(str(path)) or ()) - set(seen)):
             paths.append(path)
     outermost = {path for path in paths if not any(other in path.parents for other in paths)}
