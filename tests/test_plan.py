@@ -102,6 +102,35 @@ def test_reading_a_file_that_is_not_in_the_plan_gives_the_line_to_add(project, l
     assert project.update("save") == {"save@m"}
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "import os; os.listdir('classes')",
+        "import os; list(os.walk(b'classes'))",
+        "import glob; glob.glob('classes/*/*')",
+        "import pathlib; list(pathlib.Path('classes').rglob('*'))",
+        "from sklearn.datasets import load_files; load_files('classes', load_content=False)",
+    ],
+)
+def test_listing_a_folder_that_is_not_in_the_plan_warns_with_the_line_to_add(project, line, capsys):
+    project.write("classes/cat/1.txt", "")
+    with_source(project, line)
+    project.update("save")
+    assert "deps: [classes]" in capsys.readouterr().err
+    with_source(project, line, deps=["models/m.onnx", "classes"])
+    project.update("save")
+    project.write("classes/dog/1.txt", "")
+    assert project.update("save") == {"save@m"}
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_the_listings_of_imports_and_those_outside_the_repository_are_not_warned_of(project, capsys):
+    project.write("models/helper.py", "")
+    with_source(project, "import helper, os, importlib.metadata as m; list(m.distributions()); os.listdir('..')")
+    assert project.update("save") == {"save@m"}
+    assert "warning" not in capsys.readouterr().err
+
+
 def test_keys_are_the_same_in_another_folder_with_other_line_endings(project, tmp_path):
     with_source(project, "")
     other = Project(shutil.copytree(project.root, tmp_path / "elsewhere"))

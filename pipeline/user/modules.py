@@ -8,6 +8,7 @@ from pathlib import Path
 from pipeline.config.locations import Function
 
 PIPELINE = Path(__file__).resolve().parents[1]
+IMPORTERS = {"importlib", "importlib_metadata", "_frozen_importlib", "_frozen_importlib_external", "pkg_resources"}
 WEIGHT_SUFFIXES = (
     ".pt",
     ".pth",

@@ -21,7 +21,6 @@ from pipeline.user import modules
 COPY = "TRT_PIPELINE_COPY"  # the folder of the copy, set by a worker
 RECORD = ".probes.json"
 Probes = Mapping[str, list[str] | None]  # a folder's entries, or None for a path that is not there
-_IMPORTERS = {"importlib", "importlib_metadata", "_frozen_importlib", "_frozen_importlib_external", "pkg_resources"}
 _PASSED_THROUGH = {*sys.stdlib_module_names, "pipeline"}
 
 
@@ -37,7 +36,7 @@ def _is_the_users(path: str, copy: str) -> bool:
     inside = path.startswith(copy + os.sep)
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package in _IMPORTERS:
+        if package in modules.IMPORTERS:
             return False
         if frame.f_code.co_filename.startswith(copy + os.sep):
             return True
