@@ -135,7 +135,8 @@ def test_a_cluster_survives_a_lost_node_refuses_a_stranger_and_gives_the_bytes_o
     (record / "METADATA").write_text("Name: onnxruntime\nVersion: 0.1\n")
     (record / "RECORD").write_text("onnxruntime/__init__.py,,\n")
     stall = {"STALL": (marker := tmp_path / "marker")}
-    nodes = {"one": {"env": stall}, "two": {"env": stall}, "odd": {"env": {"PYTHONPATH": record.parent}}}
+    path = os.pathsep.join(filter(None, [str(record.parent), os.getenv("PYTHONPATH")]))  # Ray itself may be on it
+    nodes = {"one": {"env": stall}, "two": {"env": stall}, "odd": {"env": {"PYTHONPATH": path}}}
     with cluster(**nodes) as ray, stalled(project, marker, "--address", ray.address) as (process, log):
         name, pid, folder = marker.read_text().split()
         assert not folder.startswith(str(project.root))
