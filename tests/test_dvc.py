@@ -37,7 +37,7 @@ def test_only_what_changed_reruns_and_going_back_restores(project):
         )
 
     configure()
-    project.with_dvc().repro()
+    project.with_dvc().record()
     assert {entry["status"] for entry in project.metrics["engines"].values()} == {GOOD}
     first = snapshot(project)
     assert stages_run(project.repro()) == {"plan"}

@@ -86,7 +86,7 @@ def cluster(**nodes):
             with pytest.MonkeyPatch.context() as patch:
                 for variable, value in {"NODE": name, **options.pop("env", {})}.items():
                     patch.setenv(variable, str(value))
-                ray.named[name] = ray.add_node(**{"num_cpus": 1, **small, **options})
+                ray.named[name] = ray.add_node(**{"num_cpus": 1, **small, "num_gpus": int(HAS_GPU), **options})
         assert ray.address.startswith("127.0.0.1:")
         yield ray
     finally:
@@ -256,8 +256,8 @@ def test_a_machine_with_no_gpu_has_two_targets_made_on_their_workers(project):
     targets = {name: {"gpu": gpu, "resource": name} for name in ("east", "west")}
     engines = {name: {**half, "target": name} for name in targets}
     configure(project, engines, targets=targets, gate={"require_gpu": True}).with_dvc()
-    nodes = {name: {"num_gpus": 1, "resources": {name: 1}} for name in targets}
-    with cluster(plain={}, **nodes) as ray:
+    nodes = {name: {"resources": {name: 1}} for name in targets}
+    with cluster(plain={"num_gpus": 0}, **nodes) as ray:
         log = project.command("fleet", "--address", ray.address, CUDA_VISIBLE_DEVICES="")
     assert statuses(project) == {"east": "passed", "west": "passed"}
     assert log.count("save@m: ran") == log.count("nodes in fp16") == 1
