@@ -107,7 +107,14 @@ def stalled(project, marker, *arguments, **environment):
     log = project.root.with_name("log")
     with log.open("w") as file:
         command = [sys.executable, "-m", "pipeline", "fleet", *arguments]
-        process = subprocess.Popen(command, cwd=project.root, stdout=file, stderr=file, env=os.environ | environment)
+        process = subprocess.Popen(
+            command,
+            cwd=project.root,
+            stdout=file,
+            stderr=file,
+            env=os.environ | environment,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's background jobs ignore it
+        )
     try:
         while not marker.exists():
             assert process.poll() is None, log.read_text()
@@ -244,7 +251,7 @@ def test_its_own_ray_listens_on_loopback_and_ctrl_c_keeps_the_finished_work(proj
         sockets = [s for s in psutil.net_connections() if s.status == "LISTEN" and s.pid in {p.pid for p in family}]
         assert sockets and {s.laddr.ip.removeprefix("::ffff:") for s in sockets} <= {"127.0.0.1", "::1"}
         process.send_signal(signal.SIGINT)
-        assert process.wait() == 130, log.read_text()
+        assert process.wait(120) == 130, log.read_text()
     assert not [p for p in psutil.wait_procs(family, timeout=30)[1] if p.status() != psutil.STATUS_ZOMBIE]
     reran = stages_run(project.repro())
     assert "build@b" in reran and not {"save@m", "build@a", "validate@a"} & reran
