@@ -17,9 +17,8 @@ import torch
 import transformers
 
 from benchmarks import contests, table
-from pipeline.config import params
 from pipeline.files import read_json, write_json
-from pipeline.plan import planner
+from pipeline.plan import params, planner
 from pipeline.runtime import Manifest, cuda
 from pipeline.stages import runner
 

@@ -40,7 +40,7 @@ def _array(value: Any) -> Any:
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 
-def judge(case: Any) -> Result:
+def comparator(case: Any) -> Result:
     for inputs, expected in case.data_sets:
         try:
             outputs = backend.prepare(case.model, tf32=False).run(list(map(_array, inputs)))
@@ -73,7 +73,7 @@ def _serve(cases: list[Any], pipe: Connection, cache: str) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     pipe.send([str(cuda.describe()), str(trt.load(host.usable_backend("auto")))])
     while True:
-        pipe.send(judge(cases[pipe.recv()]))
+        pipe.send(comparator(cases[pipe.recv()]))
 
 
 def _supervise(cases: list[Any], waiting: queue.SimpleQueue[int | None], cache: str, record: dict[str, Any]) -> None:

@@ -9,14 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import table
-from pipeline.checks.judge import Findings, Judge
+from pipeline.checks.comparator import Findings
 from pipeline.checks.measures import rounded
-from pipeline.config import params
-from pipeline.config.engine import Tolerances
 from pipeline.errors import PipelineError, summary
 from pipeline.files import read_json, write_json
 from pipeline.graph import cpu, files
-from pipeline.plan import planner
+from pipeline.plan import params, planner
 from pipeline.plan.key import Key
 from pipeline.runtime import Engine, cuda, trt
 from pipeline.stages import runner
@@ -39,13 +37,19 @@ def measure(name: str) -> dict[str, Any]:
     key = Key.recorded(LAYOUT, "validate", name)
     assert key
     job = Job(key, LAYOUT, Path())
-    judge, graph = Judge(job.engine_reference(), job.settings(Tolerances)), job.input("precision") / files.MODEL
-    found: dict[str, Any] = {"limit": judge.tolerances.limit(), "cpu": _outcome(judge(cpu.faithful_runner(graph)))}
+    comparator, graph = (
+        job.comparator(),
+        job.input("precision") / files.MODEL,
+    )
+    found: dict[str, Any] = {
+        "limit": comparator.tolerances.limit(),
+        "cpu": _outcome(comparator(cpu.faithful_runner(graph))),
+    }
     found["share"] = read_json(graph.with_name("precision.json"))["low_precision_share"]
     try:
         runner.update(PARAMS, "build", [name], run=runner.run_planned, exclusive=False)
         with Engine.load(job.input("build")) as engine:
-            found["gpu"] = _outcome(judge(engine))
+            found["gpu"] = _outcome(comparator(engine))
     except PipelineError as error:
         found["refused"] = summary(error)
     print(name, found, flush=True)

@@ -8,8 +8,8 @@ import sys
 
 from benchmarks import usage
 from benchmarks.prediction import LAYOUT, PARAMS
-from pipeline.config import params
 from pipeline.files import read_json
+from pipeline.plan import params
 from pipeline.stages import runner
 
 

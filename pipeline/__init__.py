@@ -1,3 +1,28 @@
-"""Turn PyTorch, TensorFlow and ONNX models into validated TensorRT engines, versioned with DVC."""
+"""Turn PyTorch, TensorFlow and ONNX models into validated TensorRT engines, from Python or versioned with DVC.
 
-__version__ = "0.1.0"
+Importing this package imports no framework, and no ONNX. docs/api.md lists the public API.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from pipeline import renamed
+
+__version__ = "0.2.0"
+__all__ = ["Result", "Verdict", "__version__", "optimize"]
+
+_HOMES = {"optimize": "api.optimizing", "Result": "api.optimizing", "Verdict": "results"}
+
+if TYPE_CHECKING:
+    from pipeline.api.optimizing import Result, optimize
+    from pipeline.results import Verdict
+else:
+
+    def __getattr__(name: str) -> object:
+        """Import these on first use, as a server needs only `pipeline.runtime` and its few dependencies."""
+        if name not in _HOMES:
+            raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+renamed.install()

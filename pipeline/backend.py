@@ -24,12 +24,12 @@ from pipeline.config.model import DType
 from pipeline.data.interface import Declared
 from pipeline.engine import parser
 from pipeline.errors import EngineError, InputError, SettingsError
-from pipeline.graph import doubts, edit, files, lint
-from pipeline.paths import exact
+from pipeline.graph import edit, files, known_issues, lint
+from pipeline.paths.onnx import static_shapes
 from pipeline.plan import host
 from pipeline.runtime import Engine, cuda, trt
 from pipeline.runtime.manifest import Array, Arrays
-from pipeline.sources.onnx import declared, follow_links
+from pipeline.sources.onnx.source import declared, follow_links
 
 __all__ = ["TensorRTBackend", "TensorRTBackendRep", "prepare", "run_model", "run_node", "supports_device"]
 _NO_MEANING_HERE = ("max_batch_size", "serialize_engine", "verbose")  # onnx-tensorrt takes these
@@ -87,7 +87,7 @@ class TensorRTBackendRep(BackendRep):
         except EngineError as error:
             raise EngineError(f"The model needs an NVIDIA GPU to run, and {error}.") from None
         with tempfile.TemporaryDirectory() as folder, cuda.Device(self._device):  # TensorRT builds for this one
-            exact.write(self._model, feed, self._settings, Path(folder))
+            static_shapes.write(self._model, feed, self._settings, Path(folder))
             engine = Engine.load(folder, self._device)
         taken = {tensor.name for tensor in engine.manifest.inputs}
         self._engines[engine] = shapes, {name: array.tobytes() for name, array in feed.items() if name not in taken}
@@ -156,7 +156,7 @@ class TensorRTBackend(Backend):
                     f"'{value.name}' is {declared(value).dtype}. An engine takes and gives {', '.join(_DTYPES)}."
                 )
         parser.refuse_operators(trt.load(settings.backend), list(graph.graph.all_nodes()))
-        for doubt in doubts.find(graph):
+        for doubt in known_issues.find(graph):
             warnings.warn(doubt, stacklevel=2)
         if any(value.dtype == ir.DataType.DOUBLE for value in edit.values(graph)):
             warnings.warn("TensorRT has no float64, so this model computes in float32.", stacklevel=2)

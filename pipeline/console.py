@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from argparse import ArgumentParser
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from rich.progress import Progress
+
+_VERBOSE = "TRT_PIPELINE_VERBOSE"
 
 
 def say(message: str) -> None:
@@ -17,6 +22,32 @@ def say(message: str) -> None:
 
 def warn(message: str) -> None:
     print(f"warning: {message}", file=sys.stderr, flush=True)
+
+
+def is_verbose() -> bool:
+    return is_set(_VERBOSE)
+
+
+def is_set(variable: str) -> bool:
+    """Read an environment variable that is a switch."""
+    return os.environ.get(variable, "").lower() not in ("", "0", "false", "no")
+
+
+@contextmanager
+def verbosity(verbose: bool) -> Iterator[None]:
+    """With `verbose`, print TensorRT's log during the block, also from the processes that it starts."""
+    if not verbose or is_verbose():
+        yield
+        return
+    os.environ[_VERBOSE] = "1"
+    try:
+        yield
+    finally:
+        del os.environ[_VERBOSE]
+
+
+def add_verbose_option(parser: ArgumentParser) -> None:
+    parser.add_argument("--verbose", action="store_true", help="print TensorRT's log")
 
 
 def add_params_option(parser: ArgumentParser) -> None:

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import NoReturn
 
+__all__ = ["BadSetting", "EngineError", "InputError", "PipelineError", "SettingsError", "ShapeError"]
+
 
 class PipelineError(Exception):
     """A fault that the user can fix. Its message says what, where, and what to do."""
@@ -26,9 +28,13 @@ class BadSetting(SettingsError):
     """A setting that does not suit the model or the data. The stage that meets it adds its line."""
 
     def __init__(self, key: tuple[str, ...], problem: str) -> None:
-        super().__init__(f"{'.'.join(key)}: {problem}")
+        super().__init__(f"{'.'.join(key)}: {problem}" if key else problem)
         self.key = key
         self.problem = problem
+
+
+class ShapeError(PipelineError):
+    """The source model or its exported graph cannot run on the samples, or at some size in the range."""
 
 
 class EngineError(PipelineError):

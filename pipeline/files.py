@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -10,6 +11,14 @@ from pathlib import Path
 from typing import Any
 
 _CHECKSUM_BYTES = 32
+
+
+def cache_folder() -> Path:
+    """Return the user's cache, which all projects share. Deleting it loses nothing."""
+    if chosen := os.environ.get("TRT_PIPELINE_CACHE"):
+        return Path(chosen)
+    base = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or Path.home() / ".cache"
+    return Path(base, "trt-pipeline")
 
 
 def hash_file(path: Path) -> str:
@@ -52,15 +61,26 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def write_bytes(path: Path, content: bytes) -> None:
-    """Replace a file in one step."""
+@contextmanager
+def _replacing_file(path: Path) -> Iterator[Path]:
+    """Yield the path of a draft, which takes the file's place in one step if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        draft.write_bytes(content)
+        yield draft
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with _replacing_file(path) as draft:
+        draft.write_bytes(content)
+
+
+def copy_file(source: Path, path: Path) -> None:
+    with _replacing_file(path) as draft:
+        shutil.copyfile(source, draft)
 
 
 def write_checked(path: Path, content: bytes) -> None:

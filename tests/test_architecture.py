@@ -1,8 +1,13 @@
 import ast
+import graphlib
+import itertools
 import re
 import sys
 
+import pytest
 from support import REPOSITORY, shell
+
+from pipeline import backends, paths, registry, sources
 
 LAYERS = [
     "__main__",
@@ -10,9 +15,11 @@ LAYERS = [
     "backend",
     "doctor",
     "fleet",
+    "api",
     "stages",
     "plan",
     "report",
+    "steps",
     "paths",
     "precision",
     "checks",
@@ -23,8 +30,9 @@ LAYERS = [
     "user",
     "config",
     "runtime",
+    "backends",
 ]
-SHARED = ["console", "files", "errors"]
+SHARED = ["results", "console", "files", "errors", "registry", "renamed"]
 
 
 def imports(file):
@@ -36,13 +44,69 @@ def imports(file):
 
 
 def test_imports_point_down_the_layers():
-    order = [*LAYERS, *SHARED, "__init__", "__version__"]
+    order = ["__init__", *LAYERS, *SHARED, "__version__"]
     for file in (REPOSITORY / "pipeline").rglob("*.py"):
         own = order.index(file.relative_to(REPOSITORY / "pipeline").parts[0].removesuffix(".py"))
         for name in imports(file):
             assert not name.startswith("tensorrt"), f"{file} must get TensorRT from runtime/trt.py"
             if name.startswith("pipeline."):
                 assert order.index(name.split(".")[1]) >= own, f"{file} imports {name}"
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    files = {
+        ".".join(f.relative_to(REPOSITORY).with_suffix("").parts): f for f in (REPOSITORY / "pipeline").rglob("*.py")
+    }
+    homes = {
+        module: {name if name in files else name.rpartition(".")[0] for name in imports(f)}
+        for module, f in files.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(homes).static_order())) >= len(files)
+
+
+def compared_texts(tree):
+    """Yield each string that code compares something with, or uses to choose from a table."""
+    for node in ast.walk(tree):
+        parts = [node.left, *node.comparators] if isinstance(node, ast.Compare) else []
+        parts += [node.value] if isinstance(node, ast.MatchValue) else []
+        parts += node.keys if isinstance(node, ast.Dict) and len(node.keys) > 1 else []
+        for part in parts:
+            for item in getattr(part, "elts", [part]):
+                if isinstance(item, ast.Constant):
+                    yield item.value, node
+
+
+def test_only_its_own_package_compares_the_name_of_a_backend_a_path_or_a_source():
+    seams = {"backends": registry.BACKENDS, "paths": registry.PATHS, "sources": registry.SOURCES}
+    titles = {backend.title for backend in backends.every()}
+    found = set()
+    for file in (REPOSITORY / "pipeline").rglob("*.py"):
+        place = file.relative_to(REPOSITORY / "pipeline")
+        own = {name for name in seams.get(place.parts[0], ()) if name.replace("-", "_") in place.with_suffix("").parts}
+        names = {*itertools.chain(*seams.values()), *titles} - own
+        for text, node in compared_texts(ast.parse(file.read_text(encoding="utf-8"))):
+            if text in names and (
+                not isinstance(node, ast.Dict)
+                or sum(k.value in names for k in node.keys if isinstance(k, ast.Constant)) > 1
+            ):
+                found.add((place.as_posix(), text))
+    assert {(file, text) for file, text in found if file != "registry.py"} == {
+        ("runtime/manifest.py", "torch-tensorrt"),  # a server has only the runtime, so this table names the runners
+        ("runtime/manifest.py", "tf-trt"),
+        ("doctor/facts.py", "TensorRT"),  # the list of libraries to try
+        ("doctor/facts.py", "TensorRT-RTX"),
+        ("doctor/probe.py", "torch"),  # the library, and not the source
+        ("doctor/rules.py", "torch"),
+        ("paths/tf_trt/converter.py", "tensorflow"),  # libraries, in the manifest's toolchain
+        ("paths/tf_trt/converter.py", "tensorrt"),
+    }
+
+
+@pytest.mark.parametrize("seam", [backends, paths, sources])
+def test_each_registered_name_has_a_complete_declaration(seam):
+    for spec in seam.every():
+        assert seam.named(spec.name) is spec
+        assert [name for name in type(spec).__base__.__annotations__ if not hasattr(spec, name)] == []
 
 
 def test_the_runtime_needs_only_numpy_and_cuda_bindings():

@@ -11,8 +11,8 @@ from support import HAS_GPU, REPOSITORY, assert_close, dense, graph, normal
 from pipeline import backend
 from pipeline.config.engine import BuildSettings
 from pipeline.errors import EngineError, InputError, PipelineError, SettingsError
-from pipeline.graph import doubts
-from pipeline.paths import exact
+from pipeline.graph import known_issues
+from pipeline.paths.onnx import static_shapes
 from pipeline.runtime import Manifest
 
 SUM = graph("(float[a, b] x, int64[1] axes) => (float[c] y) { y = ReduceSum<keepdims=0>(x, axes) }")
@@ -61,7 +61,7 @@ def test_only_the_inputs_that_tensorrt_wants_as_constants_become_them(tmp_path):
     product = graph("(float[a, b] x, float[b, c] w) => (float[a, c] y) { y = MatMul(x, w) }")
     for model, second, left in ((SUM, {"axes": np.array([1])}, ["x"]), (product, {"w": normal(3, 4)}, ["x", "w"])):
         (folder := tmp_path / left[-1]).mkdir()
-        exact.write(ir.from_proto(model), {"x": normal(2, 3), **second}, BuildSettings(backend="rtx"), folder)
+        static_shapes.write(ir.from_proto(model), {"x": normal(2, 3), **second}, BuildSettings(backend="rtx"), folder)
         assert [tensor.name for tensor in Manifest.load(folder).inputs] == left
 
 
@@ -105,7 +105,7 @@ def test_lint_warns_of_every_wrong_result_but_rounding_and_of_few_right_ones():
 
     results = json.loads((REPOSITORY / "benchmarks/conformance.json").read_text())["tests"]
     models = {case.name: case.model for case in collect_testcases(None) if case.name in results}
-    warned = {name for name, model in models.items() if doubts.find(ir.from_proto(model))}
+    warned = {name for name, model in models.items() if known_issues.find(ir.from_proto(model))}
     wrong = {name for name in models if results[name][1] == "wrong"}
     rounding = {n for n in wrong if n.endswith("_expanded") and results[n][2].endswith(("e-04", "e-05"))}
     assert wrong and not wrong - rounding - warned

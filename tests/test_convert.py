@@ -1,6 +1,7 @@
 """`convert` and `inspect`, which need no project."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from support import GOOD, HAS_GPU, assert_close, dense, graph, normal, shell
 
 from pipeline.cli import trtexec
 from pipeline.engine import timing_cache
+from pipeline.plan import params
 from pipeline.runtime import Engine, EngineError, Manifest, trt
 
 PAIR = "(float[n, seq, 8] a, float[n, 8] b) => (float[n, seq, 8] y) { c = Unsqueeze(b, one) y = Add(a, c) }"
@@ -149,13 +151,38 @@ def test_a_star_stands_for_the_other_inputs_and_sizes_have_units():
     assert sizes == [2 << 20, 2 << 20, 2 << 20, 1 << 29, 2 << 20, 7]
 
 
-def test_a_named_timing_cache_is_in_tensorrts_own_format(tmp_path):
-    """RTX has the calls of TensorRT's timing cache, though it stores no timings in it."""
-    backend = trt.load("rtx")
-    config = backend.create_builder().create_builder_config()
-    with timing_cache.kept_in(file := tmp_path / "t.cache"), timing_cache.kept(backend, config):
-        pass
-    assert file.read_bytes() == bytes(config.create_timing_cache(b"").serialize())
+class Timings(bytearray):
+    """Stands in for TensorRT's timing cache and its builder's configuration, as RTX stores no timings."""
+
+    def create_timing_cache(self, content):
+        return Timings(content)
+
+    def set_timing_cache(self, cache, ignore_mismatch):
+        self.in_use = cache
+        return True
+
+    def combine(self, other, ignore_mismatch):
+        self.extend(set(other) - set(self))
+
+    def serialize(self):
+        return bytes(sorted(self))
+
+
+def test_a_named_timing_cache_is_read_and_updated_in_tensorrts_own_format(tmp_path):
+    (file := tmp_path / "t.cache").write_bytes(b"a")
+    with timing_cache.kept_in(file), timing_cache.kept(trt.load("rtx"), config := Timings()):
+        assert config.in_use == b"a"
+        config.in_use.extend(b"b")
+        file.write_bytes(b"ac")  # another build's
+    assert file.read_bytes() == b"abc"
+
+
+def test_verbose_shows_tensorrts_log_and_convert_makes_no_project(run, monkeypatch):
+    onnx.save(dense(), "m.onnx")
+    monkeypatch.setattr(params, "Document", None)
+    assert "[VERBOSE]" not in run("convert", "m.onnx")
+    assert "[TensorRT-RTX] [VERBOSE]" in run("convert", "m.onnx", "--verbose", "--backend=rtx")
+    assert "TRT_PIPELINE_VERBOSE" not in os.environ
 
 
 def test_inspect_describes_a_model_and_names_all_that_tensorrt_refuses(run):

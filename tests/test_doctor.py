@@ -65,9 +65,9 @@ def test_libraries_that_crash_or_miss_a_file_are_reported_and_an_engine_is_still
 @pytest.mark.skipif(HAS_GPU, reason="what a GPU passes depends on the card")
 def test_a_sound_machine_needs_no_mending_with_every_precision_and_option(tmp_path):
     text = doctor(tmp_path, "--full")
-    assert "Nothing needs mending." in text and "builds engines, and runs none here" in text
+    assert "Nothing needs fixing." in text and "builds engines, and runs none here" in text
     rows = {" ".join(line.split()[:3]) for line in text.splitlines()}
-    assert {"fp16 convolutions unverified", "int8 products unverified", "build.profiles unverified error"} <= rows
+    assert {"fp16 convolutions unverified", "int8 matmuls unverified", "build.profiles unverified error"} <= rows
     assert "build.dla unsupported TensorRT-RTX" in rows
 
 

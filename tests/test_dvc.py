@@ -112,7 +112,7 @@ def test_every_stage_runs_by_itself_and_leaves_dvc_alone(project):
     assert "Planned 12 jobs" in project.stage("plan")
     for name in STAGES:
         expected = {
-            "report": "Error / limit",
+            "report": "Error / tolerance",
             "gate": f"Gate: 1 {GOOD}",
             "package": "Packaged e" if HAS_GPU else "Left out m",
         }.get(name, "is up to date")
@@ -128,6 +128,12 @@ def test_a_stage_takes_names_and_runs_only_what_they_need(project):
     assert project.update("build", "first") == ran
     assert project.stage("build", "first") == "build@first is up to date.\n"
     assert "Did you mean 'second'?" in project.stage("build", "secnd", ok=False)
+
+
+def test_verbose_shows_tensorrts_log_from_the_stages_that_are_run(project):
+    project.single("onnx", dense(), {"x": X}, {"backend": "rtx"})
+    project.update("precision")
+    assert "[TensorRT-RTX] [VERBOSE]" in project.stage("build", "--verbose")
 
 
 def test_a_crash_in_a_stage_keeps_the_earlier_output(project):

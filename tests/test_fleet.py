@@ -14,11 +14,10 @@ import pytest
 from rich.console import Console
 from support import GOOD, HAS_GPU, Project, dense, graph, normal, snapshot, stages_run
 
-from pipeline.config import params
 from pipeline.errors import SettingsError
-from pipeline.fleet import dispatch, shipping
-from pipeline.fleet.board import Board
-from pipeline.plan import host, planner
+from pipeline.fleet import dispatch, transfer
+from pipeline.fleet.progress import ProgressTable
+from pipeline.plan import host, params, planner
 from pipeline.plan.layout import Layout
 from pipeline.plan.memo import Memo
 from pipeline.runtime import cuda
@@ -307,7 +306,7 @@ def test_a_conversion_is_shared_only_where_it_would_come_out_the_same(project, o
 
 def test_a_terminal_shows_the_matrix_as_it_fills(project):
     plan, console = planned_for_two_gpus(project), Console(file=io.StringIO(), force_terminal=True, no_color=True)
-    board = Board(plan, Layout(project.root), console)
+    board = ProgressTable(plan, Layout(project.root), console)
     with board.shown():
         board.started(plan["build", "a"])
         board.failed(plan["build", "b"], "no")
@@ -318,4 +317,4 @@ def test_a_terminal_shows_the_matrix_as_it_fills(project):
 def test_an_absolute_path_is_refused_for_a_cluster(project):
     configure(project, {"e": {"model": "m"}}, {"m": {**MODEL, "data": str(project.root / "models/data.npz")}})
     with pytest.raises(SettingsError, match=r"params\.yaml:2: .* workers share no disk"):
-        shipping.refuse_absolute_paths(params.load(project.params))
+        transfer.refuse_absolute_paths(params.load(project.params))

@@ -11,8 +11,18 @@ import psutil
 import pytest
 from support import Project, assert_close, dense, graph, normal
 
-from pipeline.runtime import Buckets, Engine, EngineError, InputError, cuda, pinned, slot, slots, trt
-from pipeline.runtime.kernels import cache_folder
+from pipeline.files import cache_folder
+from pipeline.runtime import (
+    Buckets,
+    Engine,
+    EngineError,
+    InputError,
+    context_pool,
+    cuda,
+    execution_context,
+    pinned,
+    trt,
+)
 from pipeline.stages import runner
 
 pytestmark = pytest.mark.gpu
@@ -89,7 +99,7 @@ def test_graphs_are_earned_and_bounded(folder):
     with Engine.load(folder, max_graphs=2) as engine:
         for n in (3, 4, 5, 6):
             given = feed(2, n)
-            for _ in range(slots.REPLACE_AFTER + 2):
+            for _ in range(context_pool.REPLACE_AFTER + 2):
                 outputs = engine(given)
             assert_right(outputs, given)
             assert 1 <= engine.graph_count <= 2
@@ -223,12 +233,12 @@ def test_a_failed_capture_falls_back_and_says_so(folder, monkeypatch):
 
 def test_outputs_allocated_on_demand(folder, monkeypatch):
     """RTX builds no output whose size depends on the data, so ordinary ones are sent down that path."""
-    place = slot.Slot._place
+    place = execution_context.ExecutionContext._place
 
     def on_demand(self, binding, shape):
         return place(self, binding, shape) if binding.name in "ab" else self._allocate_on_demand(binding)
 
-    monkeypatch.setattr(slot.Slot, "_place", on_demand)
+    monkeypatch.setattr(execution_context.ExecutionContext, "_place", on_demand)
     with Engine.load(folder) as engine, pytest.warns(match="depends on the data"):
         for shape in ((1, 16), (2, 3), (9, 50)):
             assert_right(engine(feed(*shape)), feed(*shape))

@@ -8,8 +8,8 @@ import torch
 from support import GOOD, REPOSITORY, Project, dense, graph, normal, shell
 
 from pipeline.cli import entries, init
-from pipeline.config import params
 from pipeline.errors import PipelineError
+from pipeline.plan import params
 
 
 def install(source, target):

@@ -58,5 +58,9 @@ def test_the_runtime_fits_the_real_module(release, tmp_path):
     shell(*install, cwd=tmp_path)
     compile_plugin(tmp_path / "libmine.so", "Mine")
     assert f"TensorRT {release}." in shell(sys.executable, "-c", SCRIPT, cwd=tmp_path, PYTHONPATH="lean")
-    source = "".join(file.read_text(encoding="utf-8") for file in (REPOSITORY / "pipeline/runtime").glob("*.py"))
+    source = "".join(
+        file.read_text(encoding="utf-8")
+        for part in ("runtime", "backends")
+        for file in REPOSITORY.glob(f"pipeline/{part}/*.py")
+    )
     assert [name for names in USED.values() for name in names.split() if name not in source] == []

@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 from ruamel.yaml import YAML
 from support import REPOSITORY, dense, normal
 
-from pipeline.config import params, schema
+from pipeline.config import schema
 from pipeline.config.document import MAX_BYTES
 from pipeline.config.fields import name_problem
 from pipeline.errors import SettingsError
+from pipeline.plan import params
 
 GOOD = """\
 models:

@@ -10,10 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import HAS_GPU, Project, dense, normal, shell
 
-from pipeline.config import params
 from pipeline.errors import PipelineError
-from pipeline.plan import host, libraries, memo, planner
+from pipeline.plan import host, libraries, memo, params, planner
+from pipeline.plan.key import Key
 from pipeline.plan.layout import Layout
+from pipeline.runtime.manifest import Gpu
 from pipeline.stages import runner
 
 SOURCE = "import onnx\n{}\ndef build(): return onnx.load('models/m.onnx')"
@@ -149,6 +150,27 @@ def test_an_edit_that_keeps_size_and_mtime_is_seen_and_an_idle_file_is_not_read(
     assert remembered.digest(path) != first
 
 
+@pytest.mark.parametrize(
+    "change", [{"args": {"factor": 1.0}}, {"inputs": {"b": {"dtype": "float32"}, "a": {"dtype": "float32"}}}]
+)
+def test_a_setting_that_python_takes_for_equal_is_still_a_change(project, change):
+    first = {"args": {"factor": 1}, "inputs": {"a": {"dtype": "float32"}, "b": {"dtype": "float32"}}}
+    with_source(project, "", **first)
+    planner.write(keys(project), Layout(project.root))
+    with_source(project, "", **first | change)
+    assert "save@m" in map(str, planner.write(keys(project), Layout(project.root)))
+
+
+@settings(max_examples=15)
+@given(ENGINES)
+def test_a_key_reads_back_as_it_was_written(tmp_path_factory, options):
+    project = Project(tmp_path_factory.getbasetemp() / "round-trip")
+    project.single("onnx", dense(), engine=options)
+    for key in keys(project).values():
+        read = Key.from_json(json.loads(json.dumps(key.to_json())))
+        assert (read, read.to_json()) == (key, key.to_json())
+
+
 def test_a_new_tensorrt_rebuilds_and_does_not_export_again(project, monkeypatch):
     project.single("onnx", dense(), engine={"backend": "rtx"})
     before = keys(project)
@@ -186,13 +208,13 @@ def test_frozen_keeps_the_versions_up_to_build(project, monkeypatch):
 )
 def test_auto_takes_tensorrt_only_where_it_is_usable(project, monkeypatch, version, gpu, problem, chosen):
     """TensorRT itself cannot be installed where these tests run, so the host's answers are given."""
-    card = {"name": "NVIDIA L4", "compute_capability": "8.9"}
+    card = Gpu("NVIDIA L4", "8.9")
     pretend_versions(monkeypatch, tensorrt=version)
     monkeypatch.setattr(host.Host, "gpu", card if gpu else None)
-    monkeypatch.setattr(host, "_probe", lambda: problem)
+    monkeypatch.setattr(host, "_probe", lambda backend: problem)
     project.single("onnx", dense())
     key = keys(project)["build", "e"]
-    assert (key.settings["backend"], key.gpu) == (chosen, card if chosen == "tensorrt" else None)
+    assert (key.settings.build.backend, key.gpu) == (chosen, card if chosen == "tensorrt" else None)
 
 
 def test_an_engine_that_cannot_be_built_here_fails_or_is_skipped_if_optional(project, monkeypatch):

@@ -15,6 +15,7 @@ from pipeline.errors import PipelineError
 from pipeline.graph import cpu
 from pipeline.plan import host
 from pipeline.precision import quantize
+from pipeline.runtime.manifest import Gpu
 
 X = normal(64, 32)
 WEIGHTS = {f"w{n}": normal(32, 32, seed=n) / np.float32(6) for n in range(4)}
@@ -73,7 +74,7 @@ def test_the_overflowing_norm_fails_with_all_nodes_in_fp16_and_says_how_little_i
     assert (project.entry()["status"], project.entry()["fp32_nodes"]) == ("failed", [])
     project.single("onnx", model, feed, {"precision": "fp16"})
     entry = project.entry()
-    assert entry["status"] == GOOD and "of the arithmetic is in fp16; the rest is in higher" in entry["warnings"][0]
+    assert entry["status"] == GOOD and "of the FLOPs are in fp16; the rest are in higher" in entry["warnings"][0]
 
 
 def test_repair_finds_the_nodes_that_ranges_cannot(project):
@@ -101,7 +102,7 @@ def test_a_budget_that_needs_most_of_the_model_in_fp32_fails_with_the_best_error
     assert entry["repair"]["best_error"] <= entry["repair"]["error_before"] and entry["low_precision_share"] >= 0.5
     project.single("onnx", graph(MLP, **WEIGHTS), {"x": X}, {**engine, "search": {"min_share": 0}})
     record = converted(project)
-    assert record["repair"]["outcome"] == "met" and "the rest is in higher precision" in record["warnings"][0]
+    assert record["repair"]["outcome"] == "met" and "the rest are in higher precision" in record["warnings"][0]
 
 
 def test_repair_stops_at_its_time_limit_and_says_so(project):
@@ -111,7 +112,8 @@ def test_repair_stops_at_its_time_limit_and_says_so(project):
     assert "search.time_limit" in record["warnings"][0]
 
 
-def test_repair_does_not_see_held_out_samples_and_validation_does(project):
+def test_repair_does_not_see_held_out_samples_and_the_cpu_check_does(project, monkeypatch):
+    monkeypatch.setattr(host.Host, "gpu", None)  # an engine fuses the two sums, and so is right
     x = X.copy()
     x[min(set(range(64)) - holdout.choose(64, Calibration())), 0] = 4000
     text = """(float[batch, 32] x) => (float[batch, 32] y) {
@@ -119,7 +121,7 @@ def test_repair_does_not_see_held_out_samples_and_validation_does(project):
     project.single("onnx", graph(text, first=np.int64([0])), {"x": x}, {"precision": "fp16"})
     assert converted(project)["repair"]["lifted_nodes"] == 0
     entry = project.entry()
-    assert HAS_GPU or (entry["status"], "search.aim" in entry["reason"]) == ("failed", True)  # a GPU fuses the sums
+    assert (entry["status"], entry["checked_on"], "search.aim" in entry["reason"]) == ("failed", "cpu", True)
 
 
 @pytest.mark.parametrize(
@@ -220,7 +222,7 @@ def test_a_precision_that_cannot_work_is_refused_before_any_stage_runs(project, 
     project.single("onnx", dense(), {"x": X[:, :8]}, {"precision": "fp8", "build": {"architectures": ["sm_86", 8.9]}})
     with pytest.raises(PipelineError, match=r"8\.6 in `build.architectures` can do fp32, fp16, bf16, int8\."):
         project.update()
-    monkeypatch.setattr(host.Host, "gpu", {"name": "Tesla T4", "compute_capability": "7.5"})
+    monkeypatch.setattr(host.Host, "gpu", Gpu("Tesla T4", "7.5"))
     project.single("onnx", dense(), engine={"precision": "bf16"})
     with pytest.raises(PipelineError, match=r"needs compute capability 8\.0 .* Tesla T4 can do fp32, fp16, int8\."):
         project.update()

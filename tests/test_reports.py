@@ -12,6 +12,7 @@ from support import DATA, GOOD, dense, normal
 from pipeline.errors import PipelineError
 from pipeline.files import hash_file, read_json
 from pipeline.report import metrics, page, publish, summary
+from pipeline.results import EngineMetrics
 
 X = normal(4, 8)
 MARKUP = '<img src=x onerror="document.title=1">{{ 7*7 }} ``` | \\| **b** [a](b) </style><script>alert(1)</script>'
@@ -38,7 +39,7 @@ def from_a_gpu(text="x"):
     entry["timings"][text] = {**timing, "slowest_layers": [{"name": text, "ms": 0.01}]}
     entry |= {"status": "failed", "reason": text, "warnings": [text], "fp32_nodes": [{"name": text, "reason": text}]}
     entry["provenance"] |= {"source": text, "files": {text: "0" * 64}}
-    return engines
+    return {name: EngineMetrics.model_validate(entry) for name, entry in engines.items()}
 
 
 def test_users_text_stays_text():

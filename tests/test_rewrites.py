@@ -23,7 +23,7 @@ def test_the_nan_guard_moves_behind_the_product():
     proto = graph(ATTENTION, zero=np.float32(0), lowest=np.float32("-inf"))
     feed = {"x": normal(2, 4, 8), "seen": np.tril(np.ones((2, 4, 4), bool), -1)}  # each first row sees nothing
     want, model = cpu.Runner(ir.from_proto(proto))(feed)["y"], ir.from_proto(proto)
-    attention.move_nan_guards(model)
+    attention.MoveNanGuards().apply(model)
     assert [node.op_type for node in model.graph][4:] == ["Softmax", "MatMul", "IsNaN", "Where", "Neg"]
     assert np.array_equal(cpu.Runner(model)(feed)["y"], want)
 
@@ -37,7 +37,7 @@ def test_a_mask_of_float32s_lowest_value_does_not_keep_attention_in_fp32(project
 
 def test_a_huge_constant_that_reaches_an_output_is_no_mask():
     model = ir.from_proto(graph("(float[4] x) => (float[4] y) { y = Add(x, low) }", low=np.float32(-1e9)))
-    attention.soften_masks(model)
+    attention.ClampMaskConstants().apply(model)
     assert model.graph.initializers["low"].const_value.numpy() == -1e9
 
 
@@ -55,10 +55,11 @@ def test_each_form_of_the_first_convolution_gives_the_same_result(channels, stri
     )
     proto, feed = graph(text, k=normal(5, channels, *taps)), {"x": normal(2, channels, 16, 12)}
     want = cpu.Runner(ir.from_proto(proto))(feed)["y"]
-    for rewrite in (stem.space_to_depth, lambda model: stem.pad_channels(model, 8)):
-        model = ir.from_proto(proto)
-        assert rewrite(model) or rewrite is stem.space_to_depth
-        assert_close(cpu.Runner(model)(feed)["y"], want, 1e-5)
+    for rewrite in (stem.SpaceToDepth(), stem.PadChannels()):
+        result = rewrite.apply(ir.from_proto(proto))
+        assert result.changed == ["Conv_0"]
+        assert result.model.graph.node("Conv_0").inputs[1].shape[1] % 8 == 0
+        assert_close(cpu.Runner(result.model)(feed)["y"], want, 1e-5)
 
 
 MEAN, STD = np.float32([0.5, 0.4, 0.3]), np.float32([0.2, 0.3, 0.4])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support import HAS_GPU, Project, graph, normal
 
-from pipeline.runtime import Engine, EngineError, InputError, Manifest, compatibility, kernels
+from pipeline.runtime import Engine, EngineError, InputError, Manifest, compatibility, kernel_cache
 from pipeline.runtime.cuda import Gpu
 from pipeline.runtime.manifest import Target
 from pipeline.runtime.signature import Signature
@@ -104,5 +104,5 @@ def test_the_kernel_cache_drops_the_files_used_longest_ago(tmp_path, room, left)
     for age, name in enumerate("cba"):
         (tmp_path / f"{name}.bin").write_bytes(bytes(10))
         os.utime(tmp_path / f"{name}.bin", (1000 - age, 1000 - age))
-    kernels.prune(tmp_path, room)
+    kernel_cache.prune(tmp_path, room)
     assert "".join(sorted(file.stem for file in tmp_path.iterdir())) == left

@@ -7,9 +7,8 @@ import pytest
 from support import GOOD, HAS_GPU, dense, normal, stages_run
 
 from pipeline.checks import verdict
-from pipeline.config import params
 from pipeline.errors import PipelineError
-from pipeline.plan import host, targets
+from pipeline.plan import host, params, targets
 from pipeline.runtime import cuda
 
 OWN = cuda.find_gpu().name if HAS_GPU else "NVIDIA L4"
@@ -21,7 +20,7 @@ def on(name):
     """Plan as a machine with this GPU does. Where there is none, validation stays on the CPU."""
     with pytest.MonkeyPatch.context() as patch:
         if not HAS_GPU or name != OWN:
-            patch.setattr(host.Host, "gpu", name and {"name": name, "compute_capability": "8.9"})
+            patch.setattr(host.Host, "gpu", name and cuda.Gpu(name, "8.9"))
             reach = verdict.reach
             patch.setattr(verdict, "reach", lambda *given, on_gpu: reach(*given, on_gpu=False))
         yield
@@ -119,7 +118,7 @@ def test_the_gate_and_the_package_can_be_limited_to_one_target(project, monkeypa
 
 @pytest.mark.parametrize(("wanted", "fits"), [("NVIDIA L4", True), (" l4", True), ("L40", False), ("NVIDIA", False)])
 def test_a_target_is_a_whole_name(wanted, fits):
-    assert targets.is_here(wanted, {"name": "NVIDIA L4"}) == fits
+    assert targets.is_here(wanted, cuda.Gpu("NVIDIA L4", "8.9")) == fits
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ import pytest
 from support import HAS_GPU, dense, graph, normal, shell
 
 from pipeline.errors import PipelineError
-from pipeline.paths import tuning
+from pipeline.graph.passes import Rewrite
+from pipeline.paths.onnx import tuning
 
 
 @pytest.mark.skipif(HAS_GPU, reason="needs a machine with no GPU")
@@ -25,15 +26,16 @@ def test_tuning_without_a_gpu_fails_or_is_skipped_if_optional(project):
 def test_tuning_keeps_a_faster_candidate_only_if_it_passes(project, monkeypatch):
     """Real timings are for benchmarks, so here each trial is said to halve the time."""
 
-    def spoil(model):
-        weight = model.graph.initializers["k"]
-        weight.const_value = ir.tensor(-weight.const_value.numpy(), name="k")
-        return True
+    class Spoil(Rewrite):
+        def rewrite(self, model):
+            weight = model.graph.initializers["k"]
+            weight.const_value = ir.tensor(-weight.const_value.numpy(), name="k")
+            yield "k"
 
     times = iter([8.0, 4.0, 2.0, 3.0])
     fold, level = tuning.CANDIDATES[0], tuning.Candidate("level", options={"optimization_level": 5})
-    monkeypatch.setattr(tuning, "CANDIDATES", (tuning.Candidate("wrong", spoil), fold, level))
-    monkeypatch.setattr(tuning, "_milliseconds", lambda engine, judge: next(times))
+    monkeypatch.setattr(tuning, "CANDIDATES", (tuning.Candidate("wrong", Spoil()), fold, level))
+    monkeypatch.setattr(tuning, "_milliseconds", lambda engine, comparator: next(times))
     x, k = normal(4, 3, 8, 8), normal(5, 3, 2, 2)
     model = graph("(float[batch, 3, 8, 8] x) => (float[batch, 5, 4, 4] y) { y = Conv<strides=[2, 2]>(x, k) }", k=k)
     project.single("onnx", model, {"x": x}, engine={"build": {"tune": True, "optimization_level": 0}})

@@ -16,10 +16,12 @@ from pipeline.checks import timing
 from pipeline.data import batches, pixels, ranges
 from pipeline.data.batches import Batch
 from pipeline.data.store import Reference
+from pipeline.results import LayerTime, Timing
 from pipeline.runtime import Engine, cuda
 from pipeline.runtime.manifest import Arrays
 
-Rival = Callable[[Arrays], Callable[[], None] | None]  # prepares one run of the source model on the GPU
+_SLOWEST_LAYERS = 5
+Baseline = Callable[[Arrays], Callable[[], None] | None]  # prepares one run of the source model on the GPU
 
 
 def tuned_batches(reference: Reference) -> dict[str, Batch]:
@@ -32,21 +34,24 @@ def tuned_batches(reference: Reference) -> dict[str, Batch]:
     return found
 
 
-def measure(folder: Path, reference: Reference, rival: Rival | None) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the timings and the layers' times, each by shape."""
+def measure(
+    folder: Path, reference: Reference, baseline: Baseline | None
+) -> tuple[dict[str, Timing], dict[str, dict[str, float]]]:
+    """Return the timings and every layer's time, each by shape."""
     interface, timings, layers = reference.interface, {}, {}
     tuned = tuned_batches(reference)
     Engine.load(folder).close()  # starts CUDA and imports TensorRT, which no one shape should be charged for
     for label, batch in tuned.items():
         timings[label], layers[label] = _of_engine(folder, batch.inputs, batches.row_count(batch.inputs, interface))
     for label, batch in tuned.items():
-        if rival and (run := rival(pixels.to_model(batch.inputs, interface))):
+        own = timings[label].device_ms
+        if own and baseline and (run := baseline(pixels.to_model(batch.inputs, interface))):
             source = timing.latency(run).p50_ms
-            timings[label] |= {"source_ms": source, "speedup": round(source / timings[label]["device_ms"], 2)}
+            timings[label] = timings[label].model_copy(update={"source_ms": source, "speedup": round(source / own, 2)})
     return timings, layers
 
 
-def _of_engine(folder: Path, inputs: Arrays, rows: int) -> tuple[dict[str, Any], dict[str, float]]:
+def _of_engine(folder: Path, inputs: Arrays, rows: int) -> tuple[Timing, dict[str, float]]:
     free, start = _free_memory(), time.perf_counter()
     with Engine.load(folder) as engine:
         engine(inputs)
@@ -54,14 +59,17 @@ def _of_engine(folder: Path, inputs: Arrays, rows: int) -> tuple[dict[str, Any],
         feed = {tensor.name: np.asarray(inputs[tensor.name], tensor.dtype) for tensor in engine.manifest.inputs}
         latency = timing.latency(functools.partial(engine, feed))
         per_batch = timing.interval(lambda count: engine.map(itertools.repeat(feed, count)), latency.calls)
-        found = {
-            **asdict(latency),
-            **({} if engine.manifest.path == "tf-trt" else {"device_ms": round(engine.device_time(feed), 4)}),
-            "samples_per_s": round(rows / per_batch, 1),
-            "gpu_memory_mib": round(used / 2**20),
-            "start_s": round(started, 3),
-        }
-        return found, {name: round(milliseconds, 4) for name, milliseconds in engine.layer_times(feed).items()}
+        alone: dict[str, Any] = {"device_ms": round(engine.device_time(feed), 4)} if engine.has_device_time else {}
+        layers = {name: round(milliseconds, 4) for name, milliseconds in engine.layer_times(feed).items()}
+    slowest = sorted(layers, key=lambda name: -layers[name])[:_SLOWEST_LAYERS]
+    return Timing(
+        **asdict(latency),
+        **alone,
+        samples_per_s=round(rows / per_batch, 1),
+        gpu_memory_mib=round(used / 2**20),
+        start_s=round(started, 3),
+        slowest_layers=[LayerTime(name=name, ms=layers[name]) for name in slowest],
+    ), layers
 
 
 def _free_memory() -> int:

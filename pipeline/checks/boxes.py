@@ -10,6 +10,8 @@ import numpy as np
 from pipeline.errors import BadSetting, suggest
 from pipeline.runtime.manifest import Array
 
+__all__ = ["match"]
+
 LAYOUTS = ("yolov8", "yolov5", "detr")
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from pathlib import Path
 
-from pipeline.checks.judge import Findings, Judge, Run
+from pipeline.checks.comparator import Comparator, Findings, Run
 from pipeline.config.engine import Tolerances
 from pipeline.data import pixels
 from pipeline.data.interface import Interface
 from pipeline.data.store import Reference
-from pipeline.errors import PipelineError
+from pipeline.errors import ShapeError
 from pipeline.graph import cpu, files, lint
 
 _SAMPLES = 64  # enough to catch a broken graph; validation uses them all
@@ -18,28 +18,28 @@ _HARMLESS_ERROR = 1e-4
 
 
 def check(path: Path, reference: Reference) -> Findings | None:
-    """Judge a graph as an fp32 engine would be. None means that ONNX Runtime cannot load it."""
+    """Check a graph as an fp32 engine would be. None means that ONNX Runtime cannot load it."""
     try:
         run = cpu.faithful_runner(path)
     except cpu.CannotRun:
         return None
-    return Judge(reference, Tolerances().with_defaults("fp32"))(run, _SAMPLES)
+    return Comparator(reference, Tolerances().with_defaults("fp32"))(run, _SAMPLES)
 
 
 def check_export(path: Path, reference: Reference) -> Findings | None:
-    """Judge an exported graph, and refuse one that has a size built in. Other differences are for validation."""
+    """Check an exported graph, and refuse one that has a size built in. Other differences are for validation."""
     findings, batch = check(path, reference), reference.interface.batch
     symptoms = [*(findings.problems if findings else ()), *_lost_batch(reference)]
     reshapes = lint.batch_fixing_reshapes(files.load(path), batch) if batch and symptoms else []
     if reshapes:
         listed = "".join(f"\n  {text}" for text in reshapes)
-        raise PipelineError(
+        raise ShapeError(
             f"The graph has a batch size built in, though the batch axis '{batch}' is dynamic: {symptoms[0]}.{listed}\n"
             "Reshape with the input's own batch size (x.reshape(x.shape[0], -1)) and export again, or fix the "
             f"axis with `dims: {{{batch}: 1}}`."
         )
     if findings and findings.crash:
-        raise PipelineError(
+        raise ShapeError(
             f"The exported graph has a size built in: {findings.crash}.\nRemove Python branches and int() calls on "
             "shapes from the model, try the other PyTorch `exporter`, or narrow the model's `dims`."
         )
@@ -55,7 +55,7 @@ def _lost_batch(reference: Reference) -> list[str]:
     return [f"'{t.name}' has no row per sample" for t in lost if batch in t.shape or len(lost) == len(facts)]
 
 
-def harm(before: Findings | None, after: Findings | None) -> str | None:
+def regression(before: Findings | None, after: Findings | None) -> str | None:
     """Say how a rewrite made a graph worse, if it did."""
     if before is None:
         return None
@@ -68,14 +68,14 @@ def harm(before: Findings | None, after: Findings | None) -> str | None:
     return None
 
 
-def first_difference(graphs: Mapping[str, Path], judge: Judge, last: str) -> str:
+def first_difference(graphs: Mapping[str, Path], comparator: Comparator, last: str) -> str:
     """Return the first stage whose graph fails as the result of the `last` one did."""
     for stage, path in graphs.items():
         try:
             run = cpu.faithful_runner(path)
         except cpu.CannotRun:
             continue
-        if judge(run if stage == "precision" else _on_model_inputs(run, judge.reference.interface)).problems:
+        if comparator(run if stage == "precision" else _on_model_inputs(run, comparator.reference.interface)).problems:
             return stage
     return last
 

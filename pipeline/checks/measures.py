@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import overload
 
 import numpy as np
 
@@ -32,6 +33,10 @@ class Measures:
         )
 
 
+@overload
+def rounded(value: float, digits: int = 4) -> float: ...
+@overload
+def rounded(value: float | None, digits: int = 4) -> float | None: ...
 def rounded(value: float | None, digits: int = 4) -> float | None:
     return None if value is None else float(f"{value:.{digits}g}")
 
@@ -87,7 +92,7 @@ def _rows(array: Array, facts: OutputFacts) -> Array:
 
 
 def _small_error(got: Array, want: Array, facts: OutputFacts) -> float:
-    """Judge the channels that are much smaller than the rest by their own size, along each axis in turn.
+    """Measure the channels that are much smaller than the rest by their own size, along each axis in turn.
 
     They are pooled, so that one nearly dead channel cannot fail an honest engine.
     """

@@ -1,4 +1,4 @@
-"""Run the source model on every batch, and make sure that the result is fit to judge an engine by."""
+"""Run the source model on every batch, and make sure that the result is fit to check an engine against."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ import numpy as np
 
 from pipeline.checks.accuracy import Accuracy
 from pipeline.config.engine import Preprocess
-from pipeline.config.model import DataSettings
 from pipeline.console import warn
 from pipeline.data import batches, pixels, store
 from pipeline.data.batches import SAMPLES, Batch
+from pipeline.data.feeds import Dataset
 from pipeline.data.interface import Interface
 from pipeline.data.ranges import Point, Ranges
-from pipeline.errors import PipelineError
+from pipeline.errors import PipelineError, ShapeError
 from pipeline.runtime.manifest import Array, Arrays
 from pipeline.user import code
 
@@ -74,7 +74,7 @@ class _Output:
 
 def record(
     run: Callable[[Arrays], Arrays],
-    data: DataSettings,
+    data: Dataset,
     interface: Interface,
     ranges: Ranges,
     preprocess: Preprocess | None,
@@ -124,12 +124,12 @@ def _outputs(run: Callable[[Arrays], Arrays], batch: Batch, interface: Interface
         with code.blaming("It"):
             outputs = run(pixels.to_model(batch.inputs, interface))
     except PipelineError as error:
-        raise PipelineError(f"The source model cannot run {where}. {error}\n{_NARROW}") from error
+        raise ShapeError(f"The source model cannot run {where}. {error}\n{_NARROW}") from error
     if list(outputs) != [tensor.name for tensor in interface.outputs]:
-        raise PipelineError(f"The source model gives other outputs for {where}: {', '.join(outputs)}. Set `outputs`.")
+        raise ShapeError(f"The source model gives other outputs for {where}: {', '.join(outputs)}. Set `outputs`.")
     for tensor, (name, array) in zip(interface.outputs, outputs.items(), strict=True):
         if array.ndim != len(tensor.shape) and interface.batch not in tensor.shape:
-            raise PipelineError(
+            raise ShapeError(
                 f"The source model's '{name}' has {array.ndim} axes for {where}, and {len(tensor.shape)} elsewhere; an "
                 f"engine's number is fixed. Give squeeze() its axis. {_NARROW}"
             )
@@ -140,8 +140,8 @@ def _outputs(run: Callable[[Arrays], Arrays], batch: Batch, interface: Interface
                 if in_data
                 else "Check the weights and the preprocessing."
             )
-            raise PipelineError(
-                f"The source model's '{name}' holds NaN for {where}, so it cannot judge an engine. "
+            raise ShapeError(
+                f"The source model's '{name}' holds NaN for {where}, so it is no reference for an engine. "
                 f"{fix if batch.role == SAMPLES or in_data else f'{fix} {_NARROW}'}"
             )
     return outputs

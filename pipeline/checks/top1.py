@@ -1,4 +1,4 @@
-"""Budgets on the predicted class: agreement with the source model, and the drop in accuracy."""
+"""Tolerances on the predicted class: agreement with the source model, and the drop in accuracy."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from pipeline.errors import BadSetting, suggest
 from pipeline.runtime.manifest import Array
 
 
-def outputs_judged(reference: Reference, tolerances: Tolerances) -> list[str]:
-    """Return the outputs that a top-1 budget covers: those named, else the first with scores, else with indices."""
-    if not tolerances.judges_top1:
+def outputs_checked(reference: Reference, tolerances: Tolerances) -> list[str]:
+    """Return the outputs that a top-1 tolerance covers: those named, else the first with scores, else with indices."""
+    if not tolerances.bounds_top1:
         return []
     axis, tensors = tolerances.top1_axis, reference.interface.outputs
     kinds = {tensor.name: np.dtype(tensor.dtype).kind for tensor in tensors}

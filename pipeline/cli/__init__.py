@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from pipeline import __version__
 from pipeline.cli import tools
-from pipeline.console import add_params_option
+from pipeline.console import add_params_option, verbosity
 from pipeline.errors import run_command
 
 # The options that a command's `run` takes, in order. One that is not listed takes them all as one.
@@ -64,4 +64,5 @@ def main() -> NoReturn:
     options = parser.parse_args()
     names = _ARGUMENTS.get(options.command)
     arguments = [getattr(options, name) for name in names] if names else [options]
-    run_command(lambda: importlib.import_module(f"{__name__}.{options.command}").run(*arguments))
+    with verbosity(getattr(options, "verbose", False)):
+        run_command(lambda: importlib.import_module(f"{__name__}.{options.command}").run(*arguments))

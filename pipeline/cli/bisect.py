@@ -11,28 +11,28 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from pipeline import paths
 from pipeline.checks import graphs
-from pipeline.checks.judge import Findings, Judge, Run
-from pipeline.config import params as settings
-from pipeline.config.engine import Tolerances
+from pipeline.checks.comparator import Findings, Run
 from pipeline.console import say
+from pipeline.data import holdout
 from pipeline.errors import PipelineError, SettingsError, suggest
-from pipeline.files import read_json_object
 from pipeline.graph import attention, cpu, files
-from pipeline.paths import trial
+from pipeline.paths.onnx import trial
+from pipeline.plan import params as settings
 from pipeline.plan import planner, stamps
 from pipeline.plan.key import Key
-from pipeline.precision import culprit, folding, repair
+from pipeline.precision import layer_bisect, preprocess, repair
 from pipeline.runtime import Engine
-from pipeline.stages import recipes, runner
-from pipeline.stages.job import SEEN, Job
+from pipeline.stages import runner
+from pipeline.stages.job import Job
 from pipeline.user import code
 
 
 def run(params: Path, engine: str, on_cpu: bool, as_json: bool) -> None:
     job, build = _jobs(params, Path(engine).name)
     on_gpu = bool(job.key.gpu) and not on_cpu
-    with code.project_context(job.layout.root, [text for text in [job.key.settings["compare"]] if text]):
+    with code.project_context(job.layout.root, job.key.settings.user_code()):
         found = {"engine": job.name, "checked_on": "gpu" if on_gpu else "cpu", **_examine(job, build, on_gpu)}
     say(json.dumps(found, indent=2) if as_json else found["summary"])
 
@@ -42,7 +42,7 @@ def _jobs(params: Path, name: str) -> tuple[Job, Key]:
     loaded, layout = settings.load(params), runner.layout_of(params)
     if name not in loaded.engines:
         raise SettingsError(f"There is no engine '{name}'. {suggest(name, loaded.engines)}")
-    if (path := loaded.engines[name].path) != "onnx":
+    if not paths.named(path := loaded.engines[name].path).uses_onnx:
         raise SettingsError(f"bisect follows an ONNX graph, and {name} has `path: {path}`.")
     plan = planner.make(loaded)
     key = plan["validate", name]
@@ -64,55 +64,52 @@ def _as_built(job: Job, on_gpu: bool) -> Iterator[Run]:
 
 
 def _examine(job: Job, build: Key, on_gpu: bool) -> dict[str, Any]:
-    reference, tolerances = job.engine_reference(), job.settings(Tolerances)
-    seen = frozenset(read_json_object(job.input("precision") / SEEN).get("samples", ()))
-    judge, subject = Judge(reference, tolerances, seen), "engine" if on_gpu else "graph"
+    comparator, subject = job.comparator(holdout.load_seen(job.input("precision"))), "engine" if on_gpu else "graph"
+    reference, tolerances = comparator.reference, comparator.tolerances
     with _as_built(job, on_gpu) as built:
-        findings = judge(built)
+        findings = comparator(built)
     if not findings.problems:
         more = "" if on_gpu else " A fault of the engine itself shows only on a GPU."
         return _nothing(f"The {subject} meets its tolerances, so there is nothing to find.{more}")
     if findings.crash:
         return _nothing(f"The {subject} gives no outputs to follow: {findings.crash}.")
     early = {stage: job.input(stage) / files.MODEL for stage in ("export", "simplify")}
-    if stage := graphs.first_difference(early, judge, ""):
+    if stage := graphs.first_difference(early, comparator, ""):
         return _nothing(
             f"The float32 graph fails already at `{stage}`, before precision and TensorRT: {findings.problems[0]}."
         )
 
-    worst = max(findings.batch_loads)
-    batch = next(reference.only([findings.batch_loads.index(worst)]).batches())
+    worst = max(findings.batch_usage)
+    batch = next(reference.only([findings.batch_usage.index(worst)]).batches())
     exact = files.load(early["simplify"])
-    folding.fold_pixels(exact, reference.interface)
-    if build.settings["precision"] != "fp32":
-        attention.soften_masks(exact)
-    opener: repair.Opener = (
-        functools.partial(trial.engine_of, recipes.of(build, reference)) if on_gpu else repair.on_cpu
-    )
-    # Where the budget is not on the error, a layer is wrong once it has half of the output's error.
-    harm = min(1, worst / 2)
-    bisection = culprit.Bisection(
+    preprocess.FoldPreprocessing(reference.interface).apply(exact)
+    if build.settings.precision != "fp32":
+        attention.ClampMaskConstants().apply(exact)
+    opener: repair.Opener = functools.partial(trial.engine_of, job.build_spec(build)) if on_gpu else repair.on_cpu
+    # Where the tolerance is not on the error, a layer is wrong once it has half of the output's error.
+    threshold = min(1, worst / 2)
+    bisection = layer_bisect.Bisection(
         exact,
         files.load(job.input("precision") / files.MODEL),
         opener,
         batch.inputs,
-        lambda outputs: judge.check(outputs, batch.outputs, "", Findings()) > harm,
+        lambda outputs: comparator.check(outputs, batch.outputs, "", Findings()) > threshold,
     )
     outputs = findings.failing_outputs or list(batch.outputs)
-    found = bisection.run(outputs, harm * min(map(tolerances.limit, outputs)), _tell)
+    found = bisection.run(outputs, threshold * min(map(tolerances.limit, outputs)), _tell)
     return {"summary": _summary(found, subject), **asdict(found)}
 
 
 def _nothing(summary: str) -> dict[str, Any]:
-    return {"summary": summary, **asdict(culprit.Culprit(None))}
+    return {"summary": summary, **asdict(layer_bisect.BisectResult(None))}
 
 
-def _tell(probe: culprit.Probe) -> None:
+def _tell(probe: layer_bisect.Probe) -> None:
     measured = "" if probe.error is None else f", error {probe.error:.3g}"
     print(f"  {probe.op_type} '{probe.node}': {probe.outcome}{measured}", file=sys.stderr, flush=True)
 
 
-def _summary(found: culprit.Culprit, subject: str) -> str:
+def _summary(found: layer_bisect.BisectResult, subject: str) -> str:
     lines, first = [], found.first
     if first:
         error = "NaN or infinity" if first.error is None else f"error {first.error:.3g}"
@@ -127,6 +124,6 @@ def _summary(found: culprit.Culprit, subject: str) -> str:
         if names := [probe.node for probe in found.unseen if probe.outcome == outcome]:
             lines.append(f"{meaning}: {', '.join(names)}.")
     if not lines:
-        return "Every layer that was probed is within the limit. The error builds up, or arises in the last cast."
+        return "Every layer that was probed is within the tolerance. The error builds up, or arises in the last cast."
     suspects = [probe.node for probe in (*found.unseen, first) if probe]
     return "\n".join([*lines, f"To keep it in float32: keep_fp32: {{nodes: {json.dumps(suspects)}}}"])

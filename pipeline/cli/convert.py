@@ -1,34 +1,36 @@
-"""`trt-pipeline convert`: one ONNX file to a checked engine, through the stages' own code."""
+"""`trt-pipeline convert`: one ONNX file to a checked engine, through the same steps as a project."""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
 import json
 import os
-import re
-import shutil
 import sys
 import tempfile
 from argparse import Namespace
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
+from pipeline import backends
+from pipeline.api import conversion
+from pipeline.api.request import Request
 from pipeline.cli import trtexec
 from pipeline.config import legacy
 from pipeline.console import say, warn
 from pipeline.engine import timing_cache
-from pipeline.errors import PipelineError, SettingsError
-from pipeline.files import write_bytes
+from pipeline.errors import BadSetting, PipelineError, SettingsError, ShapeError
+from pipeline.files import copy_file, write_bytes
 from pipeline.graph import files, text
-from pipeline.report import metrics, wording
+from pipeline.report import wording
+from pipeline.results import FAILED, Verdict
 from pipeline.runtime.manifest import Manifest, sidecar
-from pipeline.sources.onnx import declared
-from pipeline.stages import oneoff
+from pipeline.sources.onnx.source import declared
 
+_SHAPES_AND_DATA = ("dims", "inputs", "data", "precision")
 _FLAGS = "Here `dims` and `inputs` are --minShapes, --optShapes and --maxShapes, and `data` is --data."
 
 
@@ -44,12 +46,18 @@ def run(options: Namespace) -> None:
     if options.text:
         write_bytes(options.text, text.readable(model).encode())
         result["text"] = str(options.text)
-    if options.engine or not options.text:
-        with contextlib.redirect_stdout(sys.stderr) if options.json else contextlib.nullcontext():
-            result |= _convert(source, model, options)
-    say(json.dumps(result, indent=2) if options.json else _summary(result))
-    if result.get("status") == metrics.FAILED:
-        kept = "" if result["engine"] else " It is not saved; --keepFailed saves it."
+    if options.text and not options.engine:
+        say(json.dumps(result, indent=2) if options.json else f"Wrote {options.text}.")
+        return
+    with contextlib.redirect_stdout(sys.stderr) if options.json else contextlib.nullcontext():
+        saved, manifest, verdict = _convert(source, model, options)
+    if options.json:
+        result |= {"engine": saved and str(saved), "manifest": saved and str(sidecar(saved))}
+        say(json.dumps({**result, "precision": manifest.precision, **verdict.to_json()}, indent=2))
+    else:
+        say(f"Wrote {options.text}.\n" * bool(options.text) + _summary(saved, manifest, verdict))
+    if verdict.status == FAILED:
+        kept = "" if saved else " It is not saved; --keepFailed saves it."
         advice = "Try a higher precision, or raise --maxError." if options.data else "Check on real samples: --data."
         raise PipelineError(f"The engine misses its tolerance.{kept} {advice}")
 
@@ -77,74 +85,41 @@ def _check_output(path: Path, inputs: list[Path | None], outputs: list[Path]) ->
         raise SettingsError(f"{path.parent} is not writable. Choose another folder.")
 
 
-def _convert(source: Path, model: ir.Model, options: Namespace) -> dict[str, Any]:
+def _convert(source: Path, model: ir.Model, options: Namespace) -> tuple[Path | None, Manifest, Verdict]:
+    """Return where the engine is saved, if it is, with its manifest and its verdict."""
     inputs = [declared(value) for value in model.graph.inputs if not value.is_initializer()]
-    settings, engine = trtexec.settings_of(inputs, options)
+    settings = trtexec.settings_of(inputs, options)
     with tempfile.TemporaryDirectory() as scratch:
-        root = Path(scratch)
-        weights = {os.path.normpath(name) for name in files.external_files(model)}
-        free = next(name for n in itertools.count() if (name := "_" * n + files.MODEL) not in map(str.lower, weights))
-        settings["source"] = _bring(source, root / "models" / free, root)
-        for name in weights:
-            if ".." not in Path(name).parts and not Path(name).is_absolute():  # `save` explains the others
-                _bring(source.parent / name, root / "models" / name, root)
-        if options.data:
-            settings["data"] = _bring(options.data, root / f"data{options.data.suffix}", root)
-        try:
-            with timing_cache.kept_in(options.timingCacheFile):
-                folder, verdict = oneoff.run(root, settings, engine)
-        except PipelineError as error:
-            raise type(error)(_in_flags(str(error), random=not options.data)) from error
-        manifest = Manifest.load(folder)
-        if options.timingCacheFile and manifest.backend == "rtx":
-            warn(f"TensorRT-RTX times no layers, so {options.timingCacheFile} is neither read nor written.")
-        saved = options.engine if verdict["status"] != metrics.FAILED or options.keepFailed else None
+        with _errors_in_flags(random=not options.data), timing_cache.kept_in(options.timingCacheFile):
+            request = Request.parse(source, options.data, {"framework": "onnx", **settings})
+            folder, verdict = conversion.convert(request, Path(scratch))
+        manifest = Manifest.load(folder).with_verdict(verdict.status, verdict.reason)
+        if options.timingCacheFile and not (backend := backends.named(manifest.backend)).times_tactics:
+            warn(f"{backend.title} times no layers, so {options.timingCacheFile} is neither read nor written.")
+        saved: Path | None = options.engine if verdict.status != FAILED or options.keepFailed else None
         if saved:
-            named_by = {"source": source.name, "data": options.data and options.data.name}
-            provenance = {**manifest.provenance, **named_by, "verdict": {k: verdict[k] for k in ("status", "reason")}}
-            write_bytes(saved, (folder / manifest.file).read_bytes())
-            replace(manifest, name=saved.name, file=saved.name, provenance=provenance).write(sidecar(saved))
-    return {
-        "engine": saved and str(saved),
-        "manifest": saved and str(sidecar(saved)),
-        "precision": manifest.precision,
-        **verdict,
-    }
+            copy_file(folder / manifest.file, saved)
+            replace(manifest, name=saved.name, file=saved.name).write(sidecar(saved))
+    return saved, manifest, verdict
 
 
-def _in_flags(message: str, random: bool) -> str:
-    """Add what a stage's message means here, where there is no params.yaml."""
-    if message.startswith("images:"):
-        return "--data takes arrays. Save the preprocessed images with np.savez, or use a project: `trt-pipeline init`."
-    if random and message.startswith("reference@"):
-        return f"{message}\nThe inputs are random, which the model may not take. Give real samples with --data."
-    return f"{message}\n{_FLAGS}" if re.search(r"`(dims|inputs|data)`|^(dims|inputs|data)\b", message) else message
+@contextlib.contextmanager
+def _errors_in_flags(random: bool) -> Iterator[None]:
+    """The steps name settings in their advice, and here those are flags."""
+    try:
+        yield
+    except BadSetting as error:
+        if error.key == ("images",):
+            advice = "Save the preprocessed images with np.savez, or use a project: `trt-pipeline init`."
+            raise SettingsError(f"--data takes arrays. {advice}") from None
+        raise SettingsError(f"{error}\n{_FLAGS}" if error.key[0] in _SHAPES_AND_DATA else str(error)) from error
+    except ShapeError as error:
+        advice = "\nThe inputs are random, which the model may not take. Give real samples with --data." * random
+        raise ShapeError(f"{error}\n{_FLAGS}{advice}") from error
 
 
-def _bring(original: Path, copy: Path, root: Path) -> str:
-    """Link a file or folder into the throwaway project, so that no path of this machine reaches the manifest."""
-
-    def link(source: str | Path, target: str | Path) -> None:
-        try:
-            os.link(Path(source).resolve(), target)
-        except FileExistsError:
-            raise  # a copy would write through the link that is there
-        except OSError:
-            shutil.copyfile(source, target)
-
-    copy.parent.mkdir(parents=True, exist_ok=True)
-    if original.is_dir():
-        shutil.copytree(original, copy, copy_function=link)
-    else:
-        link(original, copy)
-    return copy.relative_to(root).as_posix()
-
-
-def _summary(result: dict[str, Any]) -> str:
-    lines = [f"Wrote {result['text']}."] if "text" in result else []
-    if "status" in result:
-        error = f", error {wording.error(result)}" if result["error"] is not None else ""
-        saved = f"Wrote {result['engine']} and its manifest" if result["engine"] else "Saved no engine"
-        hint = "" if result["engine"] or result["status"] == metrics.FAILED else " --saveEngine=FILE saves it."
-        lines.append(f"{saved}: {result['precision']}, {result['status']}{error}.{hint}")
-    return "\n".join(lines)
+def _summary(saved: Path | None, manifest: Manifest, verdict: Verdict) -> str:
+    error = f", error {wording.error(verdict)}" if verdict.error is not None else ""
+    done = f"Wrote {saved} and its manifest" if saved else "Saved no engine"
+    hint = "" if saved or verdict.status == FAILED else " --saveEngine=FILE saves it."
+    return f"{done}: {manifest.precision}, {verdict.status}{error}.{hint}"

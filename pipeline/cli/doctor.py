@@ -1,4 +1,4 @@
-"""`trt-pipeline doctor`: say what this machine has, what it can do, and how to mend what is wrong."""
+"""`trt-pipeline doctor`: say what this machine has, what it can do, and how to fix what is wrong."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def run(files: Sequence[Path], full: bool, as_json: bool) -> None:
             say("\n".join(_abilities(trt.TITLES[backend], able)))
         for problem in problems:
             say(f"\n{problem.severity}: {problem.what}\n  Fix: " + problem.fix.replace("\n", "\n       "))
-        say(f"\n{errors} to mend." if errors else "\nNothing needs mending.")
+        say(f"\n{errors} to fix." if errors else "\nNothing needs fixing.")
     sys.exit(1 if errors else 0)
 
 
@@ -62,4 +62,5 @@ def _abilities(title: str, able: Mapping[str, Any]) -> Iterator[str]:
     for name, trial in able["trials"].items():
         error = "" if trial.get("measured_error") is None else f"error {trial['measured_error']:.1e}"
         detail = trial["reason"] if trial["status"] == "unsupported" else error
+        name = name.replace("products", "matmuls")  # scripts read the first as a key of --json
         yield f"  {name:30}{trial['status']:13}{detail}".rstrip()

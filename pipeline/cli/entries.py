@@ -12,18 +12,14 @@ from pathlib import Path
 
 from ruamel.yaml import YAML
 
+from pipeline import sources
 from pipeline.config import legacy
 from pipeline.config.fields import name_problem
 from pipeline.config.model import SourceSettings
+from pipeline.data.infer_signature import ANONYMOUS, NOT_A_BATCH
 from pipeline.data.interface import BATCH, Declared
-from pipeline.data.survey import ANONYMOUS, NOT_A_BATCH
 from pipeline.errors import BadSetting, PipelineError
 
-_FRAMEWORKS = {
-    ".onnx": "onnx",
-    **dict.fromkeys((".pt", ".pth", ".pt2", ".ts", ".torchscript", ".ckpt", ".bin", ".safetensors"), "torch"),
-    **dict.fromkeys((".keras", ".h5", ".hdf5", ".tflite", ".pb", ".meta"), "tensorflow"),
-}
 _BATCH_RANGE = "{min: 1, opt: 1, max: 32}"
 _GUESSED_RANGE = "{min: 128, opt: 128, max: 128}  # a guess: set the sizes that you serve"
 _BUILDER = '''"""The architecture that the checkpoint's weights belong to."""
@@ -58,15 +54,17 @@ def describe(model: Path, root: Path) -> Entries:
         raise PipelineError(f"{model} does not exist.")
     if advice := legacy.migration(model):
         raise PipelineError(f"{model}: {advice}")
-    framework = "tensorflow" if (model / "saved_model.pb").is_file() else _FRAMEWORKS.get(model.suffix.lower())
-    if not framework:
-        raise PipelineError(f"{model} is no SavedModel folder, and does not end in one of: {', '.join(_FRAMEWORKS)}.")
+    source = next((source for source in sources.every() if source.owns_file(model)), None)
+    if not source:
+        suffixes = ", ".join(suffix for source in sources.every() for suffix in source.suffixes)
+        raise PipelineError(f"{model} is no SavedModel folder, and does not end in one of: {suffixes}.")
+    framework = source.name
     name, path = _name(model), Path(os.path.relpath(model.resolve(), root)).as_posix()
     lines, files = [f"source: {scalar(path)}"], {}
     if model.suffix == ".meta":
         lines.append("outputs: []  # name the output nodes")
         inputs = None
-    elif framework == "torch" and model.suffix != ".pt2" and not _is_torchscript(model):
+    elif source.holds_only_weights(model):
         builder = f"models/{name.replace('-', '_')}_model.py"
         lines, files = (
             [f"source: {builder}:build  # fill in this function", f"weights: {scalar(path)}"],
@@ -96,21 +94,10 @@ def _name(model: Path) -> str:
     return name if not name_problem(name) and scalar(name) == name else f"model-{name}".strip("-")
 
 
-def _is_torchscript(model: Path) -> bool:
-    from pipeline import sources
-
-    sources.named("torch")
-    from pipeline.sources.torch.loading import is_torchscript
-
-    return is_torchscript(model)
-
-
 def _inputs(framework: str, model: Path) -> Sequence[Declared] | None:
-    from pipeline import sources
-
     settings = SourceSettings.model_validate({"framework": framework, "source": str(model.resolve())})
     try:
-        return sources.named(framework).load(settings).inputs
+        return sources.named(framework).framework().load(settings).inputs
     except BadSetting as error:
         raise PipelineError(f"{model} cannot be read as it is, so write its entry by hand. {error}") from None
 

@@ -43,7 +43,7 @@ def run(options: Namespace) -> None:
     with Engine.load(path, options.device) as engine:
         outputs = _joined([(engine(batch), batch, rows) for batch, rows in batches])
         latency = asdict(timing.latency(functools.partial(engine, first), options.seconds))
-        if manifest.path != "tf-trt":
+        if engine.has_device_time:
             latency["device_ms"] = round(engine.device_time(first, min(latency["calls"], 100)), 4)
     if options.output:
         write_bytes(options.output, _archive(outputs))

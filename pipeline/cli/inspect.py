@@ -18,11 +18,11 @@ from pipeline.console import say
 from pipeline.engine import parser
 from pipeline.engine.builder import Builder
 from pipeline.errors import EngineError, PipelineError, SettingsError
-from pipeline.graph import doubts, edit, files, lint, rewrite, simplify
+from pipeline.graph import edit, files, known_issues, lint, rewrite, simplify
 from pipeline.plan import host
 from pipeline.runtime import Engine, trt
 from pipeline.runtime.engine import locate
-from pipeline.sources.onnx import follow_links
+from pipeline.sources.onnx.source import follow_links
 
 _SHOWN_LAYERS = 20
 
@@ -53,7 +53,7 @@ def _of_model(path: Path, backend: trt.Backend) -> dict[str, Any]:
         "external_files": external,
         "operators": dict(operators.most_common()),
         "backend": str(backend),
-        "warnings": doubts.find(model) + rewrite.misread(model),
+        "warnings": known_issues.find(model) + rewrite.misread(model),
         "refused": _refused(model, backend),
     }
     if found["refused"]:

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from pipeline.cli import trtexec
 from pipeline.config.model import Images
 from pipeline.console import warn
-from pipeline.data import align, arrays, feeds, images, synthetic
+from pipeline.data import align, arrays, feeds, folders, images, synthetic
 from pipeline.data.interface import BATCH
 from pipeline.errors import BadSetting, SettingsError
 from pipeline.runtime.manifest import Array, Arrays, Manifest, Range, Shape, Tensor
@@ -47,15 +47,15 @@ def read(manifest: Manifest, options: Namespace) -> tuple[Arrays, str]:
         if not path.is_file():
             raise SettingsError(f"--input: {path} is not a file.")
     sized = any(size is not None for size in (options.b, options.h, options.w, options.c))
-    are_images = bool(options.input) and all(path.suffix.lower() in images.SUFFIXES for path in options.input)
+    are_images = bool(options.input) and all(path.suffix.lower() in folders.IMAGE_SUFFIXES for path in options.input)
     _refuse_idle_flags(options, are_images)
     if not options.input:
         shapes = trtexec.shapes("shapes", options.shapes, [tensor.name for tensor in manifest.inputs])
         return random(manifest, shapes | (_image_shape(manifest, options) if sized else {})), "random input"
     if are_images:
         return _from_images(manifest, options)
-    if len(options.input) > 1 or options.input[0].suffix.lower() not in (".npz", ".npy"):
-        raise SettingsError(f"--input takes one .npz or .npy file, or images ({', '.join(images.SUFFIXES)}).")
+    if len(options.input) > 1 or options.input[0].suffix.lower() not in folders.ARRAY_SUFFIXES:
+        raise SettingsError(f"--input takes one .npz or .npy file, or images ({', '.join(folders.IMAGE_SUFFIXES)}).")
     if sized or options.shapes:
         raise SettingsError(f"The arrays in {options.input[0]} have shapes of their own. Remove the sizes.")
     return _from_arrays(manifest, options.input[0]), str(options.input[0])

@@ -7,9 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from pipeline.config import params
 from pipeline.console import say
-from pipeline.plan import changes, planner, tracked
+from pipeline.plan import changes, params, planner, tracked
 from pipeline.plan.layout import STAGES, Layout
 
 _NAMED_REASONS = 4

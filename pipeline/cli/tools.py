@@ -4,6 +4,9 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
+from pipeline import registry
+from pipeline.console import add_verbose_option
+
 Add = Callable[[str, str], argparse.ArgumentParser]
 
 
@@ -29,16 +32,19 @@ def _numbers(text: str) -> list[float]:
 
 def _backend(parser: argparse.ArgumentParser) -> None:
     about = "auto takes TensorRT where it is installed and usable, and else TensorRT-RTX"
-    parser.add_argument("--backend", choices=["auto", "tensorrt", "rtx"], default="auto", help=about)
+    parser.add_argument("--backend", choices=[registry.AUTO, *registry.BACKENDS], default=registry.AUTO, help=about)
 
 
 def add_all(add: Add) -> None:
     for define in (_doctor, _convert, _infer, _inspect):
-        define(add).add_argument("--json", action="store_true", help="print the result as JSON")
+        parser = define(add)
+        parser.add_argument("--json", action="store_true", help="print the result as JSON")
+        if define is not _doctor:
+            add_verbose_option(parser)
 
 
 def _doctor(add: Add) -> argparse.ArgumentParser:
-    parser = add("doctor", "check this machine's set-up, and say how to mend it")
+    parser = add("doctor", "check this machine's set-up, and say how to fix it")
     parser.add_argument("files", nargs="*", type=Path, metavar="FILE", help="old UFF or Caffe files to get advice on")
     parser.add_argument("--full", action="store_true", help="also try every precision and build option")
     return parser
@@ -61,15 +67,17 @@ def _convert(add: Add) -> argparse.ArgumentParser:
     parser.add_argument("--noTF32", action="store_true", help="multiply in full fp32")
     parser.add_argument("--timingCacheFile", type=Path, metavar="FILE", help="read and update TensorRT's layer timings")
     parser.add_argument("--data", type=Path, metavar="PATH", help="samples to check on: an .npz, an .npy or a folder")
-    parser.add_argument("--maxError", type=_positive, metavar="E", help="the limit of each output's relative error")
-    parser.add_argument("--keepFailed", action="store_true", help="save an engine that misses that limit too")
+    parser.add_argument(
+        "--maxError", type=_positive, metavar="E", help="the tolerance for each output's relative error"
+    )
+    parser.add_argument("--keepFailed", action="store_true", help="save an engine that misses it too")
     _backend(parser)
     parser.add_argument("-b", dest="max_batch", type=count, metavar="N", help="the greatest batch, as in onnx2trt")
     parser.add_argument("-w", dest="workspace_bytes", type=count, metavar="BYTES", help="the workspace, as in onnx2trt")
     parser.add_argument("-d", dest="bits", type=int, choices=[16, 32], help="the precision, as in onnx2trt")
     parser.add_argument("--workspace", type=count, metavar="MIB", help="the older form of --memPoolSize")
     # docs/commands.md says what these mean here. The last two get the way to migrate.
-    for flag in ("--best", "--stronglyTyped", "--explicitBatch", "--skipInference", "--buildOnly", "--verbose"):
+    for flag in ("--best", "--stronglyTyped", "--explicitBatch", "--skipInference", "--buildOnly"):
         parser.add_argument(flag, action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--uff", help=argparse.SUPPRESS)
     parser.add_argument("--deploy", "--model", dest="deploy", help=argparse.SUPPRESS)

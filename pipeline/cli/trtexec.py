@@ -115,7 +115,7 @@ def workspace(pools: str) -> int | None:
     return size
 
 
-def settings_of(inputs: Sequence[Declared], options: Namespace) -> tuple[dict[str, Any], dict[str, Any]]:
+def settings_of(inputs: Sequence[Declared], options: Namespace) -> dict[str, Any]:
     """Return the settings of the model and of the engine, as params.yaml would have them."""
     given = bounds(vars(options), [tensor.name for tensor in inputs])
     if not options.data and (example := open_axes(inputs, given)):
@@ -140,7 +140,7 @@ def settings_of(inputs: Sequence[Declared], options: Namespace) -> tuple[dict[st
         "profiles": [{}] if ranged else [],
     }
     engine = {"precision": _precision(options), "backend": options.backend, "build": build}
-    return settings, engine | ({} if options.maxError is None else {"validate": {"max_error": options.maxError}})
+    return settings | engine | ({} if options.maxError is None else {"validate": {"max_error": options.maxError}})
 
 
 def _precision(options: Namespace) -> str:

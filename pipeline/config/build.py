@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from pipeline import registry
 from pipeline.config.dims import Dims
-from pipeline.config.fields import Bytes, FilePath, FunctionName, Integer, Section, listed, shorthand, spelled
+from pipeline.config.fields import Bytes, FilePath, FunctionName, Integer, Section, listed, one_of, shorthand, spelled
 
 
 def _architecture(value: Any) -> str:
@@ -73,11 +74,8 @@ class Build(Section):
 
 
 class BuildSettings(Section):
-    backend: Annotated[Literal["auto", "tensorrt", "rtx"], spelled(trt="tensorrt")] = "auto"
-    path: Annotated[
-        Literal["onnx", "torch-tensorrt", "tf-trt", "network"],
-        spelled(torch_tensorrt="torch-tensorrt", tf_trt="tf-trt", tftrt="tf-trt"),
-    ] = "onnx"
+    backend: Annotated[str, one_of({registry.AUTO: (), **registry.BACKENDS})] = registry.AUTO
+    path: Annotated[str, one_of(registry.PATHS)] = next(iter(registry.PATHS))
     build: Build = Build()
     plugins: Annotated[tuple[FilePath, ...], listed(str)] = ()
     """Shared libraries and Python files that register TensorRT plugins."""

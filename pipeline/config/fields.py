@@ -1,10 +1,11 @@
 """Types for single settings. They take the spellings that people use, and refuse what is unsafe."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, GetPydanticSchema
+from pydantic_core import core_schema
 
 from pipeline.config import locations
 
@@ -21,6 +22,13 @@ class Section(BaseModel):
 def spelled(**aliases: str) -> BeforeValidator:
     """Accept a choice in any letter case, and under other usual names."""
     return BeforeValidator(lambda v: aliases.get(v.strip().lower(), v.strip().lower()) if isinstance(v, str) else v)
+
+
+def one_of(choices: Mapping[str, Sequence[str]]) -> GetPydanticSchema:
+    """Accept the keys of `choices`, in any letter case, and the other spellings that it lists for each."""
+    respell = spelled(**{other: name for name, others in choices.items() for other in others})
+    schema = core_schema.literal_schema(list(choices))
+    return GetPydanticSchema(lambda *_: core_schema.no_info_before_validator_function(respell.func, schema))  # type: ignore[arg-type]
 
 
 def shorthand(expand: Callable[[Any], Any], accepted: Any) -> BeforeValidator:

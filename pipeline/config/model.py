@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
+from pipeline import registry
 from pipeline.config.dims import Dims
 from pipeline.config.fields import (
     Count,
@@ -19,6 +20,7 @@ from pipeline.config.fields import (
     Positive,
     Section,
     listed,
+    one_of,
     shorthand,
     spelled,
 )
@@ -102,9 +104,7 @@ class Images(Section):
 
 
 class SourceSettings(Section):
-    framework: Annotated[
-        Literal["torch", "tensorflow", "onnx"], spelled(pytorch="torch", tf="tensorflow", keras="tensorflow")
-    ]
+    framework: Annotated[str, one_of(registry.SOURCES)]
     source: FileOrFunction
     """`file.py:function` that returns the model, a model file or folder, or `hf://owner/name`."""
     args: dict[str, JsonValue] | list[JsonValue] = Field(default_factory=dict)

@@ -52,9 +52,9 @@ class Search(Section):
     """How repair looks for the nodes to keep in higher precision."""
 
     aim: Annotated[Positive, Field(le=1)] = 0.8
-    """The share of the budget to stay within, which leaves room for unseen samples."""
+    """The share of the tolerance to stay within, which leaves room for unseen samples."""
     min_share: Share = 0.5
-    """The search stops lifting nodes when only this share of the arithmetic is left in low precision."""
+    """The least share of the FLOPs that repair leaves in low precision."""
     time_limit: Positive = 180
     """In seconds."""
 
@@ -62,9 +62,14 @@ class Search(Section):
 class PrecisionSettings(Section):
     precision: Precision = "fp32"
     repair: Annotated[_Repair, shorthand(_repair, _Repair)] = "cpu"
-    """Keep nodes in higher precision to meet the budget, scoring graphs on the `cpu` or each real `engine`."""
+    """Keep nodes in higher precision to meet the tolerance, scoring graphs on the `cpu` or each real `engine`."""
     io: Annotated[Literal["fp32", "fp16"], _SPELLINGS] = "fp32"
     """`fp16` makes the float inputs and outputs fp16 too."""
     keep_fp32: Pins = Pins()
     calibration: Calibration = Calibration()
     search: Search = Search()
+
+    @property
+    def repairs_engines(self) -> bool:
+        """Whether repair builds and runs an engine for each trial."""
+        return self.repair == "engine" and self.precision != "fp32"

@@ -1,11 +1,12 @@
-"""Turn pydantic's findings into messages with a line, a key and a fix."""
+"""Turn pydantic's findings into messages with a key and a fix."""
 
+from collections.abc import Sequence
 from typing import Any, TypeVar, get_args, get_origin
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
 
-from pipeline.config.document import Document, Key
-from pipeline.errors import SettingsError, suggest
+from pipeline.errors import BadSetting, suggest
 
 S = TypeVar("S", bound=BaseModel)
 _MAPPING = "expected keys with values, indented below it"
@@ -17,31 +18,41 @@ _EXPECTED = {
 }
 
 
-def parse(kind: type[S], value: Any, document: Document, key: Key) -> S:
-    """Validate one part of the document, and report its first fault."""
+def parse(kind: type[S], value: Any) -> S:
+    """Validate a section, and raise `BadSetting` for its first fault."""
     try:
         return kind.model_validate(value)
     except ValidationError as error:
         # A misspelt key is also a missing one, and the first of those says more.
         first = min(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
-        raise _explain(kind, dict(first), value, document, key) from None
+        place, problem = _explain(kind, dict(first), value)
+        missing = [item["loc"] for item in error.errors() if item["type"] == "missing"]
+        others = [loc[-1] for loc in missing if loc != first["loc"] and loc[:-1] == first["loc"][:-1]]
+        if first["type"] == "missing" and (siblings := [name for name in others if isinstance(name, str)]):
+            problem += f" Also missing: {'; '.join(n + _choices(kind, (*first['loc'][:-1], n)) for n in siblings)}."
+        raise BadSetting(tuple(map(str, place)), problem) from None
 
 
-def _explain(kind: type[BaseModel], found: dict[str, Any], value: Any, document: Document, key: Key) -> SettingsError:
+def _explain(kind: type[BaseModel], found: dict[str, Any], value: Any) -> tuple[Sequence[str | int], str]:
     place = _written_part(found["loc"], value)
     given, context = found["input"], found.get("ctx", {})
     if found["type"] == "missing" and isinstance(found["loc"][-1], str):
-        return document.error([*key, *found["loc"]], "this key is missing. Add it.")
+        return found["loc"], f"this key is missing. Add it{_choices(kind, found['loc'])}."
     if found["type"] == "extra_forbidden":
-        problem = f"unknown key. {suggest(str(place[-1]), _keys(kind, found['loc'][:-1]))}"
-    elif found["type"] == "value_error":
-        problem = str(context["error"])
-    elif found["type"] == "literal_error":
-        problem = f"{given!r} is not supported. Choose {context['expected'].replace('False', 'false')}."
-    else:
-        expected = _EXPECTED.get(found["type"], found["msg"].replace("Input should be", "expected"))
-        problem = f"{expected}; found {'nothing' if given is None else repr(given)[:60]}."
-    return document.error([*key, *place], problem)
+        return place, f"unknown key. {suggest(str(place[-1]), _fields(kind, found['loc'][:-1]))}"
+    if found["type"] == "value_error":
+        return place, str(context["error"])
+    if found["type"] == "literal_error":
+        return place, f"{given!r} is not supported. Choose {context['expected'].replace('False', 'false')}."
+    expected = _EXPECTED.get(found["type"], found["msg"].replace("Input should be", "expected"))
+    return place, f"{expected}; found {'nothing' if given is None else repr(given)[:60]}."
+
+
+def _choices(kind: type[BaseModel], location: tuple[str | int, ...]) -> str:
+    """List the values that a key takes, where there are only a few."""
+    field = _fields(kind, location[:-1]).get(str(location[-1]))
+    choices = TypeAdapter(field.rebuild_annotation()).json_schema().get("enum") if field else None
+    return f" ({', '.join(map(str, choices))})" if choices else ""
 
 
 def _written_part(location: tuple[str | int, ...], value: Any) -> list[str | int]:
@@ -55,16 +66,16 @@ def _written_part(location: tuple[str | int, ...], value: Any) -> list[str | int
     return place
 
 
-def _keys(kind: type[BaseModel], location: tuple[str | int, ...]) -> list[str]:
-    """List the keys that are valid at a location."""
+def _fields(kind: type[BaseModel], location: tuple[str | int, ...]) -> dict[str, FieldInfo]:
+    """Return the keys that are valid at a location."""
     fields = {field.alias or name: field for name, field in kind.model_fields.items()}
     if not location:
-        return list(fields)
+        return fields
     annotation = fields[str(location[0])].annotation
     depth = 1
     while (origin := get_origin(annotation)) in (dict, tuple):  # skip each name or index within
         annotation, depth = get_args(annotation)[origin is dict], depth + 1
-    return _keys(_sections_in(annotation)[0], location[depth:])
+    return _fields(_sections_in(annotation)[0], location[depth:])
 
 
 def _sections_in(annotation: Any) -> list[type[BaseModel]]:

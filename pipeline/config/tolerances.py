@@ -1,4 +1,4 @@
-"""The `validate` setting: an engine's budget."""
+"""The `validate` setting: an engine's tolerances."""
 
 from __future__ import annotations
 
@@ -53,11 +53,11 @@ class Tolerances(Section):
         return self
 
     @property
-    def judges_top1(self) -> bool:
+    def bounds_top1(self) -> bool:
         return self.min_agreement is not None or self.max_accuracy_drop is not None
 
     def with_defaults(self, precision: str) -> Tolerances:
-        if isinstance(self.max_error, dict) or (self.max_error is None and self.judges_top1):
+        if isinstance(self.max_error, dict) or (self.max_error is None and self.bounds_top1):
             by_output = {OTHERS: DEFAULT_MAX_ERROR[precision], **(self.max_error or {})}
             return self.model_copy(update={"max_error": by_output})
         max_error = self.max_error or DEFAULT_MAX_ERROR[precision]

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from pipeline.config.model import DataSettings
 from pipeline.data import feeds, synthetic
 from pipeline.data.align import Aligned, align, cast
 from pipeline.data.interface import Interface
@@ -63,11 +62,11 @@ def take_rows(inputs: Mapping[str, Array], interface: Interface, rows: list[int]
     return {name: inputs[name] if axis is None else np.take(inputs[name], rows, axis) for name, axis in axes.items()}
 
 
-def samples(settings: DataSettings, interface: Interface, ranges: Ranges) -> Iterator[Batch]:
+def samples(data: feeds.Dataset, interface: Interface, ranges: Ranges, limit: int | None = None) -> Iterator[Batch]:
     """Yield all samples at their own size, or at the nearest one in range."""
     most = ranges[interface.batch].max if interface.batch else interface.fixed_batch or 1
-    left = settings.max_samples
-    for feed in synthetic.read(interface) if interface.random else feeds.read(settings):
+    left = limit or data.settings.max_samples
+    for feed in synthetic.read(interface) if interface.random else data.feeds():
         for batch in _cut(align(feed, interface.inputs, interface.nhwc), interface, most, left):
             own = point_of(batch.inputs, interface)
             point = {axis: ranges[axis].nearest(size) for axis, size in own.items()}

@@ -1,6 +1,10 @@
-"""Read the `data` setting as a stream of feeds, as the user wrote them."""
+"""Read samples as a stream of feeds: arrays by input name, as the user wrote them."""
 
+from __future__ import annotations
+
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,15 +12,13 @@ import numpy as np
 
 from pipeline.config import locations
 from pipeline.config.model import DataSettings
-from pipeline.data import arrays, images
+from pipeline.data import arrays, folders, images
 from pipeline.data.arrays import UNNAMED, StoredArray
 from pipeline.errors import BadSetting
-from pipeline.files import visible_files
 from pipeline.runtime.manifest import Array
 from pipeline.user import code
 
 LABELS = "labels"
-_ARRAY_SUFFIXES = (".npz", ".npy")
 
 
 class Feed(NamedTuple):
@@ -26,36 +28,42 @@ class Feed(NamedTuple):
     arrays: Mapping[str, Array | StoredArray]
 
 
-def read(settings: DataSettings) -> Iterator[Feed]:
-    assert settings.data
-    if locations.function(settings.data):
-        yield from _from_function(settings.data)
-        return
-    path = Path(settings.data)
-    files = visible_files(path) if path.is_dir() else [path]
-    stored = [file for file in files if file.suffix.lower() in _ARRAY_SUFFIXES]
-    pictures = [file for file in files if file.suffix.lower() in images.SUFFIXES]
-    if settings.images and pictures:
-        for batch in images.batches(pictures, settings.images):
-            yield Feed(f"the images in {path}", {UNNAMED: batch})
-    elif settings.images:
-        raise BadSetting(("data",), f"{path} holds no images ({', '.join(images.SUFFIXES)}). Correct the path.")
-    elif stored:
-        for file in stored:
-            with arrays.opened(file) as named:
-                yield Feed(str(file), named)
-    elif pictures:
-        raise BadSetting(
-            ("images",),
-            "say how the images become an input, as in training. For example:\n"
-            "    images: {size: [224, 224], resize: crop, layout: nchw, scale: 0.00392156863}",
-        )
-    else:
-        raise BadSetting(("data",), f"{path} holds no samples. Give .npz or .npy files, images, or file.py:function.")
+@dataclass(frozen=True)
+class Dataset:
+    """A model's samples, which can be read any number of times."""
+
+    settings: DataSettings
+    spooled: list[tuple[str, list[str], Path]] | None = None  # each feed's origin, the names of its arrays, its file
+
+    @classmethod
+    def spool(cls, settings: DataSettings, samples: object, folder: Path) -> Dataset:
+        """Write feeds from memory to a folder, as an iterator can be read only once and a loader may shuffle."""
+        folder.mkdir()
+        spooled: list[tuple[str, list[str], Path]] = []
+        for feed in itertools.islice(_feeds_in(samples, str(settings.data)), settings.max_samples):
+            spooled.append((feed.origin, list(feed.arrays), file := folder / f"{len(spooled)}.npz"))
+            np.savez(file, *map(np.asarray, feed.arrays.values()))
+        return cls(settings, spooled)
+
+    def feeds(self) -> Iterator[Feed]:
+        assert self.settings.data
+        if self.spooled is not None:
+            for origin, names, file in self.spooled:
+                with arrays.opened(file) as stored:
+                    yield Feed(origin, dict(zip(names, stored.values(), strict=True)))
+        elif locations.function(self.settings.data):
+            yield from _feeds_in(code.call(self.settings.data, {}), self.settings.data)
+        elif self.settings.images:
+            for batch in images.batches(folders.sample_files(self.settings), self.settings.images):
+                yield Feed(f"the images in {self.settings.data}", {UNNAMED: batch})
+        else:
+            for file in folders.sample_files(self.settings):
+                with arrays.opened(file) as stored:
+                    yield Feed(str(file), stored)
 
 
-def _from_function(name: str) -> Iterator[Feed]:
-    result = code.call(name, {})
+def _feeds_in(result: object, name: str) -> Iterator[Feed]:
+    """Take one feed, one array, or an iterable of either."""
     if isinstance(result, Mapping) or hasattr(result, "shape"):
         result = [result]
     if not isinstance(result, Iterable):
@@ -75,4 +83,7 @@ def _from_function(name: str) -> Iterator[Feed]:
 
 def _to_array(value: Any) -> Array:
     """Copy a value out of any framework, since a generator may fill the same buffer again."""
-    return np.array(value.detach().cpu().numpy() if hasattr(value, "detach") else value)
+    if hasattr(value, "detach"):
+        value = (value.float() if str(value.dtype) == "torch.bfloat16" else value).detach().cpu().numpy()
+    array = np.array(value)
+    return array.astype(str) if array.dtype.hasobject else array  # refused later, if the model takes it

@@ -10,7 +10,6 @@ from pipeline.config.model import Images
 from pipeline.errors import PipelineError
 from pipeline.runtime.manifest import Array
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
 _BATCH = 32
 
 

@@ -1,4 +1,4 @@
-"""From the facts to the problems, each with the command that mends it."""
+"""From the facts to the problems, each with the command that fixes it."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from pipeline import backends
 from pipeline.config import legacy
 from pipeline.doctor.facts import Facts, Library
 from pipeline.runtime import trt
@@ -98,16 +99,18 @@ def _driver(facts: Facts) -> Iterator[Problem]:
 
 def _gpu(facts: Facts) -> Iterator[Problem]:
     """Only NVIDIA's lower bounds are known here. The trial engine shows any other refusal."""
-    for title, library in facts.libraries.items():
-        if title not in trt.TITLES.values() or not library.version:
+    for backend in backends.every():
+        title, library = backend.title, facts.libraries.get(backend.title)
+        if not library or not library.version:
             continue
-        release = trt.release(library.version)
-        if title == "TensorRT" and release < (10, 0):
-            upgrade = "Upgrade to JetPack 6.1 or later." if facts.jetson else f'{_PIP} install --upgrade "tensorrt>=10"'
+        if trt.release(library.version) < backend.oldest:
+            oldest = ".".join(map(str, backend.oldest))
+            upgrade = f'{_PIP} install --upgrade "{library.package}>={oldest}"'
+            upgrade = "Upgrade to JetPack 6.1 or later." if facts.jetson else upgrade
             fix = f"{upgrade}\nThen rebuild each engine: trt-pipeline convert model.onnx -o model.trt"
-            yield Problem(ERROR, f"TensorRT {library.version} is too old; 10 or later is needed.", fix)
+            yield Problem(ERROR, f"{title} {library.version} is too old; {oldest} or later is needed.", fix)
             continue
-        least = (7, 0) if title == "TensorRT" and release < (10, 5) else (7, 5)
+        least = backend.least_compute_capability(library.version)
         for gpu in facts.driver.get("gpus", ()):
             if (capability := trt.release(gpu["compute_capability"])) < least:
                 what = f"{title} {library.version} does not support {gpu['name']} ({gpu['compute_capability']})."

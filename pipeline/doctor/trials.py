@@ -1,4 +1,4 @@
-"""Take small models through the real stages. `probe.ask` runs each of these functions."""
+"""Take small models through the real steps. `probe.ask` runs each of these functions."""
 
 from __future__ import annotations
 
@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 import onnx
 
+from pipeline import registry
+from pipeline.api import conversion
+from pipeline.api.request import Request
 from pipeline.config.engine import Engine
 from pipeline.errors import SettingsError
 from pipeline.plan import support
 from pipeline.plan.host import Host
 from pipeline.plan.layout import Layout
 from pipeline.plan.memo import Memo
-from pipeline.stages import oneoff
 
 _MODELS = {
     "products": (
@@ -33,9 +35,9 @@ _MODELS = {
 
 
 def _obstacle(host: Host, settings: dict[str, Any]) -> str | None:
-    engine = Engine.model_validate({"model": oneoff.NAME, **settings})
+    engine = Engine.model_validate({"model": "trial", **settings})
     refusal = support.refusal(engine, engine.backend, host.gpu)
-    return refusal.problem if refusal else host.obstacle(engine.model_dump(mode="json"))
+    return refusal.problem if refusal else host.obstacle(host.with_backend(engine), engine.precision)
 
 
 def abilities(backend: str, folder: str) -> dict[str, Any]:
@@ -43,7 +45,7 @@ def abilities(backend: str, folder: str) -> dict[str, Any]:
     host = Host(Memo(Layout(Path(folder))))
     choices = {
         "precision": ("fp32", "fp16", "bf16", "int8", "fp8"),
-        "path": ("onnx", "network", "torch-tensorrt", "tf-trt"),
+        "path": tuple(registry.PATHS),
     }
     return {
         f"{key}s": {value: _obstacle(host, {"backend": backend, key: value}) for value in values}
@@ -54,7 +56,7 @@ def abilities(backend: str, folder: str) -> dict[str, Any]:
 def attempt(model: str, text: str) -> dict[str, Any]:
     """Return the status of an engine with these settings; `unsupported` where they are refused with a reason."""
     settings = json.loads(text)
-    if obstacle := _obstacle(Host(Memo(Layout(Path.cwd()))), settings):
+    if obstacle := _obstacle(Host.without_project(), settings):
         return {"status": "unsupported", "reason": obstacle}
     graph, weight, sample = _MODELS[model]
     proto, generator = (
@@ -64,13 +66,11 @@ def attempt(model: str, text: str) -> dict[str, Any]:
     for name in "ab":
         values = generator.standard_normal(weight, np.float32) / np.prod(weight[1:]) ** 0.5
         proto.graph.initializer.append(onnx.numpy_helper.from_array(values.astype(np.float32), name))
+    samples = generator.uniform(-1, 1, (64, *sample)).astype(np.float32)
     with tempfile.TemporaryDirectory() as scratch:
-        root = Path(scratch)
-        onnx.save(proto, root / "model.onnx")
-        np.savez(root / "data.npz", x=generator.uniform(-1, 1, (64, *sample)).astype(np.float32))
-        files = {"source": "model.onnx", "data": "data.npz", "dims": {"batch": {"max": 8}}}
         try:
-            verdict = oneoff.run(root, files, settings)[1]
+            request = Request.parse(proto, samples, {"dims": {"batch": {"max": 8}}, **settings})
+            verdict = conversion.convert(request, Path(scratch))[1]
         except SettingsError as error:
             return {"status": "unsupported", "reason": str(error)}
-    return {"status": verdict["status"], "reason": verdict["reason"], "measured_error": verdict["error"]}
+    return {"status": verdict.status, "reason": verdict.reason, "measured_error": verdict.error}

@@ -59,7 +59,7 @@ class Builder:
         config = configure(self.backend, self._builder, options)
         for profile in profiles if self.network.num_inputs else ():
             self._add_profile(config, profile)
-        times_layers = self.backend.name == "tensorrt" and options.timing_cache is not False
+        times_layers = self.backend.spec.times_tactics and options.timing_cache is not False
         timings = timing_cache.kept(self.backend, config, options.hardware_compatibility)
         with timings if times_layers else nullcontext(), progress.monitor(self.backend, title) as monitor:
             config.progress_monitor = monitor

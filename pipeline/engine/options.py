@@ -7,7 +7,7 @@ from typing import Any
 from pipeline.config.engine import Build
 from pipeline.console import warn
 from pipeline.errors import BadSetting
-from pipeline.runtime.trt import Backend, release
+from pipeline.runtime.trt import Backend
 
 
 def _member(backend: Backend, option: str, enum: str, name: str) -> Any:
@@ -27,8 +27,8 @@ def configure(backend: Backend, builder: Any, options: Build) -> Any:
         config.max_aux_streams = options.aux_streams
     if not options.tf32:
         config.clear_flag(api.BuilderFlag.TF32)
-        if backend.name == "rtx" and release(backend.version) < (1, 5):
-            warn(f"On an H200, {backend} multiplies in TF32 even with `tf32: false`. Check the error that you get.")
+        if backend.spec.ignores_tf32_flag(backend.version):
+            warn(f"On an H200, {backend} uses TF32 even with `tf32: false`. Check the error that you get.")
     flags = {
         "sparsity": ["SPARSE_WEIGHTS"],
         "version_compatible": ["VERSION_COMPATIBLE"],

@@ -26,13 +26,16 @@ def _refusal(backend: Backend, faults: Sequence[str]) -> Refused:
 
 
 def _supports(backend: Backend, parser: Any, node: ir.Node) -> bool:
-    # Some releases of RTX parse the data-dependent operators, and none builds them.
-    never = backend.name == "rtx" and node.op_type in lint.DATA_DEPENDENT
+    never = node.op_type in backend.spec.unsupported_operators
     return not never and (parser is None or bool(parser.supports_operator(node.op_type)))
 
 
-def refuse_operators(backend: Backend, nodes: Sequence[ir.Node]) -> None:
-    """Refuse the standard operators that TensorRT takes in no form. This needs no shapes."""
+def refuse_operators(backend: Backend, nodes: Sequence[ir.Node], or_plugins: bool = False) -> None:
+    """Refuse the operators that TensorRT takes in no form. This needs no shapes.
+
+    With `or_plugins`, a name that ONNX does not define is let through, as it may be one of TensorRT's own plugins.
+    """
+    nodes = [node for node in nodes if not or_plugins or onnx.defs.has(node.op_type)]
     builder = backend.create_builder()
     network = backend.create_network(builder)
     parser = backend.api.OnnxParser(network, backend.logger)
@@ -43,7 +46,7 @@ def refuse_operators(backend: Backend, nodes: Sequence[ir.Node]) -> None:
 def parse(backend: Backend, network: Any, path: Path) -> Any:
     """Fill the network. Return the parser, which owns the weights and must outlive the build."""
     nodes, inputs = _outline(path)
-    if backend.name == "rtx":
+    if not backend.spec.has_plugin_layers:
         _refuse_plugin_layers(backend, nodes)
     parser = backend.api.OnnxParser(network, backend.logger)
     parsed = parser.parse_from_file(str(path))  # unlike parse(bytes), this finds external weights

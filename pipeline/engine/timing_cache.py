@@ -11,9 +11,8 @@ from typing import Any
 from filelock import FileLock
 
 from pipeline.console import warn
-from pipeline.files import hash_json, read_checked, write_bytes, write_checked
+from pipeline.files import cache_folder, hash_json, read_checked, write_bytes, write_checked
 from pipeline.runtime import cuda
-from pipeline.runtime.kernels import cache_folder
 from pipeline.runtime.trt import Backend
 
 _named_file: ContextVar[Path | None] = ContextVar("timing cache", default=None)

@@ -9,7 +9,7 @@ import socket
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from pipeline.config.release import Target
@@ -34,7 +34,7 @@ def connected(address: str | None, jobs: int | None, wanted: Iterable[Target]) -
     ray = require("ray", "fleet")
     own: dict[str, Any] = {"address": "local", "include_dashboard": False, "num_cpus": jobs}
     if not address:  # Ray misses some GPUs, such as a Jetson's, and knows nothing of the targets' own resources
-        here = asdict(gpu) if (gpu := cuda.find_gpu()) else None
+        here = cuda.find_gpu()
         names = [name for target in wanted if targets.is_here(target.gpu, here) for name in resources_of(target)]
         own |= {"num_gpus": cuda.count(), "resources": dict.fromkeys(names, 1)}
     try:
@@ -69,7 +69,7 @@ class Node:
 
     def can_run(self, key: Key) -> bool:
         has = all(version and self.found.libraries.get(name) == version for name, version in key.libraries.items())
-        counted = "GPU" in self.resources or not (key.gpu or "target" in key.settings)
+        counted = "GPU" in self.resources or not (key.gpu or key.settings.target)
         return has and counted and key.gpu in (None, self.found.gpu)
 
 
@@ -117,7 +117,7 @@ class Nodes:
                     and resources_of(target).keys() <= node.resources.keys()
                     and not node.serves(target)
                 ):
-                    has = found.gpu["name"] if found.gpu else "no GPU"
+                    has = found.gpu.name if found.gpu else "no GPU"
                     warn(f"{where} is refused for the target {title}: it has {has}, and not {target.gpu}.")
 
     def _difference(self, found: Description) -> str | None:

@@ -9,16 +9,17 @@ from collections import deque
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pipeline.config.params import Params
+from pipeline import backends
 from pipeline.config.release import Target
 from pipeline.files import hash_json
-from pipeline.fleet import cluster, shipping, worker
-from pipeline.fleet.board import Board
-from pipeline.fleet.records import Records
+from pipeline.fleet import cluster, transfer, worker
+from pipeline.fleet.dvc_state import DvcState
+from pipeline.fleet.progress import ProgressTable
 from pipeline.plan import stamps
 from pipeline.plan.key import JobId, Key
 from pipeline.plan.layout import STAGES, Layout
 from pipeline.plan.memo import Memo
+from pipeline.plan.params import Params
 from pipeline.plan.planner import Plan
 from pipeline.report import publish
 from pipeline.stages import runner
@@ -32,8 +33,9 @@ _SEEN_GPU = 0.001
 def gpu_share(key: Key) -> float:
     """Return how much of a GPU a job gets. Whatever times kernels has one to itself, as TensorRT's builder does."""
     if not key.gpu:
-        return _SEEN_GPU if "target" in key.settings else 0  # a target's stage checks the GPU's name
-    tunes = key.settings.get("build", {}).get("tune") or key.settings.get("backend") == "tensorrt"
+        return _SEEN_GPU if key.settings.target else 0  # a target's stage checks the GPU's name
+    build = key.settings.build
+    tunes = build and (build.build.tune or backends.named(build.backend).times_tactics)
     return 1 if key.stage == "benchmark" or tunes else _SHARED_GPU
 
 
@@ -42,8 +44,8 @@ def likeness(plan: Plan, job: JobId) -> str:
     key = plan[job]
     if key.stage not in ("cases", "precision") or key.gpu:
         return key.digest
-    bare = replace(key, name="", settings={name: value for name, value in key.settings.items() if name != "target"})
-    return hash_json([bare.digest, [likeness(plan, read) for read in key.reads()]])
+    unnamed = replace(key.with_settings(target=None), name="")
+    return hash_json([unnamed.digest, [likeness(plan, read) for read in key.reads()]])
 
 
 @dataclass
@@ -54,12 +56,12 @@ class _Task:
 
 class Dispatch:
     def __init__(
-        self, ray: Any, nodes: cluster.Nodes, records: Records, params: Params, plan: Plan, board: Board
+        self, ray: Any, nodes: cluster.Nodes, dvc: DvcState, params: Params, plan: Plan, progress: ProgressTable
     ) -> None:
-        self._ray, self._nodes, self._records, self._board = ray, nodes, records, board
+        self._ray, self._nodes, self._dvc, self._progress = ray, nodes, dvc, progress
         self._params, self._plan, self._layout = params, plan, Layout(params.root)
-        self._memo, self._shipping = Memo(self._layout), shipping.Shipping(ray, params, plan, nodes.local)
-        self._order = graphlib.TopologicalSorter(records.graph())
+        self._memo, self._transfer = Memo(self._layout), transfer.Transfer(ray, params, plan, nodes.local)
+        self._order = graphlib.TopologicalSorter(dvc.graph())
         self._left = {job for job in plan if STAGES[job[0]].per != "project"}
         self._likeness = {job: likeness(plan, job) for job in self._left}
         self._task = ray.remote(max_calls=0)(worker.run)  # only its children use the GPU, so it can be used again
@@ -86,13 +88,13 @@ class Dispatch:
     def _consider(self, job: JobId) -> None:
         """Finish a job that needs no worker, and queue any other."""
         key = self._plan[job]
-        if self._records.is_frozen(job):
+        if self._dvc.is_frozen(job):
             self._done(job, None, record=False)
         elif not stamps.why_stale(key, self._layout, self._memo):
-            self._done(job, None, record=not self._records.is_recorded(job))
+            self._done(job, None, record=not self._dvc.is_recorded(job))
         else:
             publish.outdate(self._layout.metrics, self._layout.package)
-            if self._records.restore(job) and not stamps.why_stale(key, self._layout, self._memo):
+            if self._dvc.restore(job) and not stamps.why_stale(key, self._layout, self._memo):
                 self._done(job, "restored")
             elif key.skip:
                 runner.write_skipped(key, self._layout, self._memo)
@@ -101,7 +103,7 @@ class Dispatch:
                 self._waiting.append(job)
 
     def _target(self, key: Key) -> Target | None:
-        name = self._params.engines[key.name].target if "target" in key.settings else None
+        name = self._params.engines[key.name].target if key.settings.target else None
         return self._params.targets[name] if name else None
 
     def _submit(self, most: int | None, patience: float) -> None:
@@ -134,10 +136,10 @@ class Dispatch:
             retry_exceptions=[worker.Killed],
             **cluster.on_nodes(nodes),
         )
-        order = self._shipping.order(key, self._records.commands(job), sees_gpu=bool(share))
-        self._running[task.remote(order, *self._shipping.inputs(key))] = _Task(job, nodes)
+        request = self._transfer.request(key, self._dvc.commands(job), sees_gpu=bool(share))
+        self._running[task.remote(request, *self._transfer.inputs(key))] = _Task(job, nodes)
         self._unserved.pop(job, None)
-        self._board.started(key)
+        self._progress.started(key)
 
     def _collect(self) -> None:
         if not self._running:
@@ -145,7 +147,7 @@ class Dispatch:
         finished, _ = self._ray.wait(list(self._running), timeout=1) if self._running else ([], [])
         for reference in finished:
             self._land(self._running.pop(reference).job, reference)
-        self._shipping.keep_for(self._plan[job] for job in self._left)
+        self._transfer.keep_for(self._plan[job] for job in self._left)
         self._nodes.refresh()
         for reference, task in list(self._running.items()):
             key = self._plan[task.job]
@@ -165,29 +167,29 @@ class Dispatch:
             return
         if result.output is None:
             earlier, _, reason = result.log.rpartition("error: ")
-            self._board.log(earlier)
+            self._progress.log(earlier)
             self._fail(job, reason.strip().removeprefix(f"{self._plan[job]}: "))
             return
-        self._shipping.land(self._plan[job], result.output)
-        self._board.log(result.log)
+        self._transfer.land(self._plan[job], result.output)
+        self._progress.log(result.log)
         self._done(job, "ran")
 
     def _done(self, job: JobId, how: str | None, record: bool = True) -> None:
         if record:
-            self._records.add(job)
+            self._dvc.add(job)
         self._made[self._likeness[job]] = job
         self._left.discard(job)
         self._order.done(job)
-        self._board.finished(self._plan[job], how)
+        self._progress.finished(self._plan[job], how)
 
     def _fail(self, job: JobId, reason: str) -> None:
         """The jobs after this one never become ready, and all others go on."""
         self.faults[job] = reason
-        self._board.failed(self._plan[job], reason)
+        self._progress.failed(self._plan[job], reason)
 
 
 def _unserved(key: Key, target: Target | None) -> str:
-    gpu: str | None = key.gpu["name"] if key.gpu else key.settings.get("target")
+    gpu = key.gpu.name if key.gpu else key.settings.target
     needs = [f"{gpu}, counted by Ray as a GPU"] * bool(gpu) + list(cluster.resources_of(target))
     needs += [f"{name} {version or ''}".strip() for name, version in key.libraries.items()]
     return f"no worker has all that it needs: {', '.join(needs)}. Add one, or fetch its output with `dvc pull`."

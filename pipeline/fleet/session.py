@@ -7,17 +7,17 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from pipeline.config import params as settings
-from pipeline.config.params import Params
 from pipeline.console import say
 from pipeline.errors import PipelineError, SettingsError
-from pipeline.fleet import cluster, records, shipping
-from pipeline.fleet.board import Board
+from pipeline.fleet import cluster, dvc_state, transfer
 from pipeline.fleet.dispatch import Dispatch
+from pipeline.fleet.progress import ProgressTable
 from pipeline.plan import host, planner, targets
+from pipeline.plan import params as settings
 from pipeline.plan.key import JobId
 from pipeline.plan.layout import ALL, Layout
 from pipeline.plan.memo import Memo
+from pipeline.plan.params import Params
 from pipeline.runtime import trt
 from pipeline.stages import report, runner
 from pipeline.stages.job import Job
@@ -26,43 +26,43 @@ from pipeline.stages.job import Job
 def run(path: Path, address: str | None, jobs: int | None, wait: float) -> None:
     params = settings.load(path)
     layout = Layout(params.root)
-    with records.opened(layout) as dvc:
+    with dvc_state.opened(layout) as dvc:
         earlier, planned = dvc.before_plan(), dvc.params_file()
     if planned and planned.resolve() != path.resolve():
         raise SettingsError(
             f"The fleet runs dvc.yaml, which reads {planned.name} and not {path}. Put the settings in that file."
         )
     if earlier:
-        if status := records.repro(layout, *earlier):
+        if status := dvc_state.repro(layout, *earlier):
             sys.exit(status)
         params = settings.load(path)  # it may have changed during training
     if address:
-        shipping.refuse_absolute_paths(params)
+        transfer.refuse_absolute_paths(params)
     own_plan = planner.make(params, check_dvc=True)  # a fault shows before Ray starts
     with (
         runner.alone(layout),
-        records.opened(layout) as dvc,
+        dvc_state.opened(layout) as dvc,
         cluster.connected(address, jobs, params.targets.values()) as ray,
     ):
         patience = wait if address else 0  # nobody joins a Ray of our own
         nodes, plan, absent = _plan(ray, params, own_plan, patience, local=not address)
         planner.write(plan, layout)
-        board = Board(plan, layout)
-        dispatch = Dispatch(ray, nodes, dvc, params, plan, board)
-        with board.shown():
+        table = ProgressTable(plan, layout)
+        dispatch = Dispatch(ray, nodes, dvc, params, plan, table)
+        with table.shown():
             dispatch.run(jobs, patience)
-    problems = [*absent, *_conclude(plan, dispatch.faults, board, layout)]
+    problems = [*absent, *_conclude(plan, dispatch.faults, table, layout)]
     if problems:
         raise PipelineError("\n".join(problems))
 
 
-def _conclude(plan: planner.Plan, faults: Mapping[JobId, str], board: Board, layout: Layout) -> Iterator[str]:
+def _conclude(plan: planner.Plan, faults: Mapping[JobId, str], table: ProgressTable, layout: Layout) -> Iterator[str]:
     """Write the report, and yield what went wrong. After a fault, `dvc repro` would stop at the same job."""
     if faults:
-        reasons = {name: f"{plan[job]}: {why}" for job, why in faults.items() for name in board.engines_of(plan[job])}
+        reasons = {name: f"{plan[job]}: {why}" for job, why in faults.items() for name in table.engines_of(plan[job])}
         report.run(Job(plan["report", ALL], layout, layout.metrics.parent), reasons)
         yield f"These jobs failed, and the others are recorded: {', '.join(str(plan[job]) for job in faults)}."
-    elif records.repro(layout, "--quiet"):  # or it lists every stage that is current
+    elif dvc_state.repro(layout, "--quiet"):  # or it lists every stage that is current
         yield "The closing `dvc repro` failed, in the gate or another late stage. Run it to see all that it says."
 
 
@@ -80,7 +80,7 @@ def _plan(
     unmade = {
         name: engine.target
         for name, engine in params.engines.items()
-        if engine.target in remote and "made_from" not in own_plan["benchmark", name].settings
+        if engine.target in remote and not own_plan["benchmark", name].settings.made_from
         if not engine.optional and only in (None, engine.target)
     }
     if wait and (lacking := sorted({name for name in unmade.values() if not nodes.of_target(remote[name])})):

@@ -9,9 +9,10 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pipeline import renamed
 from pipeline.files import read_json_object
-from pipeline.fleet import lifeline, parcels
-from pipeline.fleet.parcels import Parcel
+from pipeline.fleet import file_bundle, watchdog
+from pipeline.fleet.file_bundle import FileBundle
 from pipeline.plan import host
 from pipeline.plan.layout import Layout
 from pipeline.plan.memo import Memo
@@ -23,8 +24,8 @@ class Killed(Exception):
 
 
 @dataclass(frozen=True)
-class Order:
-    """Paths start at the folder that the parcels were packed from."""
+class JobRequest:
+    """Paths start at the folder that the bundles were packed from."""
 
     commands: tuple[str, ...]
     project: str
@@ -38,7 +39,7 @@ class Order:
 @dataclass(frozen=True)
 class Result:
     log: str
-    output: Parcel | None  # None where the stage failed
+    output: FileBundle | None  # None where the stage failed
     probed: probes.Probes = field(default_factory=dict)
 
 
@@ -47,41 +48,41 @@ def describe() -> host.Description:
         return host.describe(Memo(Layout(Path(scratch))))
 
 
-def run(order: Order, *inputs: Parcel) -> Result:
+def run(request: JobRequest, *inputs: FileBundle) -> Result:
     with tempfile.TemporaryDirectory(prefix="trt-pipeline-") as scratch:
-        base, log = Path(order.in_place or Path(scratch).resolve()), ""
+        base, log = Path(request.in_place or Path(scratch).resolve()), ""
         record = Path(scratch, probes.RECORD)
-        if not order.in_place:
-            (base / order.repository / ".git").mkdir(parents=True)  # imports start from the top of a repository
-        for parcel in inputs:
-            parcels.unpack(parcel, base)
-        for command in order.commands:
-            status, text = _call(command, Path(scratch), base / order.project, _environment(order, base))
-            log += text.replace(f"{base / order.project}{os.sep}", "")
-            if status < 0 or status == lifeline.KILLED:
+        if not request.in_place:
+            (base / request.repository / ".git").mkdir(parents=True)  # imports start from the top of a repository
+        for bundle in inputs:
+            file_bundle.unpack(bundle, base)
+        for command in request.commands:
+            status, text = _call(command, Path(scratch), base / request.project, _environment(request, base))
+            log += text.replace(f"{base / request.project}{os.sep}", "")
+            if status < 0 or status == watchdog.KILLED:
                 raise Killed("its process was killed each time, perhaps for want of memory")
             if status:
                 crash = "" if "error: " in log else f"error: its process ended with code {status}."
                 return Result(log + crash, None, read_json_object(record))
-        output = {} if order.in_place else parcels.pack(base / order.output, [base / order.output])
+        output = {} if request.in_place else file_bundle.pack(base / request.output, [base / request.output])
         return Result(log, output, read_json_object(record))
 
 
-def _environment(order: Order, base: Path) -> dict[str, str]:
+def _environment(request: JobRequest, base: Path) -> dict[str, str]:
     environment = {
         **os.environ,
-        **order.environment,
+        **request.environment,
         "PYTHONUTF8": "1",
-        probes.COPY: "" if order.in_place else str(base),
+        probes.COPY: "" if request.in_place else str(base),
     }
-    first = {"PATH": [Path(sys.executable).parent], "PYTHONPATH": [base / path for path in order.python_path]}
+    first = {"PATH": [Path(sys.executable).parent], "PYTHONPATH": [base / path for path in request.python_path]}
     for name, folders in first.items():
         environment[name] = os.pathsep.join(filter(None, [*map(str, folders), environment.get(name)]))
     return environment
 
 
 def _call(command: str, scratch: Path, folder: Path, environment: dict[str, str]) -> tuple[int, str]:
-    guarded = [sys.executable, "-m", lifeline.__name__, str(scratch), command]
+    guarded = [sys.executable, "-m", watchdog.__name__, str(scratch), command]
     pipe = subprocess.PIPE
     with subprocess.Popen(
         guarded, cwd=folder, env=environment, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT
@@ -89,3 +90,6 @@ def _call(command: str, scratch: Path, folder: Path, environment: dict[str, str]
         assert process.stdout
         text = process.stdout.read().decode(errors="replace")
         return process.wait(), text
+
+
+renamed.add_old_names(globals())

@@ -1,11 +1,15 @@
 """Rewrites that let TensorRT fuse attention into one kernel."""
 
+from __future__ import annotations
+
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import onnx_ir as ir
 
 from pipeline.graph import edit
+from pipeline.graph.passes import Rewrite
 
 # exp() of this is zero in any precision, and adding a score to it does not overflow fp16.
 MASKED = -10_000.0
@@ -19,42 +23,43 @@ def _only_reader(value: ir.Value, op_type: str) -> ir.Node | None:
     return readers[0] if len(readers) == 1 and readers[0].op_type == op_type and not value.is_graph_output() else None
 
 
-def move_nan_guards(model: ir.Model) -> None:
+class MoveNanGuards(Rewrite):
     """Turn MatMul(Where(IsNaN(p), 0, p), v) into the same guard on MatMul(p, v), where p is a Softmax.
 
     PyTorch's exporter zeroes the weights of a fully masked row. A Softmax row is all NaN or has none, so zeroing
-    the row of the product gives the same result, and leaves nothing between the Softmax and the MatMul.
-    Where no mask can be infinite, only overflow gives NaN, which should show; then the guard goes altogether.
+    the row of the result is the same, and leaves nothing between the Softmax and the MatMul.
+    Where no mask can be infinite, only overflow gives NaN, which should show; then the guard is removed.
     """
-    for test in [node for node in model.graph if node.op_type == "IsNaN"]:
-        weights, guard = test.inputs[0], _only_reader(test.outputs[0], "Where")
-        softmax = weights.producer() if weights is not None else None
-        product = _only_reader(guard.outputs[0], "MatMul") if guard else None
-        if guard is None or product is None or softmax is None or softmax.op_type != "Softmax":
-            continue
-        zero, result = edit.constant(guard.inputs[1]), product.outputs[0]
-        in_order = (
-            guard.inputs[2] is weights
-            and product.inputs[0] is guard.outputs[0]
-            and product.inputs[1] is not guard.outputs[0]
-        )
-        last_axis = softmax.attributes.get_int("axis", -1) == -1
-        if zero is None or zero.size != 1 or zero.any() or not in_order or not last_axis:
-            continue
-        if not _may_be_infinite(softmax.inputs[0]):
-            product.replace_input_with(0, weights)
-            model.graph.remove([test, guard], safe=True)
-            continue
-        if result.is_graph_output():
-            continue
-        for use in list(result.uses()):
-            use.node.replace_input_with(use.idx, guard.outputs[0])
-        product.replace_input_with(0, weights)
-        test.replace_input_with(0, result)
-        guard.replace_input_with(2, result)
-        test.outputs[0].shape = guard.outputs[0].shape = result.shape
-        model.graph.remove([test, guard])
-        model.graph.insert_after(product, [test, guard])
+
+    def rewrite(self, model: ir.Model) -> Iterator[str | None]:
+        for test in [node for node in model.graph if node.op_type == "IsNaN"]:
+            weights, guard = test.inputs[0], _only_reader(test.outputs[0], "Where")
+            softmax = weights.producer() if weights is not None else None
+            matmul = _only_reader(guard.outputs[0], "MatMul") if guard else None
+            if guard is None or matmul is None or softmax is None or softmax.op_type != "Softmax":
+                continue
+            zero, result = edit.constant(guard.inputs[1]), matmul.outputs[0]
+            in_order = (
+                guard.inputs[2] is weights
+                and matmul.inputs[0] is guard.outputs[0]
+                and matmul.inputs[1] is not guard.outputs[0]
+            )
+            last_axis = softmax.attributes.get_int("axis", -1) == -1
+            if zero is None or zero.size != 1 or zero.any() or not in_order or not last_axis:
+                continue
+            if not _may_be_infinite(softmax.inputs[0]):
+                matmul.replace_input_with(0, weights)
+                model.graph.remove([test, guard], safe=True)
+                yield guard.name
+            elif not result.is_graph_output():
+                result.replace_all_uses_with(guard.outputs[0])
+                matmul.replace_input_with(0, weights)
+                test.replace_input_with(0, result)
+                guard.replace_input_with(2, result)
+                test.outputs[0].shape = guard.outputs[0].shape = result.shape
+                model.graph.remove([test, guard])
+                model.graph.insert_after(matmul, [test, guard])
+                yield guard.name
 
 
 def _may_be_infinite(value: ir.Value | None) -> bool:
@@ -69,64 +74,72 @@ def _may_be_infinite(value: ir.Value | None) -> bool:
     return node.op_type != "MatMul" and any(map(_may_be_infinite, node.inputs))
 
 
-def merge_scales(model: ir.Model) -> None:
-    """Turn MatMul(q * a, k * b) into MatMul(q, k) * (a * b). The fused kernel applies that for nothing."""
-    for product in [node for node in model.graph if node.op_type == "MatMul"]:
-        scalings = [value.producer() if value is not None else None for value in product.inputs]
-        factors = [edit.constant(node.inputs[1]) if node and node.op_type == "Mul" else None for node in scalings]
-        result = product.outputs[0]
-        if result.is_graph_output() or not all(
-            f is not None and f.shape in ((), (1,)) and f.dtype == np.float32 for f in factors
-        ):
-            continue
-        uses = list(result.uses())
-        chain = edit.Chain(model.graph, result, str(product.name))
-        chain.add("Mul", np.array(math.prod(np.asarray(factor).item() for factor in factors), np.float32))
-        model.graph.insert_after(product, chain.nodes)
-        for use in uses:
-            use.node.replace_input_with(use.idx, chain.value)
-        for index, scaling in enumerate(scalings):
-            assert scaling is not None
-            product.replace_input_with(index, scaling.inputs[0])
+class MergeScales(Rewrite):
+    """Turn MatMul(q * a, k * b) into MatMul(q, k) * (a * b). The fused kernel applies that scale at no cost."""
+
+    def rewrite(self, model: ir.Model) -> Iterator[str | None]:
+        for matmul in [node for node in model.graph if node.op_type == "MatMul"]:
+            scalings = [value.producer() if value is not None else None for value in matmul.inputs]
+            factors = [edit.constant(node.inputs[1]) if node and node.op_type == "Mul" else None for node in scalings]
+            result = matmul.outputs[0]
+            if result.is_graph_output() or not all(
+                f is not None and f.shape in ((), (1,)) and f.dtype == np.float32 for f in factors
+            ):
+                continue
+            tape, scale = ir.tape.Tape(), math.prod(np.asarray(factor).item() for factor in factors)
+            result.replace_all_uses_with(scaled := ir.Value())
+            tape.op("Mul", [result, tape.initializer(ir.tensor(np.array(scale, np.float32)), "scale")], output=scaled)
+            model.graph.insert_after(matmul, edit.nodes_of(tape, model.graph, str(matmul.name)))
+            for index, scaling in enumerate(scalings):
+                assert scaling is not None
+                matmul.replace_input_with(index, scaling.inputs[0])
+            yield matmul.name
 
 
-def untangle_key_transposes(model: ir.Model) -> None:
+class MergeKeyTransposes(Rewrite):
     """In PyTorch's export of attention, turn the keys' Reshape, Transpose and Reshape back into one Transpose."""
-    for swap in list(model.graph):
-        origin = swap.metadata_props.get("pkg.torch.onnx.fx_node", "")
-        if "target=torch.ops.aten.scaled_dot_product_attention" not in origin or swap.op_type != "Transpose":
-            continue
-        back = _only_reader(swap.outputs[0], "Reshape")
-        merge = swap.inputs[0].producer() if swap.inputs[0] is not None else None
-        keys = merge.inputs[0] if merge and merge.op_type == "Reshape" else None
-        if back and keys is not None and tuple(swap.attributes.get_ints("perm", ())) == (0, 2, 1):
-            chain = edit.Chain(model.graph, keys, str(swap.name))
-            chain.add("Transpose", perm=[0, 1, 3, 2])  # the exporter takes attention over four axes only
-            model.graph.insert_before(back, chain.nodes)
-            for use in list(back.outputs[0].uses()):
-                use.node.replace_input_with(use.idx, chain.value)
+
+    def rewrite(self, model: ir.Model) -> Iterator[str | None]:
+        for swap in list(model.graph):
+            origin = swap.metadata_props.get("pkg.torch.onnx.fx_node", "")
+            if "target=torch.ops.aten.scaled_dot_product_attention" not in origin or swap.op_type != "Transpose":
+                continue
+            back = _only_reader(swap.outputs[0], "Reshape")
+            merge = swap.inputs[0].producer() if swap.inputs[0] is not None else None
+            keys = merge.inputs[0] if merge and merge.op_type == "Reshape" else None
+            if back and keys is not None and tuple(swap.attributes.get_ints("perm", ())) == (0, 2, 1):
+                tape = ir.tape.Tape()
+                transposed = tape.op("Transpose", [keys], {"perm": [0, 1, 3, 2]})  # the exporter takes 4-D keys only
+                model.graph.insert_before(back, edit.nodes_of(tape, model.graph, str(swap.name)))
+                back.outputs[0].replace_all_uses_with(transposed)
+                yield swap.name
 
 
-def soften_masks(model: ir.Model) -> None:
+class ClampMaskConstants(Rewrite):
     """Bring mask constants such as float32's lowest value into fp16's range, where only a Softmax sees them."""
-    for value in model.graph.initializers.values():
-        tensor = value.const_value
-        if tensor is None or tensor.dtype != ir.DataType.FLOAT or not _only_masks(value):
-            continue
-        array = tensor.numpy()
-        huge = np.isfinite(array) & (array <= -65504)
-        if huge.any() and not array[~huge].any():
-            value.const_value = ir.tensor(np.where(huge, MASKED, array).astype(np.float32), name=value.name)
+
+    def rewrite(self, model: ir.Model) -> Iterator[str | None]:
+        for value in model.graph.initializers.values():
+            tensor = value.const_value
+            if tensor is None or tensor.dtype != ir.DataType.FLOAT or not _only_masks(value):
+                continue
+            array = tensor.numpy()
+            huge = np.isfinite(array) & (array <= -65504)
+            if huge.any() and not array[~huge].any():
+                value.const_value = ir.tensor(np.where(huge, MASKED, array).astype(np.float32), name=value.name)
+                yield value.name
 
 
 def _only_masks(constant: ir.Value) -> bool:
-    reached = [constant]
-    for value in reached:
-        if value.is_graph_output():
+    """Whether a constant reaches nothing but Softmax nodes."""
+    left, reached = [constant], {constant}
+    while left:
+        if (value := left.pop()).is_graph_output():
             return False
         for node in value.consumers():
             if node.op_type in _LEADS_TO_MASK:
-                reached += [output for output in node.outputs if output not in reached]
+                left += [output for output in node.outputs if output not in reached]
+                reached.update(node.outputs)
             elif node.op_type not in ("Softmax", "Shape"):
                 return False
     return True

@@ -12,7 +12,7 @@ import onnx_ir as ir
 import onnxruntime
 
 from pipeline.errors import PipelineError
-from pipeline.graph import edit, files, widening
+from pipeline.graph import edit, files, upcast
 from pipeline.runtime.manifest import Array, Arrays
 
 _THREADS = 8  # fixed, so that sums are made in one order on every machine
@@ -33,7 +33,7 @@ class Runner:
         options.intra_op_num_threads = _THREADS
         options.log_severity_level = 4
         options.enable_cpu_mem_arena = False
-        # A judge should run the graph as written: no fused approximations, and no int8 kernels for Q/DQ pairs.
+        # A check should run the graph as written: no fused approximations, and no int8 kernels for Q/DQ pairs.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         options.add_session_config_entry("session.disable_quant_qdq", "1")
@@ -65,7 +65,7 @@ def faithful_runner(path: Path | ir.Model) -> Runner:
     """
     model = files.load(path) if isinstance(path, Path) else path
     edit.infer_types(model)
-    half_nodes = list(filter(widening.is_half, model.graph.all_nodes()))
+    half_nodes = list(filter(upcast.is_half, model.graph.all_nodes()))
     for number, node in enumerate(half_nodes):
-        widening.widen(node, f"rounding_{number}")
+        upcast.upcast(node, f"rounding_{number}")
     return Runner(model if half_nodes else path)

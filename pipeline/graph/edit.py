@@ -6,7 +6,7 @@ from typing import Any
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+MATMULS_AND_CONVS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 def values(model: ir.Model) -> Iterator[ir.Value]:
@@ -56,25 +56,13 @@ def infer_types(model: ir.Model) -> None:
     passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
 
 
-class Chain:
-    """New nodes, each reading the one before it. Their constants join the graph; the nodes are yet to be placed."""
-
-    def __init__(self, graph: ir.Graph, value: ir.Value, scope: str) -> None:
-        self._graph, self._scope = graph, scope
-        self.value = value
-        self.nodes: list[ir.Node] = []
-
-    def add(self, op_type: str, *constants: Any, **attributes: Any) -> None:
-        name = f"{self._scope}/{op_type}_{len(self.nodes)}"
-        weights = [weight(self._graph, f"{name}/{index}", array) for index, array in enumerate(constants)]
-        node = ir.node(op_type, [self.value, *weights], attributes, name=name)
-        self.value = node.outputs[0]
-        self.value.name = f"{name}:0"
-        self.nodes.append(node)
-
-
-def weight(graph: ir.Graph, name: str, array: Any) -> ir.Value:
-    tensor = ir.tensor(array, name=name)
-    value = ir.val(name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
-    graph.register_initializer(value)
-    return value
+def nodes_of(tape: ir.tape.Tape, graph: ir.Graph, scope: str) -> list[ir.Node]:
+    """Return a tape's nodes, named under `scope` and ready to insert. Its initializers are added to the graph."""
+    for value in tape.initializers:
+        assert value.const_value is not None
+        value.name = value.const_value.name = f"{scope}/{value.name}"
+        graph.register_initializer(value)
+    for number, node in enumerate(tape.nodes):
+        node.name = f"{scope}/{node.op_type}_{number}"
+        node.outputs[0].name = f"{node.name}:0"
+    return list(tape.nodes)

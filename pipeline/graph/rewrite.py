@@ -1,9 +1,12 @@
 """Rewrites that make a valid ONNX graph one that TensorRT takes."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import onnx_ir as ir
 
 from pipeline.graph import edit
+from pipeline.graph.passes import Rewrite
 
 MOVES_DATA = frozenset(
     [
@@ -25,26 +28,26 @@ MOVES_DATA = frozenset(
 )
 
 
-def narrow_doubles(model: ir.Model) -> list[str]:
-    """Turn float64 into float32, as TensorRT would without a word. Return the names of the tensors changed."""
-    narrowed = []
-    for value in edit.values(model):
-        if value.const_value is not None and value.const_value.dtype == ir.DataType.DOUBLE:
-            value.const_value = _narrow(value.const_value)
-        if value.dtype == ir.DataType.DOUBLE:
-            value.type = ir.TensorType(ir.DataType.FLOAT)
-            narrowed.append(str(value.name))
-    for node in model.graph.all_nodes():
-        for name, attribute in list(node.attributes.items()):
-            if name in ("to", "dtype") and attribute.value == ir.DataType.DOUBLE:
-                node.attributes[name] = ir.AttrInt64(name, ir.DataType.FLOAT)
-            elif attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype == ir.DataType.DOUBLE:
-                node.attributes[name] = ir.AttrTensor(name, _narrow(attribute.value))
-    return narrowed
+class NarrowFloat64(Rewrite):
+    """Turn float64 into float32, as TensorRT would silently."""
+
+    def rewrite(self, model: ir.Model) -> Iterator[str | None]:
+        for value in edit.values(model):
+            if value.const_value is not None and value.const_value.dtype == ir.DataType.DOUBLE:
+                value.const_value = _narrow(value.const_value)
+            if value.dtype == ir.DataType.DOUBLE:
+                value.type = ir.TensorType(ir.DataType.FLOAT)
+                yield value.name
+        for node in model.graph.all_nodes():
+            for name, attribute in list(node.attributes.items()):
+                if name in ("to", "dtype") and attribute.value == ir.DataType.DOUBLE:
+                    node.attributes[name] = ir.AttrInt64(name, ir.DataType.FLOAT)
+                elif attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype == ir.DataType.DOUBLE:
+                    node.attributes[name] = ir.AttrTensor(name, _narrow(attribute.value))
 
 
 def _narrow(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    with np.errstate(over="ignore"):  # the check against the reference judges that
+    with np.errstate(over="ignore"):  # the check against the reference catches that
         return ir.Tensor(tensor.numpy().astype(np.float32), name=tensor.name)
 
 
@@ -57,36 +60,41 @@ def _misread(node: ir.Node) -> str | None:
 
 
 def misread(model: ir.Model) -> list[str]:
-    """Describe each node that `respell` would change."""
+    """Describe each node that `RespellDefaults` would change."""
     found = ((node, _misread(node)) for node in model.graph.all_nodes())
-    return [f"{edit.label(node)}: TensorRT {how}. `convert` and the pipeline mend this." for node, how in found if how]
+    return [f"{edit.label(node)}: TensorRT {how}. `convert` and the pipeline fix this." for node, how in found if how]
 
 
-def respell(model: ir.Model) -> None:
-    """Write two defaults in the way that TensorRT's parser reads rightly."""
-    for node in filter(_misread, model.graph.all_nodes()):
-        if node.op_type == "Trilu":
-            node.attributes["upper"] = ir.AttrInt64("upper", 1)
-        else:
-            del node.attributes["mode"]
+class RespellDefaults(Rewrite):
+    """Write two defaults in the way that TensorRT's parser reads correctly."""
+
+    def rewrite(self, model: ir.Model) -> Iterator[str | None]:
+        for node in filter(_misread, model.graph.all_nodes()):
+            if node.op_type == "Trilu":
+                node.attributes["upper"] = ir.AttrInt64("upper", 1)
+            else:
+                del node.attributes["mode"]
+            yield node.name
 
 
-def cast_uint8_first(model: ir.Model) -> None:
+class CastUint8First(Rewrite):
     """Move the Cast of a uint8 input before the nodes that only rearrange it: TensorRT can do nothing else to uint8."""
-    for source in model.graph.inputs:
-        moved = _rearranged(source) if source.dtype == ir.DataType.UINT8 else None
-        if moved is None:
-            continue
-        readers = [use.node for use in source.uses()]
-        if all(node.op_type == "Cast" and node.attributes.get_int("to") == ir.DataType.FLOAT for node in readers):
-            continue
-        uses = list(source.uses())
-        node = edit.cast(source, ir.DataType.FLOAT, f"{source.name}/as_float")
-        model.graph.insert_before(model.graph[0], node)
-        for use in uses:
-            use.node.replace_input_with(use.idx, node.outputs[0])
-        for value in moved:
-            value.type = ir.TensorType(ir.DataType.FLOAT)
+
+    def rewrite(self, model: ir.Model) -> Iterator[str | None]:
+        for source in model.graph.inputs:
+            moved = _rearranged(source) if source.dtype == ir.DataType.UINT8 else None
+            if moved is None:
+                continue
+            readers = [use.node for use in source.uses()]
+            if all(node.op_type == "Cast" and node.attributes.get_int("to") == ir.DataType.FLOAT for node in readers):
+                continue
+            tape = ir.tape.Tape()
+            source.replace_all_uses_with(as_float := ir.val(None, ir.DataType.FLOAT))
+            tape.op("Cast", [source], {"to": int(ir.DataType.FLOAT)}, output=as_float)
+            model.graph.insert_before(model.graph[0], edit.nodes_of(tape, model.graph, str(source.name)))
+            for value in moved:
+                value.type = ir.TensorType(ir.DataType.FLOAT)
+            yield source.name
 
 
 def _rearranged(source: ir.Value) -> list[ir.Value] | None:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 import onnxsim
 from onnx_ir.passes import common as passes
 
-from pipeline.graph import attention, bulk, edit, rewrite
+from pipeline.graph import attention, edit, large_initializers, rewrite
 
 _OLDEST_OPSET = 13
 _UPGRADED_OPSET = 17
@@ -20,14 +20,14 @@ def prepare(model: ir.Model) -> list[str]:
     """Do what TensorRT needs, whether or not onnxsim runs. Return the tensors that were narrowed to float32."""
     passes.InlinePass()(model)
     edit.infer_types(model)
-    rewrite.cast_uint8_first(model)
-    rewrite.respell(model)
-    return rewrite.narrow_doubles(model)
+    rewrite.CastUint8First().apply(model)
+    rewrite.RespellDefaults().apply(model)
+    return rewrite.NarrowFloat64().apply(model).changed
 
 
 def simplified(model: ir.Model) -> ir.Model:
     """Return a simpler model. This uses up `model`."""
-    held = bulk.hold_back(model)  # TensorRT folds them itself
+    held = large_initializers.hold_back(model)  # TensorRT folds them itself
     ir.external_data.load_to_model(model)
     model.ir_version = max(model.ir_version, 7)
     proto = ir.to_proto(model)
@@ -46,12 +46,12 @@ def simplified(model: ir.Model) -> ir.Model:
         - {""}
     ):
         raise ValueError(f"it wrote operators of {', '.join(added)}, which TensorRT lacks")
-    bulk.put_back(result, held)
+    large_initializers.put_back(result, held)
     edit.name_nodes(result)
     edit.infer_types(result)
-    rewrite.respell(result)  # raising the opset can write them again
-    attention.move_nan_guards(result)
-    attention.merge_scales(result)
+    rewrite.RespellDefaults().apply(result)  # raising the opset can write them again
+    attention.MoveNanGuards().apply(result)
+    attention.MergeScales().apply(result)
     passes.RemoveUnusedNodesPass()(result)
     passes.NameFixPass()(result)
     result.metadata_props.clear()

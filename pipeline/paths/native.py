@@ -13,7 +13,7 @@ from pipeline.data.interface import Interface
 from pipeline.data.ranges import Ranges
 from pipeline.engine.builder import Builder
 from pipeline.errors import BadSetting
-from pipeline.paths.recipe import Recipe
+from pipeline.paths.build_spec import BuildSpec
 from pipeline.runtime import plugins, trt
 from pipeline.runtime.manifest import Profile, Tensor
 
@@ -29,10 +29,10 @@ class Built:
     network: dict[str, dict[str, int]] = field(default_factory=dict)
 
 
-def start(recipe: Recipe) -> trt.Backend:
+def start(spec: BuildSpec) -> trt.Backend:
     """Return the backend, with the engine's plugins loaded."""
-    backend = trt.load(recipe.settings.backend)
-    for file in recipe.settings.plugins:
+    backend = trt.load(spec.settings.backend)
+    for file in spec.settings.plugins:
         plugins.load(backend, Path(file))
     return backend
 
@@ -60,13 +60,13 @@ def finish(builder: Builder, interface: Interface, ranges: Ranges, options: Buil
     return Built(builder.build(options, profiles, title), inputs, outputs, profiles, builder.layer_counts())
 
 
-def save(built: Built, recipe: Recipe, backend: trt.Backend, folder: Path) -> None:
+def save(built: Built, spec: BuildSpec, backend: trt.Backend, folder: Path) -> None:
     """Write the engine with copies of its plugins, so that the folder is all that a server needs."""
     (folder / FILE).write_bytes(built.engine)
-    copies = tuple(f"plugins/{number}/{Path(file).name}" for number, file in enumerate(recipe.settings.plugins))
-    for file, copy in zip(recipe.settings.plugins, copies, strict=True):
+    copies = tuple(f"plugins/{number}/{Path(file).name}" for number, file in enumerate(spec.settings.plugins))
+    for file, copy in zip(spec.settings.plugins, copies, strict=True):
         (folder / copy).parent.mkdir(parents=True)
         shutil.copyfile(file, folder / copy)
     toolchain = {trt.MODULES[backend.name]: backend.version}
     tensors = built.inputs, built.outputs
-    recipe.describe(folder, FILE, toolchain, built.profiles, tensors, plugins=copies, network=built.network)
+    spec.describe(folder, FILE, toolchain, built.profiles, tensors, plugins=copies, network=built.network)

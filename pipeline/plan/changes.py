@@ -41,7 +41,7 @@ def label(key: Key) -> str:
 
 
 def _of_report(key: Key, layout: Layout) -> str | None:
-    current = metrics.is_current(metrics.read(layout.metrics), key.settings["plan"])
+    current = (found := metrics.read(layout.metrics)) and found.is_current(key.settings.plan)
     return None if current and key == Key.recorded(layout, key.stage, key.name) else "it is missing or stale"
 
 
@@ -52,8 +52,8 @@ def differences(old: Key, new: Key) -> Iterator[str]:
     for name, before, after in _changed(old.libraries, new.libraries):
         yield f"{_TITLES.get(name, name)} {before or 'none'} → {after or 'none'}"
     if old.gpu != new.gpu:
-        yield "GPU " + " → ".join(key.gpu["name"] if key.gpu else "none" for key in (old, new))
-    for name, before, after in _changed(old.settings, new.settings):
+        yield "GPU " + " → ".join(key.gpu.name if key.gpu else "none" for key in (old, new))
+    for name, before, after in _changed(old.settings.to_json(), new.settings.to_json()):
         if name not in _BOOKKEEPING:
             yield f"{name} {_shown(before)} → {_shown(after)}"
     for path, before, after in _changed(old.files, new.files):
@@ -67,7 +67,7 @@ def _changed(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -
         before, after = old.get(name), new.get(name)
         if isinstance(before, dict) and isinstance(after, dict):
             yield from _changed(before, after, f"{prefix}{name}.")
-        elif before != after:
+        elif json.dumps(before) != json.dumps(after):
             yield prefix + name, before, after
 
 

@@ -2,33 +2,47 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
+import functools
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from pipeline.files import hash_json, read_json_object, write_json
+from pipeline.plan.job_settings import JobSettings
 from pipeline.plan.layout import ALL, STAGES, Layout
+from pipeline.runtime.manifest import Gpu
 
 JobId = tuple[str, str]  # a stage and a name
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Key:
     stage: str
     name: str
     model: str | None = None
     skip: str | None = None  # why the job has nothing to do
-    settings: dict[str, Any] = field(default_factory=dict)
-    files: dict[str, str] = field(default_factory=dict)
-    code: dict[str, str] = field(default_factory=dict)
+    settings: JobSettings = field(default_factory=JobSettings)
+    files: dict[str, str] = field(default_factory=dict)  # the user's, with their hashes
+    code: dict[str, str] = field(default_factory=dict)  # our modules, with their revisions
     libraries: dict[str, str | None] = field(default_factory=dict)
-    gpu: dict[str, str] | None = None
+    gpu: Gpu | None = None
 
     def __str__(self) -> str:
         return self.stage if STAGES[self.stage].per == "project" else f"{self.stage}@{self.name}"
 
-    @property
+    @functools.cached_property
     def digest(self) -> str:
-        return hash_json(asdict(self))
+        """Settings at their defaults are left out, so a release that adds one changes no key."""
+        return hash_json(self._with(self.settings.model_dump(mode="json", exclude_defaults=True)))
+
+    def __eq__(self, other: object) -> bool:
+        """Unlike Python's own comparison, this tells apart two orders of a mapping, and 1 from 1.0."""
+        return isinstance(other, Key) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def with_settings(self, **changes: object) -> Key:
+        return replace(self, settings=self.settings.changed(**changes))
 
     def name_in(self, stage: str) -> str:
         """Return the name under which another stage works for this job."""
@@ -36,12 +50,28 @@ class Key:
 
     def reads(self) -> list[JobId]:
         stages = STAGES[self.stage].reads
-        if self.stage == "report":
-            return [(stage, engine) for engine in self.settings["engines"] for stage in stages]
+        if self.settings.engines is not None:
+            return [(stage, engine) for engine in self.settings.engines for stage in stages]
         return [(stage, self.name_in(stage)) for stage in stages]
 
+    def _with(self, settings: dict[str, Any]) -> dict[str, Any]:
+        return {
+            "stage": self.stage,
+            "name": self.name,
+            "model": self.model,
+            "skip": self.skip,
+            "settings": settings,
+            "files": self.files,
+            "code": self.code,
+            "libraries": self.libraries,
+            "gpu": asdict(self.gpu) if self.gpu else None,
+        }
+
+    def to_json(self) -> dict[str, Any]:
+        return self._with(self.settings.to_json())
+
     def save(self, layout: Layout) -> None:
-        write_json(layout.key(self.stage, self.name), asdict(self))
+        write_json(layout.key(self.stage, self.name), self.to_json())
 
     @classmethod
     def recorded(cls, layout: Layout, stage: str, name: str) -> Key | None:
@@ -50,7 +80,9 @@ class Key:
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> Key | None:
+        """Return None for a record that is damaged."""
         try:
-            return cls(**record)
-        except TypeError:
+            gpu = Gpu(**record["gpu"]) if record["gpu"] else None
+            return cls(**{**record, "settings": JobSettings.from_json(record["settings"]), "gpu": gpu})
+        except (KeyError, TypeError, ValueError):
             return None

@@ -3,80 +3,76 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, field, replace
 
-from pydantic import BaseModel
-
+from pipeline import backends, paths, registry, sources
 from pipeline.config import deploy, locations
-from pipeline.config.engine import BuildSettings, Engine, PixelSettings, PrecisionSettings
-from pipeline.config.model import DataSettings, ExportSettings, Model, SourceSettings
-from pipeline.config.params import Params
+from pipeline.config.engine import BuildSettings, Engine, PrecisionSettings
+from pipeline.config.model import Model
 from pipeline.config.precision import QUANTIZED
 from pipeline.errors import BadSetting
 from pipeline.files import hash_json
 from pipeline.plan import imports, support, targets
 from pipeline.plan.host import Host
+from pipeline.plan.job_settings import JobSettings
 from pipeline.plan.key import Key
 from pipeline.plan.layout import ALL, ENGINE_STAGES, Layout
 from pipeline.plan.memo import Memo
+from pipeline.plan.params import Params
 from pipeline.report import publish
-from pipeline.runtime import trt
+from pipeline.results import PlannedEngine
 
-_GRAPH = ("onnx", "onnx_ir", "onnxruntime")
-_RUNS = {"torch": ("torch",), "tensorflow": ("tensorflow", "keras"), "onnx": _GRAPH}
-_EXPORTS = {"torch": ("onnxscript",), "tensorflow": ("tf2onnx",), "onnx": ()}
+_GRAPH_LIBRARIES = ("onnx", "onnx_ir", "onnxruntime")
 _NEVER_FROZEN = ("validate", "benchmark")
 _NO_ONNX = "no ONNX graph is needed on this path"
-Hashed = tuple[dict[str, str], set[str]]  # the hashes of the user's files, and the libraries that they import
-_NOTHING: Hashed = {}, set()
 
 
-def _group(settings: BaseModel, *groups: type[BaseModel]) -> dict[str, Any]:
-    return settings.model_dump(mode="json", include={name for group in groups for name in group.model_fields})
+@dataclass(frozen=True)
+class Uses:
+    """What one part of a job's work depends on, besides its settings."""
+
+    files: dict[str, str] = field(default_factory=dict)  # the user's, with their hashes
+    imported: frozenset[str] = frozenset()  # the libraries that those import, which need not be installed
+    libraries: frozenset[str] = frozenset()  # the libraries that we need
+    code: tuple[str, ...] = ()  # our modules that are imported by name
+
+    def __or__(self, other: Uses) -> Uses:
+        files, code = self.files | other.files, (*self.code, *other.code)
+        return Uses(files, self.imported | other.imported, self.libraries | other.libraries, code)
+
+
+def _libraries(*names: str) -> Uses:
+    return Uses(libraries=frozenset(names))
 
 
 class Keys:
     def __init__(self, params: Params, layout: Layout, memo: Memo, host: Host) -> None:
-        self._params, self._layout, self._memo, self._host = params, layout, memo, host
+        self._params, self._layout, self._host = params, layout, host
         self._own_code = imports.OwnCode(memo)
 
-    def of_model(self, name: str, needs: Hashed) -> Iterator[Key]:
-        model, (files, imported) = self._params.models[name], needs
-        running = self._running("save", name, name, needs)
+    def of_model(self, name: str, user_code: Uses) -> Iterator[Key]:
+        model = self._params.models[name]
+        running = _running(model, user_code)
         # With data, the ranges make no difference to what is saved or exported.
-        yield replace(running, settings=running.settings | ({"dims": {}} if model.data else {}))
-        yield self._running("reference", name, name, needs)
-        paths = {engine.path for engine in self._params.engines.values() if engine.model == name}
-        if paths and "onnx" not in paths:
-            yield from (self._key(Key(stage, name, name, skip=_NO_ONNX)) for stage in ("export", "simplify"))
+        data = model.model_copy(update={"dims": {}}) if model.data else model
+        yield self._key("save", name, name, JobSettings(source=model, data=data), running)
+        yield self._key("reference", name, name, JobSettings(source=model, data=model), running)
+
+        used = [paths.named(engine.path) for engine in self._params.engines.values() if engine.model == name]
+        if used and not any(path.uses_onnx for path in used):
+            yield from (self._skip(stage, name, name, _NO_ONNX) for stage in ("export", "simplify"))
             return
+        exporters = _libraries(*sources.named(model.framework).export_libraries, "onnx", "onnx_ir")
         yield self._key(
-            Key("export", name, name, settings=_group(model, SourceSettings, ExportSettings), files=files),
-            (*_RUNS[model.framework], *_EXPORTS[model.framework], "onnx", "onnx_ir", *_hub_libraries(model)),
-            imported,
-            code=[f"pipeline.sources.{model.framework}"],
+            "export", name, name, JobSettings(source=model, export=model), _loading(model, user_code) | exporters
         )
-        yield self._key(Key("simplify", name, name), (*_GRAPH, "onnxsim"))
+        yield self._key("simplify", name, name, JobSettings(), _libraries(*_GRAPH_LIBRARIES, "onnxsim"))
 
-    def _running(self, stage: str, name: str, model_name: str, needs: Hashed) -> Key:
-        """Return the key of a stage that runs the source model on the data."""
-        model, (files, imported) = self._params.models[model_name], needs
-        return self._key(
-            Key(stage, name, model_name, settings=_group(model, SourceSettings, DataSettings), files=files),
-            ("numpy", *_RUNS[model.framework], *(["PIL"] if model.images else []), *_hub_libraries(model)),
-            imported,
-            code=[f"pipeline.sources.{model.framework}"],
-        )
-
-    def of_engine(
-        self, name: str, model_needs: Hashed, compare_needs: Hashed, build_needs: Hashed = _NOTHING
-    ) -> Iterator[Key]:
-        engine, gpu = self._params.engines[name], self._host.gpu
-        backend = self._backend(name, engine)
-        settings = _build_settings(engine, backend)
-        refusal = support.refusal(engine, backend, gpu)
-        obstacle = self._host.obstacle({**settings, "repair": engine.repair})
+    def of_engine(self, name: str, model_code: Uses, compare_code: Uses, build_code: Uses) -> Iterator[Key]:
+        """The arguments hold the user's code behind the model, behind `validate.compare`, and behind the build."""
+        engine, gpu = self._with_backend(name), self._host.gpu
+        refusal = support.refusal(engine, engine.backend, gpu)
+        obstacle = self._host.obstacle(engine, engine.precision, engine.repairs_engines)
         if engine.optional and (reason := str(refusal or obstacle or "").rstrip(".")):
             yield from self.skipped(name, reason)
             return
@@ -84,163 +80,154 @@ class Keys:
             raise refusal
         if obstacle and engine.precision in QUANTIZED and not Key.recorded(self._layout, "build", name):
             raise BadSetting(("precision",), f"{obstacle}.")  # now, and not after a calibration
-        dims = {
-            "dims": _group(self._params.models[engine.model], DataSettings)["dims"],
-            "engine_dims": engine.model_dump(mode="json")["dims"],
-        }
-        if engine.dims or engine.preprocess or engine.build.profiles:
-            cases = self._running("cases", name, engine.model, model_needs)
-            own = {**dims, **_group(engine, PixelSettings), "profiles": settings["build"]["profiles"]}
-            yield replace(cases, settings=cases.settings | own)
-        else:
-            yield self._key(Key("cases", name, engine.model, skip="the model's reference covers this engine's dims"))
-        yield self._precision(name, engine, settings, compare_needs, build_needs)
-        build = Key("build", name, engine.model, settings=settings | dims, files=build_needs[0])
-        yield self._build(build, engine, model_needs, compare_needs, build_needs[1])
-        runs_with = _libraries(engine, backend) if gpu else ["onnxruntime"]
-        yield self._judging(Key("validate", name, engine.model, gpu=gpu), engine, runs_with, compare_needs)
-        yield self._benchmark(name, engine, backend, model_needs)
+
+        comparing = _comparing(engine, compare_code)
+        runtime = _libraries(*paths.named(engine.path).libraries(engine.backend))
+        yield self._cases(name, engine, model_code)
+        yield self._precision(name, engine, comparing, build_code | runtime)
+        yield self._build(name, engine, model_code, comparing, build_code | runtime)
+        settings = JobSettings(tolerances=engine.tolerances.with_defaults(engine.precision))
+        uses = comparing | (runtime if gpu else _libraries("onnxruntime"))
+        yield replace(self._key("validate", name, engine.model, settings, uses), gpu=gpu)
+        yield self._benchmark(name, engine, model_code, runtime)
 
     def skipped(self, name: str, reason: str) -> list[Key]:
-        return [self._key(Key(stage, name, self._params.engines[name].model, skip=reason)) for stage in ENGINE_STAGES]
+        return [self._skip(stage, name, self._params.engines[name].model, reason) for stage in ENGINE_STAGES]
 
-    def _backend(self, name: str, engine: Engine) -> str:
-        if engine.path == "tf-trt":
-            return "tensorrt"  # TensorFlow's own
-        if engine.backend != "auto":
-            return engine.backend
-        installed = self._host.torch_tensorrt_backend() if engine.path == "torch-tensorrt" else None
-        chosen, recorded = installed or self._host.backend("auto"), Key.recorded(self._layout, "build", name)
-        keeps = (
-            self._host.frozen
-            or self._host.obstacle(_build_settings(engine, chosen))
-            or support.refusal(engine, chosen, None)
+    def _with_backend(self, name: str) -> Engine:
+        """Resolve `backend: auto`. The recorded choice stays when frozen, or where this machine could not build."""
+        wanted, recorded = self._params.engines[name], Key.recorded(self._layout, "build", name)
+        engine = self._host.with_backend(wanted)
+        if wanted.backend != registry.AUTO or not recorded or not recorded.settings.build:
+            return engine
+        unable = self._host.obstacle(engine, engine.precision) or support.refusal(engine, engine.backend, None)
+        if self._host.frozen or unable:
+            return self._host.with_backend(wanted.model_copy(update={"backend": recorded.settings.build.backend}))
+        return engine
+
+    def _cases(self, name: str, engine: Engine, model_code: Uses) -> Key:
+        if not (engine.dims or engine.preprocess or engine.build.profiles):
+            return self._skip("cases", name, engine.model, "the model's reference covers this engine's dims")
+        model = self._params.models[engine.model]
+        settings = JobSettings(
+            source=model,
+            data=model,
+            engine_dims=engine.dims,
+            preprocess=engine.preprocess,
+            profiles=engine.build.profiles,
         )
-        return str(recorded.settings.get("backend", chosen)) if recorded and keeps else chosen
+        return self._key("cases", name, engine.model, settings, _running(model, model_code))
+
+    def _precision(self, name: str, engine: Engine, comparing: Uses, building: Uses) -> Key:
+        if not paths.named(engine.path).uses_onnx:
+            return self._skip("precision", name, engine.model, _NO_ONNX)
+        if engine.precision == "fp32":
+            settings = JobSettings(conversion=PrecisionSettings())
+            return self._key("precision", name, engine.model, settings, _libraries("onnx_ir"))
+        settings, uses = JobSettings(conversion=engine), _libraries(*_GRAPH_LIBRARIES, "modelopt", "onnx_graphsurgeon")
+        if engine.repair:
+            settings = settings.changed(tolerances=engine.tolerances.with_defaults(engine.precision))
+            uses |= comparing
+        if engine.repairs_engines:
+            return self._on_gpu(
+                self._key("precision", name, engine.model, settings.changed(build=engine), uses | building)
+            )
+        return self._key("precision", name, engine.model, settings, uses)
+
+    def _build(self, name: str, engine: Engine, model_code: Uses, comparing: Uses, uses: Uses) -> Key:
+        path, model = paths.named(engine.path), self._params.models[engine.model]
+        settings = JobSettings(build=engine, precision=engine.precision, dims=model.dims, engine_dims=engine.dims)
+        uses |= Uses(code=(f"{type(path).__module__}.building",))
+        if engine.build.tune:
+            settings = settings.changed(tolerances=engine.tolerances.with_defaults(engine.precision))
+            uses |= comparing
+        if path.uses_source:
+            settings, uses = settings.changed(source=model), _loading(model, model_code) | uses
+        key = self._key("build", name, engine.model, settings, uses)
+        if (module := backends.named(engine.backend).module) not in key.libraries:
+            return self._built_elsewhere(key, engine)
+        return self._on_gpu(key) if path.why_gpu(engine, engine.precision, key.libraries[module]) else key
+
+    def _built_elsewhere(self, key: Key, settings: BuildSettings) -> Key:
+        """Complete the key of a build in another interpreter, which converts differently with a GPU and without."""
+        version, gpu = paths.named(settings.path).external_version(settings, self._host), self._host.gpu
+        recorded = Key.recorded(self._layout, key.stage, key.name)
+        if recorded and recorded.settings.tensorflow and (self._host.frozen or not version):
+            version, gpu = recorded.settings.tensorflow, recorded.gpu
+        return replace(key.with_settings(tensorflow=version), gpu=gpu)
 
     def _on_gpu(self, key: Key) -> Key:
         """Tie a key to this machine's GPU, or with none to the one that last ran the job."""
         recorded = Key.recorded(self._layout, key.stage, key.name)
         return replace(key, gpu=self._host.gpu or (recorded.gpu if recorded else None))
 
-    def _precision(self, name: str, engine: Engine, build: dict[str, Any], compare: Hashed, plugins: Hashed) -> Key:
-        if engine.path != "onnx":
-            return self._key(Key("precision", name, engine.model, skip=_NO_ONNX))
-        if engine.precision == "fp32":
-            return self._key(Key("precision", name, engine.model, settings={"precision": "fp32"}), ["onnx_ir"])
-        key = Key("precision", name, engine.model, settings=_group(engine, PrecisionSettings))
-        libraries = [*_GRAPH, "modelopt", "onnx_graphsurgeon"]
-        if engine.precision == "int8" or _repairs_engines(engine):  # not every release builds int8 convolutions
-            libraries.append(trt.MODULES[build["backend"]])
-        if _repairs_engines(engine):
-            key = self._on_gpu(replace(key, settings=key.settings | build, files=plugins[0]))
-        return self._judging(key, engine, libraries, compare) if engine.repair else self._key(key, libraries)
-
-    def _build(self, key: Key, engine: Engine, model_needs: Hashed, compare: Hashed, imported: set[str]) -> Key:
-        backend, model = key.settings["backend"], self._params.models[engine.model]
-        libraries = _libraries(engine, backend)
-        if engine.path == "tf-trt":
-            return self._tf_trt(key, engine)
-        if support.why_gpu(key.settings, self._versions(key, set(libraries), set())[trt.MODULES[backend]]):
-            key = self._on_gpu(key)
-        if engine.build.tune:
-            return self._judging(key, engine, libraries, (compare[0], compare[1] | imported))
-        if engine.path == "onnx":
-            return self._key(key, libraries, imported)
-        return self._key(
-            replace(key, settings=key.settings | _group(model, SourceSettings), files=model_needs[0] | key.files),
-            [*libraries, *_RUNS[model.framework], *_hub_libraries(model)],
-            imported | model_needs[1],
-            code=[f"pipeline.sources.{model.framework}"],
-        )
-
-    def _tf_trt(self, key: Key, engine: Engine) -> Key:
-        """Its TensorFlow is in another environment. It converts differently with a GPU and without."""
-        recorded = Key.recorded(self._layout, key.stage, key.name)
-        version, gpu = self._host.tf_trt_version(engine.python), self._host.gpu
-        if recorded and "tensorflow" in recorded.settings and (self._host.frozen or not version):
-            version, gpu = recorded.settings["tensorflow"], recorded.gpu
-        return self._key(replace(key, settings={**key.settings, "tensorflow": version}, gpu=gpu))
-
-    def _judging(self, key: Key, engine: Engine, libraries: list[str], needs: Hashed) -> Key:
-        """Complete the key of a stage that applies the engine's tolerances."""
-        tolerances = engine.tolerances.with_defaults(engine.precision)
-        compare = locations.function(tolerances.compare or "")
-        return self._key(
-            replace(key, settings=key.settings | tolerances.model_dump(mode="json"), files=key.files | needs[0]),
-            ["numpy", *libraries],
-            needs[1],
-            code=[compare.module] if compare and compare.module.startswith("pipeline.") else [],
-        )
-
-    def _benchmark(self, name: str, engine: Engine, backend: str, needs: Hashed) -> Key:
+    def _benchmark(self, name: str, engine: Engine, model_code: Uses, uses: Uses) -> Key:
         if not self._host.gpu:
-            return self._key(Key("benchmark", name, engine.model, skip="this machine has no GPU"))
-        key, model = Key("benchmark", name, engine.model, gpu=self._host.gpu), self._params.models[engine.model]
-        if model.framework != "torch" or not self._host.libraries.version("torch"):
-            return self._key(key, _libraries(engine, backend))
-        settings = {**_group(model, SourceSettings), "precision": engine.precision}
-        return self._key(
-            replace(key, settings=settings, files=needs[0]),
-            [*_libraries(engine, backend), "torch"],
-            code=["pipeline.sources.torch"],
-        )
+            return self._skip("benchmark", name, engine.model, "this machine has no GPU")
+        model, settings = self._params.models[engine.model], JobSettings()
+        source = sources.named(model.framework)
+        if source.timed_on_gpu and self._host.version(source.module):
+            settings = JobSettings(source=model)
+            uses |= Uses(model_code.files, libraries=frozenset([source.module]), code=(_source_module(model),))
+        return replace(self._key("benchmark", name, engine.model, settings, uses), gpu=self._host.gpu)
 
     def of_project(self, earlier: Iterable[Key]) -> Iterator[Key]:
         params = self._params
         deployed = deploy.served(params.models, params.engines, None).values()
         engines = {
-            name: {"model": e.model, "precision": e.precision, "deploy": name in deployed, "target": e.target}
+            name: PlannedEngine(model=e.model, precision=e.precision, deploy=name in deployed, target=e.target)
             for name, e in params.engines.items()
         }
-        plan = hash_json([[key.digest for key in earlier], engines])
+        plan = hash_json([[key.digest for key in earlier], {name: e.to_json() for name, e in engines.items()}])
         template = hash_json(publish.TEMPLATE.read_text(encoding="utf-8"))
-        yield self._key(Key("report", ALL, settings={"engines": engines, "plan": plan, "template": template}))
-        gate, package = (
-            {**section.model_dump(), "target": targets.limit(params, section.target), "plan": plan}
-            for section in (params.gate, params.package)
-        )
-        yield self._key(Key("gate", ALL, settings=gate))
-        served = deploy.served(params.models, params.engines, package["target"])
-        yield self._key(
-            Key("package", ALL, settings={**package, "served": served}), code=["pipeline.report.triton_model"]
-        )
+        yield self._key("report", ALL, None, JobSettings(engines=engines, plan=plan, template=template), Uses())
 
-    def _key(
-        self, key: Key, libraries: Iterable[str] = (), imported: Iterable[str] = (), code: Iterable[str] = ()
-    ) -> Key:
-        """Add the versions of the libraries, and the hashes of our own code."""
-        modules = [f"pipeline.stages.{key.stage}", *code]
-        versions = self._versions(key, set(libraries), set(imported))
-        return replace(key, code={module: self._own_code.digest(module) for module in modules}, libraries=versions)
+        gate = params.gate.model_copy(update={"target": targets.limit(params, params.gate.target)})
+        yield self._key("gate", ALL, None, JobSettings(gate=gate, plan=plan), Uses())
 
-    def _versions(self, key: Key, required: set[str], imported: set[str]) -> dict[str, str | None]:
+        package = params.package.model_copy(update={"target": targets.limit(params, params.package.target)})
+        settings = JobSettings(
+            package=package, plan=plan, served=deploy.served(params.models, params.engines, package.target)
+        )
+        yield self._key("package", ALL, None, settings, Uses(code=("pipeline.report.triton_model",)))
+
+    def _skip(self, stage: str, name: str, model: str, reason: str) -> Key:
+        return Key(stage, name, model, skip=reason)
+
+    def _key(self, stage: str, name: str, model: str | None, settings: JobSettings, uses: Uses) -> Key:
+        code = {module: self._own_code.digest(module) for module in (f"pipeline.stages.{stage}", *uses.code)}
+        return Key(stage, name, model, None, settings, uses.files, code, self._versions(stage, name, uses))
+
+    def _versions(self, stage: str, name: str, uses: Uses) -> dict[str, str | None]:
         """Return the installed versions; or the recorded ones, when frozen or where one of those is missing here."""
-        installed = {name: self._host.libraries.version(name) for name in sorted(required | imported)}
-        recorded = Key.recorded(self._layout, key.stage, key.name)
-        known = {name: v for name, v in (recorded.libraries if recorded else {}).items() if v and name in installed}
-        frozen = self._host.frozen and key.stage not in _NEVER_FROZEN
-        if recorded and (frozen or any(not installed[name] for name in known)):
-            return {name: known.get(name, v) for name, v in installed.items() if name in known or name in required}
+        installed = {library: self._host.version(library) for library in sorted(uses.libraries | uses.imported)}
+        recorded = Key.recorded(self._layout, stage, name)
+        known = {lib: v for lib, v in (recorded.libraries if recorded else {}).items() if v and lib in installed}
+        frozen = self._host.frozen and stage not in _NEVER_FROZEN
+        if recorded and (frozen or any(not installed[library] for library in known)):
+            return {lib: known.get(lib, v) for lib, v in installed.items() if lib in known or lib in uses.libraries}
         # An import that nothing provides may be optional, or never reached.
-        return {name: version for name, version in installed.items() if version or name in required}
+        return {library: version for library, version in installed.items() if version or library in uses.libraries}
 
 
-def _build_settings(engine: Engine, backend: str) -> dict[str, Any]:
-    return {**_group(engine, BuildSettings), "backend": backend, "precision": engine.precision}
+def _source_module(model: Model) -> str:
+    return f"{type(sources.named(model.framework)).__module__}.source"
 
 
-def _repairs_engines(engine: Engine) -> bool:
-    return engine.repair == "engine" and engine.precision != "fp32"
+def _loading(model: Model, user_code: Uses) -> Uses:
+    """Return what it takes to load the source model."""
+    source, hub = sources.named(model.framework), locations.hub_model(model.source)
+    from_hub = [source.hub_library] if hub and not hub.file and source.hub_library else []
+    return user_code | _libraries(*source.run_libraries, *from_hub) | Uses(code=(_source_module(model),))
 
 
-def _libraries(engine: Engine, backend: str) -> list[str]:
-    """Return the libraries of this interpreter that build and run an engine."""
-    if engine.path == "tf-trt":
-        return []
-    return [trt.MODULES[backend], *(["torch", "torch_tensorrt"] if engine.path == "torch-tensorrt" else [])]
+def _running(model: Model, user_code: Uses) -> Uses:
+    """Return what it takes to run the source model on its samples."""
+    return _loading(model, user_code) | _libraries("numpy", *(["PIL"] if model.images else []))
 
 
-def _hub_libraries(model: Model) -> list[str]:
-    hub = locations.hub_model(model.source)
-    return ["transformers"] if hub and not hub.file else []
+def _comparing(engine: Engine, user_code: Uses) -> Uses:
+    """Return what it takes to apply an engine's tolerances."""
+    compare = locations.function(engine.tolerances.compare or "")
+    ours = (compare.module,) if compare and compare.module.startswith("pipeline.") else ()
+    return user_code | _libraries("numpy") | Uses(code=ours)

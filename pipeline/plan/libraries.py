@@ -16,14 +16,17 @@ class Libraries:
         self.versions = dict(known or {})
         for folder in reversed([Path(entry) for entry in sys.path if entry and known is None]):
             if records := sorted(record.name for record in folder.glob("*.dist-info")):
-                self.versions |= memo.recall(f"libraries {folder}", records, functools.partial(_scan, folder))
+                self.versions |= memo.recall(f"packages {folder}", records, functools.partial(_scan, folder))
 
     def version(self, module: str) -> str | None:
         return self.versions.get(module)
 
 
 def _scan(folder: Path) -> dict[str, str]:
-    """Map each module in a folder to its version. An editable install has no files here, and so counts as source."""
+    """Map each module in a folder, and each package with a hyphen in its name, to its version.
+
+    An editable install has no modules here, and so counts as source.
+    """
     versions: dict[str, set[str]] = {}
     for record in folder.glob("*.dist-info"):
         distribution = metadata.PathDistribution(record)
@@ -31,4 +34,6 @@ def _scan(folder: Path) -> dict[str, str]:
         modules = {path.split("/")[0].split(".")[0] for path in paths if path.endswith((".py", ".so", ".pyd"))}
         for module in filter(str.isidentifier, modules):
             versions.setdefault(module, set()).add(distribution.version)
+        if "-" in (package := record.name.partition("-")[0].replace("_", "-").lower()):
+            versions.setdefault(package, set()).add(distribution.version)
     return {module: " ".join(sorted(found)) for module, found in versions.items()}

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from pipeline.files import hash_file, hash_json, read_json_object, visible_files, write_json
+from pipeline.files import cache_folder, hash_file, hash_json, read_json_object, visible_files, write_json
 from pipeline.plan.layout import Layout
 
 T = TypeVar("T")
@@ -22,11 +22,16 @@ def identity(path: Path) -> list[int]:
 
 
 class Memo:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, path: Path | None = None) -> None:
         self._layout, self.root = layout, layout.root
-        self._path = layout.local / "memo.json"
+        self._path = path or layout.local / "memo.json"
         self._entries = read_json_object(self._path)
         self._changed = False
+
+    @classmethod
+    def in_user_cache(cls) -> Memo:
+        """For work in the current folder, with no project."""
+        return cls(Layout(Path.cwd()), cache_folder() / "memo.json")
 
     def recall(self, subject: str, state: Any, compute: Callable[[], T], keep: bool = True) -> T:
         """Return the JSON value last computed for a subject, unless its state has changed."""
@@ -55,7 +60,8 @@ class Memo:
 
     def save(self) -> None:
         if self._changed:
-            self._layout.create_local()
+            if self._path.parent == self._layout.local:
+                self._layout.create_local()
             write_json(self._path, self._entries)
             self._changed = False
 

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from pipeline.config.params import Params
 from pipeline.data import ranges
 from pipeline.data.interface import Interface
 from pipeline.errors import BadSetting
 from pipeline.plan import stamps, targets, tracked
-from pipeline.plan.host import Description, Elsewhere, Host
+from pipeline.plan.dependencies import Dependencies, Finder
+from pipeline.plan.host import Description, Host, RemoteHost
 from pipeline.plan.key import JobId, Key
-from pipeline.plan.keys import Keys
+from pipeline.plan.keys import Keys, Uses
 from pipeline.plan.layout import ALL, STAGES, Layout
 from pipeline.plan.memo import Memo
-from pipeline.plan.needs import Finder, Needs
+from pipeline.plan.params import Params
 from pipeline.report import publish
 
 Plan = dict[JobId, Key]
@@ -32,7 +32,7 @@ def make(
     memo = Memo(layout)
     host = Host(memo)
     finder, keys = Finder(layout.root, memo, host.libraries), Keys(params, layout, memo, host)
-    needs: dict[tuple[str, str | None, str], Needs] = {}
+    needs: dict[tuple[str, str | None, str], Dependencies] = {}
     for name, model in params.models.items():
         with _located(params, name):
             needs[name, None, "model"] = finder.of_model(model)
@@ -45,20 +45,20 @@ def make(
     hashed = {}
     for owner, found in needs.items():
         with _located(params, *owner[:2]):
-            hashed[owner] = finder.digests(found), found.libraries
+            hashed[owner] = Uses(finder.digests(found), frozenset(found.libraries))
     jobs = [key for name in params.models for key in keys.of_model(name, hashed[name, None, "model"])]
     kept = targets.Kept(layout)
     for name, engine in params.engines.items():
         with _located(params, engine.model, name):
             own = [hashed[engine.model, name, stage] for stage in ("validate", "build")]
             worker = (workers or {}).get(engine.target or "")
-            maker = Keys(params, layout, memo, Elsewhere(memo, worker)) if worker else keys
+            maker = Keys(params, layout, memo, RemoteHost(memo, worker)) if worker else keys
             planned = maker.of_engine(name, hashed[engine.model, None, "model"], *own)
             if not engine.target:
                 jobs += planned
                 continue
             gpu = params.targets[engine.target].gpu
-            made_from = targets.fingerprint(engine, gpu, jobs, [files for files, _ in own])
+            made_from = targets.fingerprint(engine, gpu, jobs, [uses.files for uses in own])
             if worker or targets.is_here(gpu, host.gpu):
                 jobs += targets.claimed(planned, gpu, made_from)
             else:
@@ -74,7 +74,7 @@ def make(
 def write(plan: Plan, layout: Layout) -> list[Key]:
     """Write the keys, and return those that changed."""
     changed = [key for key in plan.values() if key != Key.recorded(layout, key.stage, key.name)]
-    publish.outdate(layout.metrics, layout.package, plan["report", ALL].settings["plan"])
+    publish.outdate(layout.metrics, layout.package, plan["report", ALL].settings.plan)
     if not all(stamps.made_by(layout.output(stage, ALL), plan[stage, ALL]) for stage in ("gate", "package")):
         publish.set_aside(layout.package)
     for stage in STAGES:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from pipeline.data import interface, store
@@ -10,25 +12,51 @@ from pipeline.files import hash_json
 from pipeline.plan import stamps
 from pipeline.plan.key import Key
 from pipeline.plan.layout import STAGES, Layout
+from pipeline.results import Provenance
 
 _UP_TO_BUILD = list(STAGES)[: list(STAGES).index("build") + 1]
 
 
-def trace(build: Key, layout: Layout) -> tuple[dict[str, str], dict[str, Any]]:
-    """Return the hashes, and the names that they stand for."""
-    keys = {stage: key for stage in _UP_TO_BUILD if (key := Key.recorded(layout, stage, build.name_in(stage)))}
-    files = dict(sorted({path: digest for key in keys.values() for path, digest in key.files.items()}.items()))
-    libraries = dict(sorted({name: v for key in keys.values() for name, v in key.libraries.items()}.items()))
-    named = {key: keys["reference"].settings[key] for key in ("source", "revision", "weights", "data")}
-    others = {os.path.normpath(named[key]) for key in ("weights", "data") if named[key]}
-    code = {path: digest for path, digest in keys["save"].files.items() if os.path.normpath(path) not in others}
-    saved = stamps.files_of(layout.output("save", str(build.model)))
+@dataclass(frozen=True)
+class Trace:
+    hashes: dict[str, str]
+    names: dict[str, Any]  # what the hashes stand for
+
+
+def trace(
+    origin: Provenance,
+    model_files: Mapping[str, str],
+    saved: Mapping[str, str],
+    reference: store.Reference,
+    settings: object,
+    libraries: Mapping[str, str | None],
+    code: object,
+) -> Trace:
+    """`model_files` has the hash of each file behind the source model, and `saved` of each that `save` wrote."""
+    others = {os.path.normpath(path) for path in (origin.weights, origin.data) if path}
+    own = {path: digest for path, digest in model_files.items() if os.path.normpath(path) not in others}
     hashes = {
-        "source": hash_json([named["source"], named["revision"], code]),
+        "source": hash_json([origin.source, origin.revision, own]),
         # Of the snapshot and the stored samples, so that they cover what a function or a hub supplies.
         "weights": hash_json({k: v for k, v in saved.items() if k not in (store.EXAMPLE, interface.FILE_NAME)}),
-        "data": store.Reference(layout.output("reference", str(build.model))).facts.samples_hash,
-        "settings": hash_json([key.settings for key in keys.values()]),
-        "toolchain": hash_json([libraries, [key.code for key in keys.values()]]),
+        "data": reference.facts.samples_hash,
+        "settings": hash_json(settings),
+        "toolchain": hash_json([libraries, code]),
     }
-    return hashes, {**named, "files": files, "libraries": libraries}
+    return Trace(hashes, {**origin.model_dump(), "libraries": dict(libraries)})
+
+
+def of_job(build: Key, layout: Layout) -> Trace:
+    keys = {stage: key for stage in _UP_TO_BUILD if (key := Key.recorded(layout, stage, build.name_in(stage)))}
+    source, data, model = keys["reference"].settings.source, keys["reference"].settings.data, str(build.model)
+    assert source and data
+    files = dict(sorted({path: digest for key in keys.values() for path, digest in key.files.items()}.items()))
+    return trace(
+        Provenance(source=source.source, revision=source.revision, weights=source.weights, data=data.data, files=files),
+        keys["save"].files,
+        stamps.files_of(layout.output("save", model)),
+        store.Reference(layout.output("reference", model)),
+        [key.settings.model_dump(mode="json", exclude_defaults=True) for key in keys.values()],
+        dict(sorted({name: v for key in keys.values() for name, v in key.libraries.items()}.items())),
+        [key.code for key in keys.values()],
+    )

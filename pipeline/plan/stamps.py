@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +22,13 @@ def _contents(folder: Path) -> dict[str, Path]:
     return {file.relative_to(folder).as_posix(): file for file in visible_files(folder) if file != folder / FILE_NAME}
 
 
+def hash_contents(folder: Path) -> dict[str, str]:
+    return {name: hash_file(file) for name, file in _contents(folder).items()}
+
+
 def write(folder: Path, key: Key, inputs: dict[str, str | None]) -> None:
-    files = {name: hash_file(file) for name, file in _contents(folder).items()}
-    write_json(folder / FILE_NAME, {"key": key.digest, "inputs": inputs, "files": files, "plan": asdict(key)})
+    files = hash_contents(folder)
+    write_json(folder / FILE_NAME, {"key": key.digest, "inputs": inputs, "files": files, "plan": key.to_json()})
 
 
 def _read(folder: Path) -> dict[str, Any]:

@@ -5,25 +5,25 @@ from __future__ import annotations
 import functools
 import hashlib
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable
 
 from pipeline.config.engine import Engine
-from pipeline.config.params import Params
 from pipeline.errors import SettingsError, suggest
 from pipeline.files import hash_json
 from pipeline.plan import stamps
 from pipeline.plan.key import Key
 from pipeline.plan.layout import ENGINE_STAGES, STAGES, Layout
+from pipeline.plan.params import Params
+from pipeline.runtime.manifest import Gpu
 
 _VARIABLE = "TRT_PIPELINE_TARGET"
 
 
-def is_here(wanted: str, gpu: Mapping[str, str] | None) -> bool:
+def is_here(wanted: str, gpu: Gpu | None) -> bool:
     def words(name: str) -> list[str]:
         return [word for word in name.lower().split() if word != "nvidia"]
 
-    return gpu is not None and words(wanted) == words(gpu["name"])
+    return gpu is not None and words(wanted) == words(gpu.name)
 
 
 def limit(params: Params, stated: str | None) -> str | None:
@@ -44,8 +44,8 @@ def fingerprint(engine: Engine, gpu: str, earlier: Iterable[Key], files: object)
 
 def claimed(keys: Iterable[Key], gpu: str, made_from: str) -> list[Key]:
     """Tie an engine's keys to their GPU. The last also gets a hash of the engine's settings and inputs."""
-    *earlier, last = (replace(key, settings={**key.settings, "target": gpu}) for key in keys)
-    return [*earlier, replace(last, settings={**last.settings, "made_from": made_from})]
+    *earlier, last = (key.with_settings(target=gpu) for key in keys)
+    return [*earlier, last.with_settings(made_from=made_from)]
 
 
 class Kept:
@@ -57,7 +57,7 @@ class Kept:
     def keys(self, name: str, made_from: str) -> list[Key] | None:
         """Return an engine's recorded keys, if it was finished from the same settings and inputs."""
         found = [key for stage in ENGINE_STAGES if (key := Key.recorded(self._layout, stage, name))]
-        current = len(found) == len(ENGINE_STAGES) and found[-1].settings.get("made_from") == made_from
+        current = len(found) == len(ENGINE_STAGES) and found[-1].settings.made_from == made_from
         return found if current and all(map(self._has_run, found)) else None
 
     def _has_run(self, key: Key) -> bool:

@@ -12,8 +12,8 @@ from typing import Any
 import onnx_ir as ir
 
 from pipeline.errors import BadSetting
-from pipeline.graph import attention, bulk, edit, files, widening
-from pipeline.precision import control_flow, magnitudes, modelopt
+from pipeline.graph import attention, edit, files, large_initializers, upcast
+from pipeline.precision import activation_ranges, control_flow, modelopt
 from pipeline.runtime.manifest import Arrays
 from pipeline.user import code
 
@@ -29,17 +29,13 @@ class Converted:
     kept: dict[str, str]  # why each node that computes in float32 does so
 
 
-def to_fp16(source: ir.Model, feeds: Iterable[Arrays], protect: bool, keep_io: bool) -> Converted:
-    return to_half(source, "fp16", feeds, protect, keep_io)
-
-
 def to_half(source: ir.Model, half: str, feeds: Iterable[Arrays], protect: bool, keep_io: bool) -> Converted:
     """Convert the graph. With `protect`, nodes that would overflow stay in float32; without it, none does."""
-    attention.soften_masks(source)
+    attention.ClampMaskConstants().apply(source)
     overflows = protect and half == "fp16"  # bf16 has float32's range
-    peaks = magnitudes.measure(source.clone(), feeds) if overflows else {}
-    held = bulk.hold_back(source)
-    peaks |= {name: magnitudes.of_weight(tensor) for name, tensor in held.items() if overflows}
+    peaks = activation_ranges.measure(source.clone(), feeds) if overflows else {}
+    held = large_initializers.hold_back(source)
+    peaks |= {name: activation_ranges.of_weight(tensor) for name, tensor in held.items() if overflows}
     cuts = control_flow.cut_out(source)
     if cuts and not keep_io:
         raise BadSetting(("io",), "the model has loops or branches, which stay in fp32. Remove this.")
@@ -60,7 +56,7 @@ def to_half(source: ir.Model, half: str, feeds: Iterable[Arrays], protect: bool,
     )
     control_flow.splice_in(model, cuts)
     edit.infer_types(model)
-    bulk.put_back(model, held)
+    large_initializers.put_back(model, held)
     halves, singles = by_precision(model)
     kept = {name: reasons.get(name, "AutoCast's rule for its operator or its weights") for name in singles}
     return Converted(model, len(halves), kept)
@@ -73,7 +69,7 @@ def by_precision(model: ir.Model) -> tuple[list[str], list[str]]:
         dtypes = {value.dtype for value in (*node.inputs[:1], *node.outputs) if value is not None}
         if node.op_type in ("Cast", "Constant", "Identity", "Shape"):
             continue
-        if dtypes.intersection(widening.HALVES):
+        if dtypes.intersection(upcast.HALVES):
             halves.append(str(node.name))
         elif ir.DataType.FLOAT in dtypes:
             singles.append(str(node.name))

@@ -12,8 +12,7 @@ import onnx_ir as ir
 from pipeline.config.precision import Pins
 from pipeline.errors import BadSetting
 from pipeline.graph import edit, files
-from pipeline.precision import modelopt, pins
-from pipeline.runtime import trt
+from pipeline.precision import keep_fp32, modelopt
 from pipeline.runtime.manifest import Arrays
 from pipeline.user import code
 
@@ -33,7 +32,7 @@ class _Reader:
         self._left = self._feeds()
 
     def get_first(self) -> Arrays:
-        """ModelOpt reads shapes from this batch, and leaves out products with one row. So it is the largest."""
+        """ModelOpt reads shapes from this batch, and leaves out matmuls with one row. So it is the largest."""
         return max(self._feeds(), key=lambda feed: sum(array.size for array in feed.values()))
 
     def get_next(self) -> Arrays | None:
@@ -50,15 +49,12 @@ def own_precision(model: ir.Model) -> str | None:
     return None
 
 
-def check_int8_on_rtx(model: ir.Model, pinned: Pins, version: str) -> None:
-    """Refuse, before any calibration, the convolutions that this release would fail to build."""
-    kept = pins.find(model, pinned)
-    if trt.release(version) < (1, 7) and any(n.op_type.startswith("Conv") and n.name not in kept for n in model.graph):
-        raise BadSetting(
-            ("precision",),
-            f"TensorRT-RTX {version} builds no int8 convolutions; RTX 1.7 and `backend: tensorrt` can. Install one, "
-            "use fp16, bf16 or fp8, or quantize the rest alone with `keep_fp32: {op_types: [Conv]}`.",
-        )
+def refuse_int8_convolutions(model: ir.Model, pinned: Pins, reason: str) -> None:
+    """Refuse, before any calibration, the convolutions that the backend would fail to build."""
+    kept = keep_fp32.find(model, pinned)
+    if any(node.op_type.startswith("Conv") and node.name not in kept for node in model.graph):
+        advice = "use fp16, bf16 or fp8, or quantize the rest alone with `keep_fp32: {op_types: [Conv]}`"
+        raise BadSetting(("precision",), f"{reason}. Install one, {advice}.")
 
 
 def calibrate(source: ir.Model, precision: str, method: str, feeds: Callable[[], Iterator[Arrays]]) -> ir.Model:

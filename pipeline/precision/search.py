@@ -1,8 +1,12 @@
-"""Find a small set of nodes whose higher precision brings a graph within its budget. It knows nodes by name only.
+"""Find a small set of nodes to keep in higher precision, so that a graph meets its tolerance.
 
-1. Sensitivity: lower one group of nodes at a time and measure the harm, halving the groups that do the most.
-2. Lift the groups with the most harm for their cost, as few as will do.
-3. Try to give back each lifted group, and then its halves.
+The search knows nodes by name only. `Trials` runs the graph with a given set of them kept.
+
+1. Measure each group's sensitivity: the error when that group alone is in low precision. The most sensitive
+   groups are split in two and measured again.
+2. The most sensitive groups, per FLOP, go back to the higher precision until the tolerance is met.
+3. Each of those, and then each of its halves, is tried in low precision once more, and stays there if the
+   tolerance still holds.
 
 Each step has a fixed number of trials, so the result does not depend on the machine's speed.
 """
@@ -17,13 +21,14 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from pipeline.config.precision import Search
+from pipeline.results import RepairOutcome
 
 Group = tuple[str, ...]
 _SEGMENTS, _SPLITS, _RETURNS = 4, 10, 16
 MOST_TRIALS = 4 + 2 * _SEGMENTS + 2 * _SPLITS + 5 + _RETURNS
-_HEAVY = 4  # a node with this many times the median node's arithmetic is grouped apart from the light ones
+_HEAVY = 4  # a node with this many times the median node's FLOPs is grouped apart from the light ones
 _ROUNDING = 1e-12
-_NODE_COST = 0.25  # lifting all nodes costs this much on top of their arithmetic, for the casts and the memory
+_NODE_COST = 0.25  # keeping all nodes in fp32 costs this much on top of their FLOPs, for the casts and the memory
 
 
 class OutOfTime(Exception):
@@ -33,47 +38,47 @@ class OutOfTime(Exception):
 class Trials(Protocol):
     """Either method may raise OutOfTime."""
 
-    def load(self, lifted: frozenset[str], give_up_at: float = math.inf) -> float:
-        """Return the share of the budget used. Above `give_up_at`, any larger number will do."""
+    def usage(self, kept: frozenset[str], give_up_at: float = math.inf) -> float:
+        """Return the share of the tolerance used. Above `give_up_at`, any larger number will do."""
 
-    def harm(self, lifted: frozenset[str]) -> float:
-        """Return the error on the worst batch, as a share of its limit."""
+    def worst_batch_usage(self, kept: frozenset[str]) -> float:
+        """Return the error on the worst batch, as a share of its tolerance."""
 
 
 @dataclass(frozen=True)
 class Outcome:
-    lifted: dict[str, float]  # each node, with the harm that its group does alone
-    load: float
-    ending: str  # met, missed, not the precision, or time limit
+    kept: dict[str, float]  # each node, with the sensitivity of its group
+    usage: float
+    ending: RepairOutcome
 
 
 class Searcher:
     def __init__(self, shares: Mapping[str, float], allowance: float, trials: Trials, settings: Search) -> None:
-        """`shares` has each node's share of the arithmetic, in running order. `allowance` bounds their lifted sum."""
+        """`shares` has each node's share of the FLOPs, in running order. `allowance` bounds the kept share."""
         self._shares, self._allowance, self._trials, self._aim = shares, allowance, trials, settings.aim
         self._all = frozenset(shares)
-        self._harms: dict[str, float] = {}
-        self._loads: dict[frozenset[str], float] = {}
+        self._sensitivities: dict[str, float] = {}
+        self._usages: dict[frozenset[str], float] = {}
 
     def run(self) -> Outcome:
-        ending = None
+        ending: RepairOutcome | None = None
         try:
-            self._loads[frozenset()] = self._trials.load(frozenset())
-            if self._loads[frozenset()] > self._aim and self._all:
-                if self._trials.load(self._all, 1) > 1:
+            self._usages[frozenset()] = self._trials.usage(frozenset())
+            if self._usages[frozenset()] > self._aim and self._all:
+                if self._trials.usage(self._all, 1) > 1:
                     ending = "not the precision"
                 else:
                     self._search()
         except OutOfTime:
             ending = "time limit"
-        lifted = min(self._loads, key=self._rank)
-        harms = {name: self._harms[name] for name in self._shares if name in lifted}
-        return Outcome(harms, self._loads[lifted], ending or ("met" if self._loads[lifted] <= 1 else "missed"))
+        kept = min(self._usages, key=self._rank)
+        sensitivities = {name: self._sensitivities[name] for name in self._shares if name in kept}
+        return Outcome(sensitivities, self._usages[kept], ending or ("met" if self._usages[kept] <= 1 else "missed"))
 
-    def _rank(self, lifted: frozenset[str]) -> tuple[bool, float, float]:
-        """The cheapest within the aim; else the cheapest within the budget; else the least wrong."""
-        load = self._loads[lifted]
-        return load > self._aim, load if load > 1 else 0, self._cost(lifted)
+    def _rank(self, kept: frozenset[str]) -> tuple[bool, float, float]:
+        """The cheapest within the aim; else the cheapest within the tolerance; else the least wrong."""
+        usage = self._usages[kept]
+        return usage > self._aim, usage if usage > 1 else 0, self._cost(kept)
 
     def _share(self, names: Iterable[str]) -> float:
         return math.fsum(map(self._shares.__getitem__, names))
@@ -83,49 +88,49 @@ class Searcher:
 
     def _search(self) -> None:
         ranked: list[Group] = []
-        for group in sorted(self._sensitivity(), key=lambda g: -(self._harms[g[0]] ** 2) / self._cost(g)):
+        for group in sorted(self._measure_groups(), key=lambda g: -(self._sensitivities[g[0]] ** 2) / self._cost(g)):
             if self._share(itertools.chain(group, *ranked)) <= self._allowance + _ROUNDING:
                 ranked.append(group)
         most = _union(ranked)
-        self._loads[most] = self._trials.load(most)
-        goal = self._aim if self._loads[most] <= self._aim else 1
-        if self._loads[most] > goal or self._loads[frozenset()] <= goal:
+        self._usages[most] = self._trials.usage(most)
+        goal = self._aim if self._usages[most] <= self._aim else 1
+        if self._usages[most] > goal or self._usages[frozenset()] <= goal:
             return
         count = bisect.bisect_left(range(len(ranked)), True, 1, key=lambda n: self._meets(_union(ranked[:n]), goal))
-        lifted, queue = _union(ranked[:count]), ranked[:count]
+        kept, queue = _union(ranked[:count]), ranked[:count]
         for _ in range(_RETURNS):
             if not queue:
                 break
             queue.remove(group := max(queue, key=self._cost))
-            if lifted != set(group) and self._meets(lifted.difference(group), goal):
-                lifted = lifted.difference(group)
+            if kept != set(group) and self._meets(kept.difference(group), goal):
+                kept = kept.difference(group)
             elif len(group) > 1:
                 queue += _parts(group, 2)
 
-    def _meets(self, lifted: frozenset[str], goal: float) -> bool:
-        load = self._trials.load(lifted, goal)
-        if load <= goal:
-            self._loads[lifted] = load
-        return load <= goal
+    def _meets(self, kept: frozenset[str], goal: float) -> bool:
+        usage = self._trials.usage(kept, goal)
+        if usage <= goal:
+            self._usages[kept] = usage
+        return usage <= goal
 
-    def _sensitivity(self) -> list[Group]:
+    def _measure_groups(self) -> list[Group]:
         least = sorted(self._shares.values())[len(self._shares) // 2] * _HEAVY
         heavy = {name for name, share in self._shares.items() if share > max(least, 0.1 / len(self._all))}
         kinds = [[name for name in self._shares if (name in heavy) == wanted] for wanted in (True, False)]
-        floor = self._trials.harm(self._all)
+        floor = self._trials.worst_batch_usage(self._all)
 
         def measured(groups: Iterable[Group]) -> list[Group]:
             for group in (groups := list(groups)):
-                harm = self._trials.harm(self._all.difference(group))
-                own = harm if math.isinf(harm) else math.sqrt(max(harm**2 - floor**2, 0))
-                self._harms |= dict.fromkeys(group, own)
+                usage = self._trials.worst_batch_usage(self._all.difference(group))
+                own = usage if math.isinf(usage) else math.sqrt(max(usage**2 - floor**2, 0))
+                self._sensitivities |= dict.fromkeys(group, own)
             return groups
 
         groups = measured(part for kind in kinds for part in _parts(kind, _SEGMENTS))
         for _ in range(_SPLITS):
             if not (divisible := [group for group in groups if len(group) > 1]):
                 break
-            groups.remove(worst := max(divisible, key=lambda group: (self._harms[group[0]], self._cost(group))))
+            groups.remove(worst := max(divisible, key=lambda group: (self._sensitivities[group[0]], self._cost(group))))
             groups += measured(_parts(worst, 2))
         return groups
 

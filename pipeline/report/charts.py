@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from pipeline.report.metrics import Entries
+from pipeline.results import EngineMetrics
 
 _LEAST_ERROR = 1e-8  # a smaller one, and zero, is drawn at this
 
@@ -30,7 +30,7 @@ class Decades:
 @dataclass(frozen=True)
 class Dot:
     name: str
-    entry: Mapping[str, Any]
+    entry: EngineMetrics
     milliseconds: float
     x: float
     y: float
@@ -48,21 +48,21 @@ def by_shape(engines: Entries) -> dict[str, dict[str, float]]:
     """Return the engines' median latencies at each shape."""
     shapes: dict[str, dict[str, float]] = {}
     for name, entry in engines.items():
-        for shape, timing in entry.get("timings", {}).items():
-            shapes.setdefault(shape, {})[name] = timing["p50_ms"]
+        for shape, timing in entry.timings.items():
+            shapes.setdefault(shape, {})[name] = timing.p50_ms
     return shapes
 
 
 def error_against_latency(engines: Entries) -> Scatter | None:
     """Compare the engines at the last of the shapes that most of them were timed at."""
-    shapes = by_shape({name: entry for name, entry in engines.items() if entry["error"] is not None})
+    shapes = by_shape({name: entry for name, entry in engines.items() if entry.error is not None})
     if not shapes:
         return None
     shape = max(reversed(shapes), key=lambda label: len(shapes[label]))
     times = shapes[shape]
-    errors, end = Decades(engines[name]["error"] for name in times), _round_up(1.05 * max(times.values()))
+    errors, end = Decades(engines[name].error or 0 for name in times), _round_up(1.05 * max(times.values()))
     dots = [
-        Dot(name, engines[name], time, round(100 * time / end, 1), errors.at(engines[name]["error"]))
+        Dot(name, engines[name], time, round(100 * time / end, 1), errors.at(engines[name].error or 0))
         for name, time in times.items()
     ]
     return Scatter(shape, dots, [(25 * n, f"{end * n / 4:g}") for n in range(5)], errors.ticks())

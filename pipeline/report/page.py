@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
 from pipeline.report import charts, matrix, wording
 from pipeline.report.metrics import Entries
+from pipeline.results import EngineMetrics
 
 _STAGES = ("export", "simplify", "precision", "engine")
 
 
 def render(template: Path, engines: Entries, stale: bool) -> str:
-    models: dict[str, dict[str, Mapping[str, Any]]] = {}
+    models: dict[str, dict[str, EngineMetrics]] = {}
     for name, entry in engines.items():
-        models.setdefault(entry["model"], {})[name] = entry
-    errors = [e for entry in engines.values() for e in (entry["error"], wording.limit(entry)) if e is not None]
+        models.setdefault(entry.model, {})[name] = entry
+    errors = [e for entry in engines.values() for e in (entry.error, wording.limit(entry)) if e is not None]
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True)
     return environment.from_string(template.read_text(encoding="utf-8")).render(
         engines=engines,

@@ -27,17 +27,18 @@ def write(folder: Path, engines: Entries, stale: bool = False) -> None:
 
 def outdate(path: Path, package: Path, plan: str | None = None) -> None:
     """Mark what is not from this plan; with no plan, everything. `path` is that of metrics.json."""
-    record = metrics.read(path)
-    if metrics.is_current(record, plan) or record.get("stale"):
+    found = metrics.read(path)
+    if found and (found.is_current(plan) or found.stale):
         return
     set_aside(package)
     pages = list(filter(_is_ours, (path.with_name(name) for name in (_PAGE, _SUMMARY))))
-    if pages and "engines" in record:
-        write(path.parent, record["engines"], stale=True)
+    if pages and found and (entries := found.entries()):
+        write(path.parent, entries, stale=True)
     else:  # DVC or a fault has taken the figures, so the pages cannot be made again
         for file in pages:
             file.unlink()
-    metrics.mark_if_stale(path, plan)  # last, so that a run which is killed here repeats the rest
+    if found:  # last, so that a run which is killed here repeats the rest
+        found.model_copy(update={"stale": True}).save(path)
 
 
 def _is_ours(path: Path) -> bool:

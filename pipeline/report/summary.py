@@ -26,7 +26,7 @@ def _table(rows: list[list[str]]) -> str:
 def _by_target(engines: Entries) -> str:
     columns, rows = matrix.arrange(engines)
     cells = (
-        [_code(title), *("<br>".join(f"{_code(n)} **{engines[n]['status']}**" for n in names) for names in row)]
+        [_code(title), *("<br>".join(f"{_code(n)} **{engines[n].status}**" for n in names) for names in row)]
         for title, row in rows.items()
     )
     return _table([["Model", *map(_code, columns)], *cells])
@@ -35,18 +35,18 @@ def _by_target(engines: Entries) -> str:
 def render(engines: Entries, stale: bool) -> str:
     blocks = [f"> **{wording.STALE}**"] * stale + [f"### {wording.verdict(engines)[1]}"]
     blocks += [
-        f"Recommended for {_code(entry['model'])} on {_code(wording.ran_on(entry))}: {_code(name)}."
+        f"Recommended for {_code(entry.model)} on {_code(wording.ran_on(entry))}: {_code(name)}."
         for name, entry in engines.items()
-        if entry.get("recommended")
+        if entry.recommended
     ]
     if matrix.has_targets(engines):
         blocks.append(_by_target(engines))
-    head = ["Engine", "Status", "Precision", "Ran on", "Error / limit", "Accuracy (source)", "Latency, p50"]
+    head = ["Engine", "Status", "Precision", "Ran on", "Error / tolerance", "Accuracy (source)", "Latency, p50"]
     rows = [
         [
-            _code(name) + " (deploy)" * bool(entry.get("deploy")),
-            f"**{entry['status']}**",
-            entry["precision"],
+            _code(name) + " (deploy)" * bool(entry.deploy),
+            f"**{entry.status}**",
+            entry.precision,
             wording.ran_on(entry),
             wording.error(entry),
             wording.accuracy(entry),

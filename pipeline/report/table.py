@@ -1,7 +1,6 @@
 """The report in a terminal."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -9,9 +8,10 @@ from rich.table import Table
 from rich.text import Text
 
 from pipeline.report import matrix, wording
-from pipeline.report.metrics import FAILED, PASSED, SKIPPED, UNVERIFIED, Entries
+from pipeline.report.metrics import Entries
+from pipeline.results import FAILED, PASSED, SKIPPED, UNVERIFIED, EngineMetrics, PlannedEngine
 
-_STYLES = {PASSED: "green", UNVERIFIED: "yellow", SKIPPED: "yellow", FAILED: "bold red"}
+_STYLES: dict[str, str] = {PASSED: "green", UNVERIFIED: "yellow", SKIPPED: "yellow", FAILED: "bold red"}
 _LOG_WIDTH = 160
 _NAMED_NODES = 5
 
@@ -23,7 +23,7 @@ def plain_console() -> Console:
     return console
 
 
-def by_target(engines: Entries, states: Mapping[str, str]) -> Table:
+def by_target(engines: Mapping[str, PlannedEngine], states: Mapping[str, str]) -> Table:
     """Return the matrix of engines by targets, with each engine's state."""
     columns, rows = matrix.arrange(engines)
     table = Table("", *columns, box=box.SIMPLE_HEAD, pad_edge=False)
@@ -36,13 +36,13 @@ def by_target(engines: Entries, states: Mapping[str, str]) -> Table:
 def show(engines: Entries) -> None:
     console = plain_console()
     if matrix.has_targets(engines):
-        console.print(by_target(engines, {name: entry["status"] for name, entry in engines.items()}))
-    timed = any(entry.get("timings") for entry in engines.values())
+        console.print(by_target(engines, {name: entry.status for name, entry in engines.items()}))
+    timed = any(entry.timings for entry in engines.values())
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for title in ("Engine", "Status", "Ran on", "Error / limit", "Accuracy (source)", *["Latency, p50"] * timed):
+    for title in ("Engine", "Status", "Ran on", "Error / tolerance", "Accuracy (source)", *["Latency, p50"] * timed):
         table.add_column(title, overflow="fold")
     for name, entry in engines.items():
-        status, latency = Text(entry["status"], style=_STYLES[entry["status"]]), "\n".join(wording.latencies(entry))
+        status, latency = Text(entry.status, style=_STYLES[entry.status]), "\n".join(wording.latencies(entry))
         cells = wording.ran_on(entry), wording.error(entry), wording.accuracy(entry), *[latency] * timed
         table.add_row(name, status, *cells)
     console.print(table)
@@ -51,18 +51,16 @@ def show(engines: Entries) -> None:
             console.print(f"{name}: {note}", soft_wrap=True)
 
 
-def _notes(entry: Mapping[str, Any]) -> list[str]:
+def _notes(entry: EngineMetrics) -> list[str]:
     notes = wording.problems(entry)
-    for higher in ("fp32", "fp16"):
-        if kept := [node["name"] for node in entry.get(f"{higher}_nodes", ())]:
+    for higher, nodes in (("fp32", entry.fp32_nodes), ("fp16", entry.fp16_nodes)):
+        if kept := [node.name for node in nodes]:
             more = f" and {len(kept) - _NAMED_NODES} more" if len(kept) > _NAMED_NODES else ""
             notes.append(f"{len(kept)} nodes are kept in {higher}: {', '.join(kept[:_NAMED_NODES])}{more}.")
-    if entry.get("low_precision_share") not in (None, 1) and entry["low_precision_share"] >= 0.5:
-        notes.append(f"{entry['low_precision_share']:.2%} of the arithmetic is in {entry['precision']}.")
-    if entry.get("agreement") is not None:
-        notes.append(
-            f"{entry['agreement']:.2%} of top-1 classes agree, on {entry['held_out_samples']} held-out samples."
-        )
-    if entry.get("recommended"):
-        notes.append(f"recommended: the fastest `passed` engine of {entry['model']}.")
+    if 0.5 <= (entry.low_precision_share or 0) < 1:
+        notes.append(f"{entry.low_precision_share:.2%} of the FLOPs are in {entry.precision}.")
+    if entry.agreement is not None:
+        notes.append(f"{entry.agreement:.2%} of top-1 classes agree, on {entry.held_out_samples} held-out samples.")
+    if entry.recommended:
+        notes.append(f"recommended: the fastest `passed` engine of {entry.model}.")
     return notes

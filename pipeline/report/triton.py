@@ -6,20 +6,22 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from pipeline import backends
 from pipeline.runtime import compatibility
 from pipeline.runtime import manifest as manifests
 from pipeline.runtime.manifest import Manifest, Tensor
 
 _VERSION = "1"
+_NATIVE, _PYTHON = "tensorrt", "python"  # Triton's backends
 _TYPES = {"float16": "FP16", "float32": "FP32", "float64": "FP64"}  # the others are NumPy's names in capitals
 _OUR_RUNTIME_ONLY = {"strip_weights", "weight_streaming", "version_compatible", "dla"}
 
 
 def backend_of(manifest: Manifest) -> str:
     """Triton's TensorRT backend takes a plain `tensorrt` engine with no scalars. Our runtime serves the others."""
-    plain = manifest.backend == "tensorrt" and not (manifest.hosted or manifest.plugins)
+    plain = backends.named(manifest.backend).served_by_triton and not (manifest.hosted or manifest.plugins)
     has_scalar = any(not tensor.shape for tensor in (*manifest.inputs, *manifest.outputs))
-    return "tensorrt" if plain and not has_scalar and not manifest.options.keys() & _OUR_RUNTIME_ONLY else "python"
+    return _NATIVE if plain and not has_scalar and not manifest.options.keys() & _OUR_RUNTIME_ONLY else _PYTHON
 
 
 def max_batch_size(manifest: Manifest, batch: str | None) -> int:
@@ -36,14 +38,14 @@ def write(engine: Path, batch: str | None, folder: Path) -> str:
     manifest = Manifest.load(engine)
     compatibility.read_engine(engine, manifest)
     backend, version = backend_of(manifest), folder / _VERSION
-    if backend == "tensorrt":
+    if backend == _NATIVE:
         copies = {manifest.file: version / "model.plan", manifests.FILE_NAME: folder / manifests.FILE_NAME}
     else:
         copies = {name: version / "engine" / name for name in (manifests.FILE_NAME, manifest.file, *manifest.files)}
     for name, copy in copies.items():
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(engine / name, copy)
-    if backend == "python":
+    if backend == _PYTHON:
         shutil.copyfile(Path(__file__).with_name("triton_model.py"), version / "model.py")
     (folder / "config.pbtxt").write_text(config(manifest, batch), encoding="utf-8", newline="\n")
     return backend
@@ -55,12 +57,10 @@ def config(manifest: Manifest, batch: str | None) -> str:
     lines = [f'backend: "{backend}"', f"max_batch_size: {most}"]
     for side, tensors in (("input", manifest.inputs), ("output", manifest.outputs)):
         for tensor in tensors:
-            sets_shape = backend == "tensorrt" and tensor.name in manifest.profiles[-1].values
+            sets_shape = backend == _NATIVE and tensor.name in manifest.profiles[-1].values
             lines += [f"{side} {{", *(f"  {line}" for line in _fields(manifest, tensor, most > 0, sets_shape)), "}"]
     profiles = ", ".join(f'"{number}"' for number in range(len(manifest.profiles)))
-    lines.append(
-        "instance_group { kind: KIND_GPU" + (f" profile: [{profiles}]" if backend == "tensorrt" else "") + " }"
-    )
+    lines.append("instance_group { kind: KIND_GPU" + (f" profile: [{profiles}]" if backend == _NATIVE else "") + " }")
     if most:
         tuned = [size for size in manifest.dims[str(batch)].opt if size > 1]
         lines.append(f"dynamic_batching {{ preferred_batch_size: {tuned} }}" if tuned else "dynamic_batching { }")

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
 
-from pipeline.report.metrics import FAILED, PASSED, SKIPPED, UNVERIFIED, Entries
+from pipeline.report.metrics import Entries
+from pipeline.results import FAILED, PASSED, SKIPPED, UNVERIFIED, EngineMetrics, Verdict
 
-Entry = Mapping[str, Any]
 STALE = "This report is stale: the project has changed since it was made. Run dvc repro."
 
 
 def verdict(engines: Entries) -> tuple[str, str]:
     """Return the worst status, and a sentence that sums up all."""
-    counts, total = Counter(entry["status"] for entry in engines.values()), len(engines)
+    counts, total = Counter(entry.status for entry in engines.values()), len(engines)
     worst = next(status for status in (FAILED, UNVERIFIED, SKIPPED, PASSED) if counts[status])
     happened = {
         FAILED: "failed",
@@ -28,31 +26,31 @@ def verdict(engines: Entries) -> tuple[str, str]:
     return worst, f"{counts[worst]} of {total} engines {happened[worst]}{others}"
 
 
-def ran_on(entry: Entry) -> str:
-    return str(entry.get("gpu") or ("CPU, as a graph" if entry.get("checked_on") else ""))
+def ran_on(entry: EngineMetrics) -> str:
+    return str(entry.gpu or ("CPU, as a graph" if entry.checked_on else ""))
 
 
-def limit(entry: Entry) -> float | None:
+def limit(entry: Verdict) -> float | None:
     """Return `max_error`, where one limit holds for every output."""
-    return None if isinstance(entry.get("budget", {}).get("max_error"), dict) else entry.get("max_error")
+    return None if isinstance(entry.budget.get("max_error"), dict) else entry.max_error
 
 
-def error(entry: Entry) -> str:
-    if entry["error"] is None:
+def error(entry: Verdict) -> str:
+    if entry.error is None:
         return ""
-    return f"{entry['error']:.1e}" + (f" / {limit(entry):g}" if limit(entry) else "")
+    return f"{entry.error:.1e}" + (f" / {limit(entry):g}" if limit(entry) else "")
 
 
-def accuracy(entry: Entry) -> str:
-    own, source = entry.get("accuracy"), entry.get("source_accuracy")
+def accuracy(entry: EngineMetrics) -> str:
+    own, source = entry.accuracy, entry.source_accuracy
     return "" if own is None or source is None else f"{own:.2%} ({source:.2%})"
 
 
-def latencies(entry: Entry) -> list[str]:
-    return [f"{timing['p50_ms']:.3f} ms, {shape}" for shape, timing in entry.get("timings", {}).items()]
+def latencies(entry: EngineMetrics) -> list[str]:
+    return [f"{timing.p50_ms:.3f} ms, {shape}" for shape, timing in entry.timings.items()]
 
 
-def problems(entry: Entry) -> list[str]:
+def problems(entry: EngineMetrics) -> list[str]:
     """Return what a reviewer must read about an engine."""
-    reason = [f"{entry['status']}: {entry['reason']}"] if entry["status"] in (FAILED, SKIPPED) else []
-    return [*reason, *entry.get("warnings", ())]
+    reason = [f"{entry.status}: {entry.reason}"] if entry.status in (FAILED, SKIPPED) else []
+    return [*reason, *entry.warnings]

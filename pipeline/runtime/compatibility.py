@@ -12,8 +12,6 @@ from pipeline.runtime import cuda, trt
 from pipeline.runtime.cuda import Gpu
 from pipeline.runtime.manifest import Manifest, sidecar
 
-_RTX_FOR_HOPPER = "1.4.0.76"
-
 
 def this_platform() -> str:
     return f"{sys.platform}-{platform.machine().lower()}"
@@ -40,7 +38,7 @@ def load_backend(manifest: Manifest) -> trt.Backend:
     """Import the TensorRT that built the engine, or a later one where the engine allows that."""
     built_with = manifest.toolchain.get(trt.MODULES.get(manifest.backend, ""), "0")
     if manifest.options.get("version_compatible"):
-        backend = trt.load_any_tensorrt()
+        backend = trt.load_any_tensorrt(manifest.backend)
         if trt.release(backend.version) >= trt.release(built_with):
             return backend
     else:
@@ -84,14 +82,8 @@ def check_target(manifest: Manifest, gpu: Gpu) -> None:
 def refusal(backend: trt.Backend, manifest: Manifest, gpu: Gpu) -> EngineError:
     """Explain why TensorRT has just refused an engine."""
     cause = backend.take_errors()
-    if backend.name != "rtx" or "compute capabilit" not in cause.lower():
+    if not (advice := backend.spec.unsupported_gpu_advice(cause, gpu.compute_capability)):
         return EngineError(f"{backend} cannot load engine '{manifest.name}' on {gpu}: {cause}")
-    advice = f"Install TensorRT (`{trt.install_command('tensorrt')}`), which `backend: auto` then takes"
-    if gpu.compute_capability == "9.0":
-        advice += (
-            f", or the RTX release that runs on this card, though NVIDIA does not list it as supported "
-            f"(`{trt.install_command('rtx', _RTX_FOR_HOPPER)}`)"
-        )
     return EngineError(
         f"{backend} does not run on {gpu}. {advice}. Then run `dvc repro` again. "
         "To build and check on the CPU alone, set CUDA_VISIBLE_DEVICES to an empty value."

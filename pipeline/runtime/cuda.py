@@ -6,7 +6,6 @@ import ctypes
 import math
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from cuda.bindings import driver
 
 from pipeline.errors import EngineError
 from pipeline.runtime.manifest import Array, Shape
+from pipeline.runtime.manifest import Gpu as Gpu
 
 DEFAULT_STREAM = 1  # CU_STREAM_LEGACY
 PER_THREAD_STREAM = 2
@@ -26,15 +26,6 @@ def check(result: tuple[Any, ...]) -> Any:
             raise EngineError("CUDA is out of memory. Free some, or build the engine with a smaller `max` in `dims`.")
         raise EngineError(f"CUDA failed with {result[0].name}.")
     return result[1] if len(result) > 1 else None
-
-
-@dataclass(frozen=True)
-class Gpu:
-    name: str
-    compute_capability: str
-
-    def __str__(self) -> str:
-        return f"{self.name} (compute capability {self.compute_capability})"
 
 
 def describe(index: int = 0) -> Gpu:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,8 @@ from pipeline.files import read_json, write_json
 FORMAT_VERSION = 2
 _READ_ON_LOAD = {"strip_weights", "weight_streaming", "dla", "version_compatible"}
 FILE_NAME = "manifest.json"
+# The paths whose engines run inside a framework, each with the module of this package that holds its `Runner`.
+FRAMEWORK_RUNNERS = {"torch-tensorrt": "torch_runner", "tf-trt": "tf_runner"}
 
 if TYPE_CHECKING:
     import numpy as np
@@ -112,6 +114,15 @@ class Profile:
 
 
 @dataclass(frozen=True)
+class Gpu:
+    name: str
+    compute_capability: str
+
+    def __str__(self) -> str:
+        return f"{self.name} (compute capability {self.compute_capability})"
+
+
+@dataclass(frozen=True)
 class Target:
     """Where an engine was built to run. A portable engine names no GPU."""
 
@@ -143,7 +154,10 @@ class Manifest:
     @property
     def hosted(self) -> bool:
         """Whether the file is a framework's own program, and no plain engine."""
-        return self.path in ("torch-tensorrt", "tf-trt")
+        return self.path in FRAMEWORK_RUNNERS
+
+    def with_verdict(self, status: str, reason: str) -> Manifest:
+        return replace(self, provenance={**self.provenance, "verdict": {"status": status, "reason": reason}})
 
     def save(self, folder: Path) -> None:
         self.write(folder / FILE_NAME)

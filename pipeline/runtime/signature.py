@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.errors import InputError, suggest
+from pipeline.errors import EngineError, InputError, suggest
 from pipeline.runtime.manifest import Array, Manifest, Shape, Tensor
 
 
@@ -91,6 +91,10 @@ class Signature:
                         f"Axis '{axis}' is {seen[axis][0]} in input '{seen[axis][1]}' and {size} in "
                         f"'{tensor.name}'; they must be equal."
                     )
+
+
+def closed(manifest: Manifest) -> EngineError:
+    return EngineError(f"Engine '{manifest.name}' is closed. Load it again.")
 
 
 def wrong_dtype(tensor: Tensor, dtype: object) -> InputError:

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from pipeline.runtime import copiers, cuda
+from pipeline.runtime import copy_threads, cuda
+from pipeline.runtime.execution_context import Binding
 from pipeline.runtime.manifest import Array, Arrays
 from pipeline.runtime.pinned import Pool
-from pipeline.runtime.slot import Binding
 
 # Below this a copy costs less than the ways of avoiding it.
 _SMALL_BYTES = 1 << 17
@@ -39,7 +39,7 @@ class Staging:
             cuda.copy(binding.address, address, binding.size, stream)
             return True
         memory, view = self._buffer(binding)
-        if binding.size < 2 * _PIECE_BYTES or copiers.THREADS == 1 or stream == cuda.PER_THREAD_STREAM:
+        if binding.size < 2 * _PIECE_BYTES or copy_threads.THREADS == 1 or stream == cuda.PER_THREAD_STREAM:
             np.copyto(view, array)
             cuda.copy(binding.address, memory.address, binding.size, stream)
         else:
@@ -71,11 +71,11 @@ def _upload_in_pieces(array: Array, view: Array, target: int, source: int, strea
         array, view = array.reshape(-1), view.reshape(-1)
     while len(array) == 1:
         array, view = array[0], view[0]
-    count, row = min(len(array), view.nbytes // _PIECE_BYTES, copiers.THREADS), view.strides[0]
+    count, row = min(len(array), view.nbytes // _PIECE_BYTES, copy_threads.THREADS), view.strides[0]
 
     def send(piece: int) -> None:
         first, last = len(array) * piece // count, len(array) * (piece + 1) // count
         np.copyto(view[first:last], array[first:last])
         cuda.copy(target + first * row, source + first * row, (last - first) * row, stream)
 
-    copiers.share(send, count, device)
+    copy_threads.share(send, count, device)

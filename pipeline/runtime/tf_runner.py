@@ -44,7 +44,9 @@ def tensorflow_version(python: Path) -> str | None:
 
 
 class Runner:
-    def __init__(self, folder: Path, manifest: Manifest, device: int) -> None:
+    has_device_time = False
+
+    def __init__(self, folder: Path, content: bytes, manifest: Manifest, device: int) -> None:
         self._manifest = manifest
         self._process: subprocess.Popen[bytes] | None = None
         wanted, python = manifest.toolchain["tensorflow"], manifest.options["python"]

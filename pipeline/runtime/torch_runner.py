@@ -7,11 +7,13 @@ import logging
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pipeline.errors import EngineError, InputError, require, summary
+from pipeline.runtime import compatibility
 from pipeline.runtime.manifest import Manifest, Tensor
 from pipeline.runtime.signature import wrong_dtype
 
@@ -38,7 +40,11 @@ def narrowed(tensor: Tensor) -> Tensor:
 
 
 class Runner:
-    def __init__(self, content: bytes, manifest: Manifest, device: int) -> None:
+    has_device_time = True
+
+    def __init__(self, folder: Path, content: bytes, manifest: Manifest, device: int) -> None:
+        library()  # before TensorRT, whose flavour it chooses
+        compatibility.load_backend(manifest)
         for name, version in versions().items():
             if version != manifest.toolchain[name]:
                 raise EngineError(

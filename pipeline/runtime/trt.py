@@ -1,4 +1,4 @@
-"""The one module that imports TensorRT. It hides how `tensorrt-rtx` 1.4 to 1.7 and `tensorrt` 10 and 11 differ."""
+"""The one module that imports TensorRT. It collects the log, and covers API changes between releases."""
 
 from __future__ import annotations
 
@@ -6,15 +6,20 @@ import functools
 import importlib
 import importlib.util
 import re
+import sys
 from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from pipeline import backends
+from pipeline.backends import release, tensorrt
+from pipeline.console import is_verbose
 from pipeline.errors import EngineError, summary
 
-MODULES = {"rtx": "tensorrt_rtx", "tensorrt": "tensorrt"}
-TITLES = {"rtx": "TensorRT-RTX", "tensorrt": "TensorRT"}
-_OLDEST = {"rtx": (1, 4), "tensorrt": (10, 0)}
+__all__ = ["MODULES", "TITLES", "Backend", "clean_message", "install_command", "load", "load_any_tensorrt", "release"]
+
+MODULES = {spec.name: spec.module for spec in reversed(backends.every())}
+TITLES = {name: backends.named(name).title for name in MODULES}
 _DTYPES = {
     "FLOAT": "float32",
     "HALF": "float16",
@@ -26,14 +31,8 @@ _DTYPES = {
 }
 
 
-def release(version: str) -> tuple[int, ...]:
-    """Return the major and minor number of a version or a compute capability."""
-    return tuple(map(int, re.findall(r"\d+", version)[:2]))
-
-
 def install_command(backend: str, version: str | None = None) -> str:
-    package = MODULES[backend].replace("_", "-")
-    return f"pip install {package}" + (f"=={version}" if version else "")
+    return backends.named(backend).install_command(version)
 
 
 def clean_message(message: str) -> str:
@@ -46,11 +45,12 @@ class Backend:
     """An imported TensorRT, and the messages that it has logged."""
 
     def __init__(self, name: str, module: Any) -> None:
-        self.name = name
+        self.name, self.spec = name, backends.named(name)
         self.api = module
         self.version: str = module.__version__
         self._errors: deque[str] = deque(maxlen=20)
         self._warnings: deque[str] = deque(maxlen=200)
+        title = self.spec.title
         logs = {
             int(module.ILogger.Severity.INTERNAL_ERROR): self._errors,
             int(module.ILogger.Severity.ERROR): self._errors,
@@ -61,11 +61,13 @@ class Backend:
             def log(self, severity: Any, message: str) -> None:
                 if (log := logs.get(int(severity))) is not None:
                     log.append(message)
+                if is_verbose():
+                    print(f"[{title}] [{severity.name}] {message}", file=sys.stderr)
 
         self.logger = Logger()
 
     def __str__(self) -> str:
-        return f"{TITLES[self.name]} {self.version}"
+        return f"{self.spec.title} {self.version}"
 
     def take_errors(self) -> str:
         """Return and forget the logged errors, less the driver complaint that follows each one without a GPU."""
@@ -92,13 +94,8 @@ class Backend:
         """Return the TensorRT type that NumPy calls so."""
         return getattr(self.api.DataType, {numpy: own for own, numpy in _DTYPES.items()}[name])
 
-    def _register_own_plugins(self) -> None:
-        """TensorRT ships plugins, such as EfficientNMS, that it does not register by itself."""
-        if self.name == "tensorrt" and hasattr(self.api, "init_libnvinfer_plugins"):
-            self.api.init_libnvinfer_plugins(self.logger, "")
-
     def create_builder(self) -> Any:
-        self._register_own_plugins()
+        self.spec.register_plugins(self.api, self.logger)
         try:
             return self.api.Builder(self.logger)
         except (TypeError, RuntimeError):  # the bindings' report of a null builder
@@ -111,7 +108,7 @@ class Backend:
 
     def create_runtime(self, options: Mapping[str, Any]) -> Any:
         """Create a runtime for an engine that was built with these options."""
-        self._register_own_plugins()
+        self.spec.register_plugins(self.api, self.logger)
         try:
             runtime = self.api.Runtime(self.logger)
         except (TypeError, RuntimeError):
@@ -129,17 +126,7 @@ class Backend:
         engine.weight_streaming_budget_v2 = min(budget, engine.streamable_weights_size)
 
     def context_factory(self, engine: Any) -> tuple[Callable[[], Any], Any]:
-        """Return a maker of contexts that own no scratch memory, and their shared kernel cache if there is one."""
-        strategy = self.api.ExecutionContextAllocationStrategy.USER_MANAGED
-        if self.name != "rtx":
-            return functools.partial(engine.create_execution_context, strategy), None
-        config = engine.create_runtime_config()
-        config.set_execution_context_allocation_strategy(strategy)
-        # By default RTX starts a new shape on slower generic kernels, and a CUDA graph would keep those for good.
-        config.dynamic_shapes_kernel_specialization_strategy = self.api.DynamicShapesKernelSpecializationStrategy.EAGER
-        kernels = config.create_runtime_cache()
-        config.set_runtime_cache(kernels)
-        return functools.partial(engine.create_execution_context, config), kernels
+        return self.spec.context_factory(self.api, engine)
 
     def scratch_size(self, engine: Any) -> int:
         """Return the scratch memory that the engine's largest profile needs."""
@@ -160,30 +147,30 @@ class Backend:
 
 @functools.cache
 def load(name: str) -> Backend:
-    """Import a backend: `rtx` or `tensorrt`."""
-    if name not in MODULES:
-        raise EngineError(f"This trt-pipeline knows no backend '{name}'. Upgrade trt-pipeline.")
-    return _load(name, MODULES[name])
+    """Import a backend by its name in params.yaml."""
+    return _load(spec := backends.named(name), spec.module)
 
 
 @functools.cache
-def load_any_tensorrt() -> Backend:
-    """Import TensorRT, or else its lean runtime, which is enough for a version-compatible engine."""
-    only_lean = not importlib.util.find_spec("tensorrt") and importlib.util.find_spec("tensorrt_lean")
-    return _load("tensorrt", "tensorrt_lean") if only_lean else load("tensorrt")
+def load_any_tensorrt(name: str = tensorrt.SPEC.name) -> Backend:
+    """Import a backend, or else its lean runtime, which is enough for a version-compatible engine."""
+    spec = backends.named(name)
+    if spec.lean_module and not importlib.util.find_spec(spec.module) and importlib.util.find_spec(spec.lean_module):
+        return _load(spec, spec.lean_module)
+    return load(name)
 
 
-def _load(name: str, module_name: str) -> Backend:
+def _load(spec: backends.BackendSpec, module_name: str) -> Backend:
     try:
         module = importlib.import_module(module_name)
     except (ImportError, OSError) as error:
         raise EngineError(
-            f"{TITLES[name]} cannot be imported ({summary(error)}). Install it: {install_command(name)}"
+            f"{spec.title} cannot be imported ({summary(error)}). Install it: {spec.install_command()}"
         ) from None
-    if release(module.__version__) < _OLDEST[name]:
-        oldest = ".".join(map(str, _OLDEST[name]))
+    if release(module.__version__) < spec.oldest:
+        oldest = ".".join(map(str, spec.oldest))
         raise EngineError(
-            f"{TITLES[name]} {module.__version__} is too old; {oldest} or later is needed: "
-            f"{install_command(name)} --upgrade"
+            f"{spec.title} {module.__version__} is too old; {oldest} or later is needed: "
+            f"{spec.install_command()} --upgrade"
         )
-    return Backend(name, module)
+    return Backend(spec.name, module)

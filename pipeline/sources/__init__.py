@@ -1,22 +1,16 @@
-"""One module per framework, each offering load, run and export."""
+"""One package per framework. Its `SPEC` declares it without importing it, and its `source` module does the work."""
 
-import importlib
-import os
+from __future__ import annotations
+
 from typing import cast
 
-from pipeline.errors import require
-from pipeline.sources.base import Framework
+from pipeline import registry
+from pipeline.sources.base import SourceSpec
 
 
-def named(framework: str) -> Framework:
-    """Import a framework's module, and with it the framework."""
-    if framework == "tensorflow":
-        quiet_tensorflow()
-    if framework != "onnx":
-        require(framework, extra=framework)
-    return cast(Framework, importlib.import_module(f"pipeline.sources.{framework}"))
+def named(framework: str) -> SourceSpec:
+    return cast(SourceSpec, registry.spec_in(__name__, framework))
 
 
-def quiet_tensorflow() -> None:
-    """Keep TensorFlow's start-up notices out of the log, unless the user has asked for them."""
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+def every() -> list[SourceSpec]:
+    return list(map(named, registry.SOURCES))

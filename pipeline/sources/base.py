@@ -1,24 +1,36 @@
-"""What each framework's module offers, and the rules that they share."""
+"""The protocol of a source: a framework whose models the pipeline can load, run and export."""
 
 from __future__ import annotations
 
-import dataclasses
-import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import importlib
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol, cast
 
-import numpy as np
-
-from pipeline.config import locations
-from pipeline.config.model import ExportSettings, SourceSettings
+from pipeline.config.model import ExportSettings, Model, SourceSettings
 from pipeline.data.interface import Declared, Interface
-from pipeline.errors import BadSetting, PipelineError, require, suggest
+from pipeline.errors import require
 from pipeline.runtime.manifest import Arrays, Tensor
-from pipeline.user import code
 
 if TYPE_CHECKING:
     import onnx_ir as ir
+
+
+class Snapshot(Protocol):
+    """The saved model. The reference and the export both start from it, so they cannot see different weights."""
+
+    def run(self, feed: Arrays) -> Arrays: ...
+
+    def weights(self) -> Arrays:
+        """Return the weights under the framework's own names."""
+
+    def export(self, example: Arrays, settings: ExportSettings) -> tuple[ir.Model, str]:
+        """Return the ONNX model, and the name of the exporter that made it."""
+
+    def on_gpu(self, feed: Arrays, half: bool) -> Callable[[], None] | None:
+        """Return a function that runs the model once on the GPU, to time it; or None if it cannot."""
+        return None
 
 
 class Source(Protocol):
@@ -35,81 +47,58 @@ class Source(Protocol):
     def save(self, folder: Path, interface: Interface, example: Arrays) -> Sequence[Tensor]:
         """Write a snapshot, and return the outputs that are kept."""
 
-
-class Snapshot(Protocol):
-    """The saved model. The reference and the export both start from it, so they cannot see different weights."""
-
-    def run(self, feed: Arrays) -> Arrays: ...
-
-    def weights(self) -> Arrays:
-        """Return the weights under the framework's own names."""
-
-    def export(self, example: Arrays, settings: ExportSettings) -> tuple[ir.Model, str]:
-        """Return the ONNX model, and the name of the exporter that made it."""
+    def restore(self, folder: Path, interface: Interface) -> Snapshot:
+        """Open the snapshot that `save` wrote, reusing what is in memory."""
 
 
 class Framework(Protocol):
-    def load(self, settings: SourceSettings) -> Source: ...
+    """A source's `source` module. Importing it imports the framework."""
 
-    def restore(self, settings: SourceSettings, folder: Path, interface: Interface) -> Snapshot: ...
+    def load(self, settings: SourceSettings) -> Source:
+        """Load the file, function or hub model that `settings.source` names."""
 
+    def adopt(self, model: object, settings: SourceSettings) -> Source:
+        """Take a model that is in memory. Nothing done with the result changes that model."""
 
-def seed() -> None:
-    """Make a function that draws random numbers give the same result each time."""
-    random.seed(0)
-    np.random.seed(0)
+    def restore(self, settings: SourceSettings, folder: Path, interface: Interface) -> Snapshot:
+        """Open a snapshot that another process wrote."""
 
-
-def model_path(settings: SourceSettings) -> Path:
-    """Return the source's file or folder, fetching it if it is on the hub."""
-    hub = locations.hub_model(settings.source)
-    if not hub:
-        return Path(settings.source)
-    return hub_file(settings, str(hub.file))
+    def reproducible(self) -> AbstractContextManager[None]:
+        """Seed this process and fix its thread counts, for good. A stage loads its model inside this block."""
 
 
-def hub_file(settings: SourceSettings, file: str) -> Path:
-    hub = locations.hub_model(settings.source)
-    assert hub
-    client = require("huggingface_hub", extra="hub")
-    with code.blaming(f"Fetching {file} of {hub.repo}", "Check the name, the revision and the network."):
-        return Path(client.hf_hub_download(hub.repo, file, revision=settings.revision))
+class SourceSpec(Protocol):
+    name: str
+    module: str  # the framework's own, which the extra of the same name installs
+    suffixes: tuple[str, ...]  # of its model files
+    own_settings: tuple[str, ...] = ()  # the model settings that not every framework takes
+    run_libraries: tuple[str, ...]  # whose versions can change the model's results
+    export_libraries: tuple[str, ...] = ()
+    hub_library: str | None = None  # loads hf://owner/name, where no file is named
+    timed_on_gpu: bool = False  # `Snapshot.on_gpu` works
 
+    def framework(self) -> Framework:
+        require(self.module, extra=self.name)
+        return cast(Framework, importlib.import_module(f"{type(self).__module__}.source"))
 
-def named_outputs(
-    result: Any, is_tensor: Callable[[Any], bool], keep: Sequence[str], inputs: Sequence[str]
-) -> dict[str, Any]:
-    """Name the tensors in whatever a model returns, and keep those asked for."""
-    found = dict(_leaves(result, is_tensor, ""))
-    if not found:
-        raise PipelineError(f"The model returned a {type(result).__name__} with no tensor in it. Return tensors.")
-    if is_tensor(result) or (isinstance(result, tuple | list) and not hasattr(result, "_fields")):
-        found = {f"output_{name}" if name else "output": tensor for name, tensor in found.items()}
-        if len(set(keep)) == len(found) and not set(keep) & set(found):
-            found = dict(zip(keep, found.values(), strict=True))
-    found = {name: found[name] for name in kept(list(found), keep)}
-    return {f"{name}_out" if name in inputs else name: tensor for name, tensor in found.items()}
+    def check(self, model: Model) -> None:
+        """Raise `BadSetting` for settings that this framework cannot meet."""
+        return None
 
+    def owns_object(self, model: object) -> bool:
+        """Whether a model in memory is this framework's. This must not import the framework."""
 
-def _leaves(value: Any, is_tensor: Callable[[Any], bool], path: str) -> Iterator[tuple[str, Any]]:
-    if is_tensor(value):
-        yield path, value
-        return
-    if hasattr(value, "_asdict"):
-        value = value._asdict()
-    elif dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    items = value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, tuple | list) else ()
-    for key, item in items:
-        yield from _leaves(item, is_tensor, f"{path}.{key}" if path else str(key))
+    def owns_file(self, path: Path) -> bool:
+        return path.suffix.lower() in self.suffixes
 
+    def holds_only_weights(self, path: Path) -> bool:
+        """Whether a file needs a function that builds its architecture."""
+        return False
 
-def kept(available: Sequence[str], keep: Sequence[str]) -> list[str]:
-    for name in keep:
-        if name not in available:
-            raise BadSetting(("outputs",), f"the model has no output '{name}'. {suggest(name, available)}")
-    return list(dict.fromkeys(keep or available))
+    def external_files(self, path: Path) -> list[str]:
+        """Return the files that a model file names, relative to its folder. `plan` caches the answer."""
+        return []
 
-
-def described(outputs: Arrays) -> list[Tensor]:
-    return [Tensor(name, array.dtype.name, (-1,) * array.ndim) for name, array in outputs.items()]
+    def companions(self, path: Path, setting: str) -> list[Path]:
+        """Return the files that belong together by their names, where `setting` names this one."""
+        return [path]

@@ -1,12 +1,13 @@
 """Record the source model's outputs for an engine with its own `dims`, profiles or `preprocess`."""
 
-from pipeline.config.engine import Build, PixelSettings
+from __future__ import annotations
+
 from pipeline.stages import command, reference
 from pipeline.stages.job import Job
 
 
 def run(job: Job) -> None:
-    reference.run(job, job.settings(PixelSettings).preprocess, Build(profiles=job.key.settings["profiles"]).profiles)
+    reference.run(job)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import argparse
 from typing import NoReturn
 
-from pipeline.console import add_params_option
+from pipeline.console import add_params_option, add_verbose_option, verbosity
 from pipeline.errors import run_command
 from pipeline.plan.layout import STAGES
 from pipeline.stages import runner
@@ -12,6 +12,7 @@ from pipeline.stages import runner
 def main(stage: str, description: str | None) -> NoReturn:
     parser = argparse.ArgumentParser(prog=f"python -m pipeline.stages.{stage}", description=description)
     add_params_option(parser)
+    add_verbose_option(parser)
     parser.add_argument("--planned", action="store_true", help="follow the last plan, and run no other stage")
     per = STAGES[stage].per
     names = argparse.SUPPRESS if per == "project" else f"the {per}s to work on (default: all)"
@@ -25,4 +26,5 @@ def main(stage: str, description: str | None) -> NoReturn:
         for name in options.names or runner.planned_names(options.params, stage):
             runner.run_planned(options.params, stage, name)
 
-    run_command(command)
+    with verbosity(options.verbose):
+        run_command(command)

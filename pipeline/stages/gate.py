@@ -1,17 +1,18 @@
 """Fail the run if any engine has failed."""
 
-from pipeline.config.release import Gate
 from pipeline.files import write_json
 from pipeline.report import gate, metrics
 from pipeline.stages import command
-from pipeline.stages.job import Job
+from pipeline.stages.job import Job, planned
 
 
 def run(job: Job) -> None:
-    settings = job.settings(Gate)
-    engines = metrics.of_target(metrics.read_current(job.layout.metrics, job.key.settings["plan"]), settings.target)
+    settings = planned(job.key.settings.gate)
+    engines = metrics.of_target(
+        metrics.read_current(job.layout.metrics, planned(job.key.settings.plan)), settings.target
+    )
     gate.enforce(engines, settings)
-    write_json(job.output / "gate.json", {name: entry["status"] for name, entry in engines.items()})
+    write_json(job.output / "gate.json", {name: entry.status for name, entry in engines.items()})
 
 
 if __name__ == "__main__":

@@ -1,49 +1,47 @@
 """Write a Triton model repository of each model's `deploy` engine, and say what is left out."""
 
 import shutil
-from collections.abc import Mapping
-from typing import Any
 
 from pipeline.config.release import Package
 from pipeline.console import say
 from pipeline.errors import PipelineError
 from pipeline.files import write_json
 from pipeline.report import metrics, publish, triton
+from pipeline.results import FAILED, SKIPPED, UNVERIFIED, EngineMetrics
 from pipeline.runtime.manifest import Manifest
 from pipeline.stages import command
-from pipeline.stages.job import Job
+from pipeline.stages.job import Job, planned
 
 
 def run(job: Job) -> None:
-    settings = job.settings(Package)
-    engines = metrics.read_current(job.layout.metrics, job.key.settings["plan"])
-    absent = {entry["model"] for entry in engines.values() if settings.target} - job.key.settings["served"].keys()
+    settings, plan = planned(job.key.settings.package), planned(job.key.settings.plan)
+    deployed = planned(job.key.settings.served)
+    engines = metrics.read_current(job.layout.metrics, plan)
+    absent = {entry.model for entry in engines.values() if settings.target} - deployed.keys()
     left_out = dict.fromkeys(sorted(absent), f"it has no `deploy` engine for the target {settings.target}.")
     packaged = {}
-    for served, name in job.key.settings["served"].items():
-        if reason := _obstacle(engines.get(name), settings):
+    for served, name in deployed.items():
+        if reason := _obstacle(engines[name] if name else None, settings):
             left_out[served] = f"{name} {reason}" if name else reason
             continue
-        entry, folder = engines[name], job.layout.output("build", name)
-        if Manifest.load(folder).hashes != entry["hashes"]:
+        entry, folder = engines[str(name)], job.layout.output("build", str(name))
+        if Manifest.load(folder).hashes != entry.hashes:
             raise PipelineError(f"{folder} is not the engine that was validated. Run `dvc repro`.")
-        backend = triton.write(folder, entry["batch_axis"] if entry["batch_independent"] else None, job.output / served)
-        packaged[served] = {"engine": name, "status": entry["status"], "backend": backend}
-        say(f"Packaged {name} ({entry['status']}) as {served}, for Triton's {backend} backend.")
+        backend = triton.write(folder, entry.batch_axis if entry.batch_independent else None, job.output / served)
+        packaged[served] = {"engine": name, "status": entry.status, "backend": backend}
+        say(f"Packaged {name} ({entry.status}) as {served}, for Triton's {backend} backend.")
     for served, reason in left_out.items():
         say(f"Left out {served}: {reason}")
-    write_json(
-        job.output / "package.json", {"plan": job.key.settings["plan"], "models": packaged, "left_out": left_out}
-    )
+    write_json(job.output / "package.json", {"plan": plan, "models": packaged, "left_out": left_out})
     shutil.rmtree(publish.stale_folder(job.layout.package), ignore_errors=True)
 
 
-def _obstacle(entry: Mapping[str, Any] | None, settings: Package) -> str | None:
+def _obstacle(entry: EngineMetrics | None, settings: Package) -> str | None:
     if entry is None:
         return "it has several engines. Name one as its `deploy`."
-    if entry["status"] == metrics.UNVERIFIED and not settings.allow_unverified:
+    if entry.status == UNVERIFIED and not settings.allow_unverified:
         return "is unverified. Run `dvc repro` on a GPU, or set `package: {allow_unverified: true}`."
-    return f"is {entry['status']}: {entry['reason']}" if entry["status"] in (metrics.FAILED, metrics.SKIPPED) else None
+    return f"is {entry.status}: {entry.reason}" if entry.status in (FAILED, SKIPPED) else None
 
 
 if __name__ == "__main__":

@@ -5,10 +5,9 @@ import atexit
 import gc
 from pathlib import Path
 
-from pipeline.config import params
-from pipeline.console import add_params_option, say
+from pipeline.console import add_params_option, add_verbose_option, say
 from pipeline.errors import run_command
-from pipeline.plan import planner
+from pipeline.plan import params, planner
 from pipeline.plan.layout import Layout
 
 
@@ -22,6 +21,7 @@ def run(path: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m pipeline.stages.plan", description=__doc__)
     add_params_option(parser)
+    add_verbose_option(parser)
     parser.add_argument("--planned", action="store_true", help=argparse.SUPPRESS)
     atexit.register(gc.freeze)  # the collections at exit are a tenth of an idle plan
     run_command(lambda: run(parser.parse_args().params))

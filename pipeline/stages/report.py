@@ -1,30 +1,36 @@
 """Write metrics.json, the page, the summary and the plots to reports/, and show a table."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 
-from pipeline.files import read_json, read_json_object
+from pipeline import results
+from pipeline.files import read_json_object
 from pipeline.report import metrics, publish, ranking, table
+from pipeline.results import BenchmarkResult, EngineMetrics, Outcome, PlannedEngine, Record, Verdict
 from pipeline.stages import command
-from pipeline.stages.job import SKIPPED, Job
+from pipeline.stages.job import SKIPPED, VERDICT, Job, planned
 
 
 def run(job: Job, faults: Mapping[str, str] | None = None) -> None:
     """`faults` says why some engines have no verdict, which fails them."""
-    engines = {}
-    for name, planned in job.key.settings["engines"].items():
-        validated = job.layout.output("validate", name)
-        if fault := (faults or {}).get(name):
-            engines[name] = {"status": metrics.FAILED, "reason": fault, "error": None, **planned}
-            continue
-        if skipped := read_json_object(validated / SKIPPED):
-            verdict = {"status": metrics.SKIPPED, "reason": skipped["reason"], "error": None}
-        else:
-            verdict = read_json(validated / "verdict.json")
-        engines[name] = verdict | planned | read_json_object(job.layout.output("benchmark", name) / "benchmark.json")
-    engines = ranking.ranked(engines)
-    publish.write(job.output, engines)
-    metrics.write(job.layout.metrics, job.key.settings["plan"], engines)
-    table.show(engines)
+    engines = planned(job.key.settings.engines).items()
+    entries = ranking.ranked({name: _entry(job, name, engine, (faults or {}).get(name)) for name, engine in engines})
+    publish.write(job.output, entries)
+    metrics.write(job.layout.metrics, planned(job.key.settings.plan), entries)
+    table.show(entries)
+
+
+def _entry(job: Job, name: str, engine: PlannedEngine, fault: str | None) -> EngineMetrics:
+    validated, timed = job.layout.output("validate", name), job.layout.output("benchmark", name) / "benchmark.json"
+    parts: list[Record]
+    if fault:
+        parts = [Outcome(status=results.FAILED, reason=fault, error=None), engine]
+    elif skipped := read_json_object(validated / SKIPPED):
+        parts = [Outcome(status=results.SKIPPED, reason=skipped["reason"], error=None), engine]
+    else:
+        parts = [Verdict.load(validated / VERDICT), engine, BenchmarkResult.model_validate(read_json_object(timed))]
+    return EngineMetrics.model_validate({key: value for part in parts for key, value in part.to_json().items()})
 
 
 if __name__ == "__main__":

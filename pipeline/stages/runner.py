@@ -12,16 +12,15 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from pipeline.config import params as settings
 from pipeline.console import say
 from pipeline.errors import BadSetting, PipelineError, SettingsError, suggest
-from pipeline.files import replacing, write_json
-from pipeline.plan import guard, planner, stamps
+from pipeline.files import cache_folder, replacing, write_json
+from pipeline.plan import params as settings
+from pipeline.plan import planner, preconditions, stamps
 from pipeline.plan.key import JobId, Key
 from pipeline.plan.layout import ALL, STAGES, Layout
 from pipeline.plan.memo import Memo
 from pipeline.report import publish
-from pipeline.runtime.kernels import cache_folder
 from pipeline.stages.job import SKIPPED, Job
 from pipeline.user import code, probes, watch
 
@@ -59,7 +58,7 @@ def _run(key: Key, layout: Layout) -> None:
     memo = Memo(layout)
     run = importlib.import_module(f"pipeline.stages.{key.stage}").run
     with FileLock(layout.local / f"{key}.lock"):
-        guard.check(key, layout, memo)
+        preconditions.check(key, layout, memo)
         if key.stage == "report":
             run(Job(key, layout, layout.metrics.parent))
             return
@@ -71,7 +70,7 @@ def _run(key: Key, layout: Layout) -> None:
         with stamped(key, layout, memo) as folder:
             with _in_project(key, layout):
                 run(Job(key, layout, folder))
-            guard.check_files(key, layout, memo)
+            preconditions.check_files(key, layout, memo)
 
 
 @contextmanager
@@ -91,13 +90,12 @@ def write_skipped(key: Key, layout: Layout, memo: Memo) -> None:
 
 @contextmanager
 def _in_project(key: Key, layout: Layout) -> Iterator[None]:
-    found = key.settings
-    functions = [found.get("source"), found.get("data"), *found.get("custom_objects", ()), found.get("compare")]
-    functions.append(found.get("network") if found.get("path") == "network" else None)
-    with code.project_context(layout.root, [text for text in functions if text]):
-        if any(functions):
-            ours, pinned = [layout.artifacts, layout.keys, cache_folder().absolute()], bool(found.get("revision"))
-            setting = ("deps",) if "source" in found else ("validate", "deps")
+    settings = key.settings
+    with code.project_context(layout.root, functions := settings.user_code()):
+        if functions:
+            ours = [layout.artifacts, layout.keys, cache_folder().absolute()]
+            pinned = bool(settings.source and settings.source.revision)
+            setting = ("deps",) if settings.source else ("validate", "deps")
             with watch.watching(layout.root, key.files, ours, pinned, setting), probes.recording(layout.root):
                 yield
         else:

@@ -2,37 +2,53 @@
 
 from __future__ import annotations
 
-import contextlib
+import os
+import sys
 from pathlib import Path
 
-import tensorflow as tf
+from pipeline.config.model import Model
+from pipeline.errors import BadSetting
+from pipeline.sources.base import Framework, SourceSpec
 
-from pipeline.config.model import SourceSettings
-from pipeline.data.interface import Interface
-from pipeline.sources import base
-from pipeline.sources.tensorflow import lite, loading, saved
-
-
-def _set_up() -> None:
-    """Stay on the CPU, with one thread: trained weights and references depend on the thread count."""
-    with contextlib.suppress(RuntimeError):  # TensorFlow is already running
-        tf.config.set_visible_devices([], "GPU")
-        tf.config.threading.set_intra_op_parallelism_threads(1)
-        tf.config.threading.set_inter_op_parallelism_threads(1)
-    tf.get_logger().setLevel("ERROR")
-    base.seed()
-    tf.random.set_seed(0)
+_LAST_TF2ONNX_OPSET = 18
 
 
-def load(settings: SourceSettings) -> base.Source:
-    _set_up()
-    if settings.source.endswith(lite.SUFFIX):
-        return lite.Source(base.model_path(settings), settings)
-    return saved.Source(loading.load(settings), settings)
+class TensorFlow(SourceSpec):
+    name = "tensorflow"
+    module = "tensorflow"
+    suffixes = (".keras", ".h5", ".hdf5", ".tflite", ".pb", ".meta")
+    own_settings = ("weights", "opset", "signature", "custom_objects", "nchw")
+    run_libraries = ("tensorflow", "keras")
+    export_libraries = ("tf2onnx",)
+
+    def framework(self) -> Framework:
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # no start-up notices, unless the user has asked for them
+        return super().framework()
+
+    def check(self, model: Model) -> None:
+        if (model.opset or 0) > _LAST_TF2ONNX_OPSET:
+            raise BadSetting(("opset",), f"tf2onnx stops at opset {_LAST_TF2ONNX_OPSET}. Lower it.")
+
+    def owns_object(self, model: object) -> bool:
+        tf = sys.modules.get("tensorflow")
+        return tf is not None and (
+            isinstance(
+                model, (tf.Module, tf.types.experimental.Callable, getattr(sys.modules.get("keras"), "Model", ()))
+            )
+            or hasattr(model, "signatures")  # a loaded SavedModel
+        )
+
+    def owns_file(self, path: Path) -> bool:
+        return super().owns_file(path) or (path / "saved_model.pb").is_file()
+
+    def companions(self, path: Path, setting: str) -> list[Path]:
+        if path.name == "saved_model.pb":
+            return [path.parent]
+        prefix = path.with_suffix("") if path.suffix == ".meta" else path
+        if setting in ("source", "weights") and Path(f"{prefix}.index").is_file():
+            shards = [p for p in sorted(prefix.parent.iterdir()) if p.name.startswith(f"{prefix.name}.data-")]
+            return [*([path] if path != prefix else []), Path(f"{prefix}.index"), *shards]
+        return [path]
 
 
-def restore(settings: SourceSettings, folder: Path, interface: Interface) -> base.Snapshot:
-    _set_up()
-    if settings.source.endswith(lite.SUFFIX):
-        return lite.Snapshot(folder, settings, interface)
-    return saved.Snapshot(folder, interface)
+SPEC = TensorFlow()

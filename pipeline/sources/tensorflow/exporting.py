@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import onnx_ir as ir
 from pipeline.config.model import ExportSettings
 from pipeline.errors import PipelineError, require
 from pipeline.graph import canonical, edit
+from pipeline.graph.passes import Rewrite
 
 DEFAULT_OPSET = 17  # gives cleaner graphs than 18
 # tf2onnx adds and merges nodes of these kinds, and which one's name survives changes from run to run.
@@ -46,8 +47,7 @@ def convert(
     opset = settings.opset or DEFAULT_OPSET
     proto, _ = getattr(tf2onnx.convert, entry)(*arguments, opset=opset, inputs_as_nchw=nchw)
     model = ir.from_proto(proto)
-    for node in [node for node in model.graph.all_nodes() if node.op_type == "Erfc"]:
-        _as_one_minus_erf(node)
+    ErfcAsErf().apply(model)
     # tf2onnx copies an operation that it cannot convert into the graph as it is.
     unknown = [node for node in model.graph.all_nodes() if not node.domain and not onnx.defs.has(node.op_type)]
     if unknown:
@@ -60,16 +60,19 @@ def convert(
     return model, "tf2onnx"
 
 
-def _as_one_minus_erf(node: ir.Node) -> None:
-    """Keras writes GELU with Erfc, which ONNX lacks."""
-    (source,) = node.inputs
-    assert source is not None and isinstance(node.graph, ir.Graph)
-    one = ir.node("Constant", [], {"value": ir.tensor(np.ones((), (source.dtype or ir.DataType.FLOAT).numpy()))})
-    erf = ir.node("Erf", [source], name=f"{node.name}_erf")
-    difference = ir.node("Sub", [*one.outputs, *erf.outputs], name=node.name)
-    ir.convenience.replace_nodes_and_values(
-        node.graph, node, [node], [one, erf, difference], node.outputs, difference.outputs
-    )
+class ErfcAsErf(Rewrite):
+    """Write Erfc as 1 - Erf. Keras uses it for GELU, and ONNX lacks it."""
+
+    def rewrite(self, model: ir.Model) -> Iterator[str | None]:
+        for node in [node for node in model.graph.all_nodes() if node.op_type == "Erfc"]:
+            (source,), tape = node.inputs, ir.tape.Tape()
+            assert source is not None and isinstance(node.graph, ir.Graph)
+            one = tape.op(
+                "Constant", [], {"value": ir.tensor(np.ones((), (source.dtype or ir.DataType.FLOAT).numpy()))}
+            )
+            difference = tape.op("Sub", [one, tape.op("Erf", [source], name=f"{node.name}_erf")], name=node.name)
+            ir.convenience.replace_nodes_and_values(node.graph, node, [node], tape.nodes, node.outputs, [difference])
+            yield node.name
 
 
 def _layer_of(node: ir.Node) -> str:

@@ -14,7 +14,7 @@ from pipeline.config.model import ExportSettings, SourceSettings
 from pipeline.data.interface import Declared, Interface
 from pipeline.errors import BadSetting
 from pipeline.runtime.manifest import Arrays, Tensor
-from pipeline.sources import base
+from pipeline.sources import base, common
 from pipeline.sources.tensorflow import exporting
 from pipeline.sources.tensorflow.loaded import chosen_signature, in_own_layout
 from pipeline.user import code
@@ -41,7 +41,7 @@ class _Model:
                     ("signature",), "tf2onnx converts a TFLite file's first signature only. Save this one alone."
                 )
             self.inputs = dict(sorted(inputs.items()))
-        self.outputs = {name: self.outputs[name] for name in base.kept(list(self.outputs), settings.outputs)}
+        self.outputs = {name: self.outputs[name] for name in common.kept(list(self.outputs), settings.outputs)}
 
     def run(self, feed: Arrays) -> Arrays:
         for name, detail in self.inputs.items():
@@ -59,7 +59,7 @@ class Source:
     def __init__(self, path: Path, settings: SourceSettings) -> None:
         if settings.weights:
             raise BadSetting(("weights",), "a TFLite file holds its weights. Remove this.")
-        self._model = _Model(path, settings)
+        self._model, self._settings = _Model(path, settings), settings
         self.inputs = [
             Declared(name, np.dtype(d["dtype"]).name, tuple(int(n) if n > 0 else None for n in d["shape_signature"]))
             for name, d in self._model.inputs.items()
@@ -67,10 +67,13 @@ class Source:
 
     def save(self, folder: Path, interface: Interface, example: Arrays) -> list[Tensor]:
         shutil.copyfile(self._model.path, folder / _FILE)
-        return base.described(self._model.run(in_own_layout(example, interface)))
+        return common.described(self._model.run(in_own_layout(example, interface)))
+
+    def restore(self, folder: Path, interface: Interface) -> Snapshot:
+        return Snapshot(folder, self._settings, interface)
 
 
-class Snapshot:
+class Snapshot(base.Snapshot):
     def __init__(self, folder: Path, settings: SourceSettings, interface: Interface) -> None:
         self._model = _Model(folder / _FILE, settings)
         self._interface = interface

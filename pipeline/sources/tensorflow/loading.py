@@ -13,7 +13,7 @@ import tensorflow as tf
 from pipeline.config import locations
 from pipeline.config.model import SourceSettings
 from pipeline.errors import BadSetting, summary
-from pipeline.sources import base
+from pipeline.sources import common
 from pipeline.sources.tensorflow import graphs
 from pipeline.sources.tensorflow.loaded import Loaded, chosen_signature, declared
 from pipeline.user import code
@@ -22,10 +22,9 @@ _KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
 
 
 def load(settings: SourceSettings) -> Loaded:
-    keras.utils.set_random_seed(0)
     if locations.function(settings.source):
         return _from_object(code.call(settings.source, settings.args), settings)
-    path = base.model_path(settings)
+    path = common.model_path(settings)
     if path.suffix in _KERAS_SUFFIXES:
         return _from_object(_read_keras(path, settings), settings)
     folder = path.parent if path.name == "saved_model.pb" else path
@@ -40,6 +39,12 @@ def load(settings: SourceSettings) -> Loaded:
         f"{path} is no SavedModel folder, nor a .keras, .h5, .tflite, frozen .pb or TF1 .meta file. "
         "For weights alone, point `source` at a function that builds the model and add `weights`.",
     )
+
+
+def adopt(model: Any, settings: SourceSettings) -> Loaded:
+    if settings.weights:
+        raise BadSetting(("weights",), "these would be loaded into your own model. Call model.load_weights() first.")
+    return _from_object(model, settings)
 
 
 def _read_keras(path: Path, settings: SourceSettings) -> Any:

@@ -13,11 +13,12 @@ from pipeline.config.model import ExportSettings, SourceSettings
 from pipeline.data.interface import Declared, Interface
 from pipeline.data.pixels import TO_NHWC
 from pipeline.runtime.manifest import Arrays, Tensor
-from pipeline.sources import base
+from pipeline.sources import base, common
 from pipeline.sources.tensorflow import exporting
 from pipeline.sources.tensorflow.loaded import Loaded, in_own_layout
 
 _FOLDER = "saved_model"
+_CPU = "/CPU:0"  # on a GPU the reference would be computed in TF32
 
 
 def _specs(interface: Interface) -> list[Any]:
@@ -44,10 +45,11 @@ class Source:
             result = self._loaded.call(dict(zip(names, tensors, strict=True)))
             if isinstance(result, dict) and len(result) == len(self._keep) == 1:
                 result = next(iter(result.values()))  # a lone output may be given any name
-            return base.named_outputs(result, tf.is_tensor, self._keep, names)
+            return common.named_outputs(result, tf.is_tensor, self._keep, names)
 
         feed = in_own_layout(example, interface)
-        outputs = named(*(tf.constant(feed[name]) for name in names))
+        with tf.device(_CPU):
+            outputs = named(*(tf.constant(feed[name]) for name in names))
         module = tf.Module()
         module.serve = tf.function(lambda *tensors: list(named(*tensors).values()), input_signature=_specs(interface))
         traced = module.serve.get_concrete_function()
@@ -59,17 +61,22 @@ class Source:
         module.held = [self._loaded.variables(), used]
         tf.saved_model.save(module, str(folder / _FOLDER))
         (folder / _FOLDER / "fingerprint.pb").unlink(missing_ok=True)  # it holds a random id
-        return base.described({name: np.asarray(tensor) for name, tensor in outputs.items()})
+        return common.described({name: np.asarray(tensor) for name, tensor in outputs.items()})
+
+    def restore(self, folder: Path, interface: Interface) -> Snapshot:
+        return Snapshot(folder, interface)
 
 
-class Snapshot:
+class Snapshot(base.Snapshot):
     def __init__(self, folder: Path, interface: Interface) -> None:
-        self._module = tf.saved_model.load(str(folder / _FOLDER))
+        with tf.device(_CPU):
+            self._module = tf.saved_model.load(str(folder / _FOLDER))
         self._interface = interface
 
     def run(self, feed: Arrays) -> Arrays:
         feed = in_own_layout(feed, self._interface)
-        results = self._module.serve(*(feed[tensor.name] for tensor in self._interface.inputs))
+        with tf.device(_CPU):
+            results = self._module.serve(*(feed[tensor.name] for tensor in self._interface.inputs))
         return {
             tensor.name: np.asarray(result) for tensor, result in zip(self._interface.outputs, results, strict=True)
         }

@@ -1,81 +1,37 @@
-"""PyTorch models: a function, a TorchScript file, a .pt2 export, or a Hugging Face model."""
+"""PyTorch models: a module, a TorchScript file, a .pt2 export, or a Hugging Face model."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import sys
+import zipfile
 from pathlib import Path
 
-import numpy as np
-import onnx_ir as ir
-import torch
-
-from pipeline.config.model import ExportSettings, SourceSettings
-from pipeline.data.interface import Declared, Interface
-from pipeline.runtime.manifest import Arrays, Tensor
-from pipeline.sources import base
-from pipeline.sources.torch import exporting, loading, weights
-from pipeline.sources.torch.calling import Flat, parameters
-
-_WEIGHTS = "weights.pt"
-_THREADS = 4  # fixed, so that sums are made in one order on every machine
+from pipeline.sources.base import SourceSpec
 
 
-def load(settings: SourceSettings) -> Source:
-    loaded = loading.load(settings)
-    if settings.weights:
-        weights.load_into(loaded.module, Path(settings.weights))
-    return Source(loaded, settings)
+def is_torchscript(path: Path) -> bool:
+    if not (path.is_file() and zipfile.is_zipfile(path)):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return any(name.endswith("/constants.pkl") for name in archive.namelist())
 
 
-class Source:
-    def __init__(self, loaded: loading.Loaded, settings: SourceSettings) -> None:
-        self._loaded, self._settings = loaded, settings
-        self.inputs = loaded.inputs
-        dtypes = {tensor.dtype for tensor in loaded.module.parameters() if tensor.is_floating_point()}
-        dtype = str(dtypes.pop()).removeprefix("torch.") if len(dtypes) == 1 else None
-        self.fallback = Declared(next(iter(parameters(loaded.module)[0]), "input"), dtype)
+class Torch(SourceSpec):
+    name = "torch"
+    module = "torch"
+    suffixes = (".pt", ".pth", ".pt2", ".ts", ".torchscript", ".ckpt", ".bin", ".safetensors")
+    own_settings = ("weights", "exporter", "opset")
+    run_libraries = ("torch",)
+    export_libraries = ("onnxscript",)
+    hub_library = "transformers"
+    timed_on_gpu = True
 
-    def save(self, folder: Path, interface: Interface, example: Arrays) -> list[Tensor]:
-        # The state is written first, because running a model can change it.
-        with (folder / _WEIGHTS).open("wb") as file:  # given a path, torch would write part of it into the file
-            torch.save(dict(self._loaded.module.state_dict()), file)
-        return base.described(Snapshot(self._loaded, self._settings, interface).run(example))
+    def owns_object(self, model: object) -> bool:
+        torch = sys.modules.get("torch")
+        return torch is not None and isinstance(model, torch.nn.Module | torch.export.ExportedProgram)
 
-
-def restore(settings: SourceSettings, folder: Path, interface: Interface) -> Snapshot:
-    """Build the architecture again, and lay the saved weights over it."""
-    loaded = loading.load(settings)
-    weights.load_into(loaded.module, folder / _WEIGHTS)
-    return Snapshot(loaded, settings, interface)
+    def holds_only_weights(self, path: Path) -> bool:
+        return path.suffix != ".pt2" and not is_torchscript(path)
 
 
-class Snapshot:
-    def __init__(self, loaded: loading.Loaded, settings: SourceSettings, interface: Interface) -> None:
-        torch.set_num_threads(_THREADS)
-        self._interface = interface
-        self.flat = Flat(loaded, [tensor.name for tensor in interface.inputs], settings)
-
-    def run(self, feed: Arrays) -> Arrays:
-        with torch.no_grad():
-            outputs = self.flat.named(*self.flat.tensors(feed))
-        return {name: np.array(tensor.detach().numpy()) for name, tensor in outputs.items()}
-
-    def weights(self) -> Arrays:
-        return {name: t.detach().numpy() for name, t in self.flat.model.state_dict().items() if torch.is_tensor(t)}
-
-    def on_gpu(self, feed: Arrays, half: bool) -> Callable[[], None] | None:
-        """Return one eager run on the GPU, from and to GPU memory, where PyTorch has a GPU."""
-        if not torch.cuda.is_available():
-            return None
-        flat = self.flat.cuda().half() if half else self.flat.cuda()
-        tensors = [t.cuda().half() if half and t.is_floating_point() else t.cuda() for t in flat.tensors(feed)]
-
-        def run() -> None:
-            with torch.no_grad():
-                flat(*tensors)
-            torch.cuda.synchronize()
-
-        return run
-
-    def export(self, example: Arrays, settings: ExportSettings) -> tuple[ir.Model, str]:
-        return exporting.export(self.flat, self._interface, example, settings)
+SPEC = Torch()

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -10,8 +12,20 @@ import torch
 from pipeline.config.model import SourceSettings
 from pipeline.errors import BadSetting
 from pipeline.runtime.manifest import Arrays
-from pipeline.sources import base
+from pipeline.sources import common
 from pipeline.sources.torch.loading import Loaded
+
+
+@contextmanager
+def inference() -> Iterator[None]:
+    """Run without gradients, and without attention's fast path: it zeroes padded positions, and no export does."""
+    fast = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast)
 
 
 def parameters(module: torch.nn.Module) -> tuple[list[str], bool]:
@@ -66,7 +80,7 @@ class Flat(torch.nn.Module):
         else:
             args, kwargs = ((), by_name) if self._by_keyword else (tensors, {})
         result = self.model(*args, **kwargs)
-        return base.named_outputs(result, lambda value: isinstance(value, torch.Tensor), self._keep, self._names)
+        return common.named_outputs(result, lambda value: isinstance(value, torch.Tensor), self._keep, self._names)
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return tuple(self.named(*tensors).values())

@@ -19,7 +19,7 @@ from pipeline.data.interface import Interface
 from pipeline.errors import BadSetting, PipelineError, summary
 from pipeline.graph import attention, canonical, files
 from pipeline.runtime.manifest import Arrays
-from pipeline.sources.torch.calling import Flat
+from pipeline.sources.torch.calling import Flat, inference
 
 DEFAULT_OPSET = 18
 _OLDEST_DYNAMO_OPSET = 18
@@ -38,7 +38,7 @@ def export(flat: Flat, interface: Interface, example: Arrays, settings: ExportSe
     failures: list[str] = []
     for name, exporter in exporters.items():
         try:
-            with quiet() as notices, torch.no_grad():
+            with quiet() as notices, inference():
                 model = exporter(flat, interface, tensors, opset)
         except Exception as error:
             failures.append(f"The {name} exporter failed with {summary(_first_cause(error))}")
@@ -80,7 +80,7 @@ def _widened(flat: Flat, interface: Interface, example: Arrays) -> Arrays:
     point = batches.point_of(example, interface)
     wider = batches.resize(example, interface, {axis: max(size, 2) for axis, size in point.items()})
     try:
-        with torch.no_grad():
+        with inference():
             flat(*flat.tensors(wider))
     except Exception:
         return example
@@ -108,7 +108,7 @@ def _dynamo(flat: Flat, interface: Interface, tensors: tuple[torch.Tensor, ...],
         {tensor.name: str(value.name) for value, tensor in zip(model.graph.outputs, interface.outputs, strict=True)},
     )
     canonical.rename_by_position(model, _module_of)
-    attention.untangle_key_transposes(model)  # now, while the nodes say where they came from
+    attention.MergeKeyTransposes().apply(model)  # now, while the nodes say where they came from
     return model
 
 
@@ -148,6 +148,7 @@ def _first_cause(error: BaseException) -> BaseException:
 @contextlib.contextmanager
 def quiet() -> Iterator[list[warnings.WarningMessage]]:
     """Hide the exporters' notices and graph dumps, and collect their warnings."""
+    before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
         with (
@@ -158,4 +159,4 @@ def quiet() -> Iterator[list[warnings.WarningMessage]]:
             warnings.simplefilter("always")
             yield notices
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(before)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
-import zipfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils import _pytree
@@ -17,7 +17,8 @@ from pipeline.config.model import SourceSettings
 from pipeline.console import say
 from pipeline.data.interface import Declared
 from pipeline.errors import BadSetting, require
-from pipeline.sources import base
+from pipeline.sources import common
+from pipeline.sources.torch import is_torchscript
 from pipeline.user import code
 
 Arguments = tuple[Sequence[Any], dict[str, Any]]
@@ -31,30 +32,54 @@ class Loaded:
 
 
 def load(settings: SourceSettings) -> Loaded:
-    torch.set_num_threads(1)  # weights that the function trains depend on the thread count
-    torch.backends.mha.set_fastpath_enabled(False)  # it zeroes padded positions, and no export does
-    base.seed()
-    torch.manual_seed(0)
     hub = locations.hub_model(settings.source)
     if locations.function(settings.source):
         module = code.call(settings.source, settings.args)
     elif hub and not hub.file:
         module = _from_hub(hub.repo, settings)
     else:
-        path = base.model_path(settings)
+        path = common.model_path(settings)
         if path.suffix == ".pt2":
-            return _from_export(path)
+            with code.blaming(f"Loading {path}", "A .pt2 file may need the PyTorch version that wrote it."):
+                return _from_export(torch.export.load(path))
         module = _from_script(path)
-    return Loaded(_for_inference(module))
+    return Loaded(_for_inference(_unwrapped(module)))
 
 
-def _for_inference(module: Any) -> torch.nn.Module:
+def adopt(model: Any) -> Loaded:
+    """Work on a copy, so that the caller's model keeps its mode, device, dtype and buffers."""
+    if isinstance(model, torch.export.ExportedProgram):
+        loaded = _from_export(model)
+        return replace(loaded, module=_copy_on_cpu(loaded.module))
+    return Loaded(_for_inference(_copy_on_cpu(_unwrapped(model))))
+
+
+def _copy_on_cpu(module: torch.nn.Module) -> torch.nn.Module:
+    """deepcopy alone would also copy gradients and take GPU memory, and it refuses tensors with a history."""
+    attributes = (value for part in module.modules() for value in vars(part).values() if torch.is_tensor(value))
+    copies: dict[int, Any] = {}
+    for tensor in (*module.parameters(), *module.buffers(), *attributes):
+        if not torch.nn.parameter.is_lazy(tensor):
+            plain = tensor.detach().to("cpu", copy=True)
+            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            copies[id(tensor)] = torch.nn.Parameter(plain, tensor.requires_grad) if is_parameter else plain
+    advice = "Remove the attribute that cannot be copied, or pass 'file.py:function' that builds the model."
+    with code.blaming("Copying the model", advice):
+        return copy.deepcopy(module, copies)
+
+
+def _unwrapped(module: Any) -> torch.nn.Module:
     if not isinstance(module, torch.nn.Module):
         raise BadSetting(("source",), f"it returned a {type(module).__name__}. Return a torch.nn.Module.")
-    while isinstance(module, torch.nn.DataParallel) or hasattr(module, "_orig_mod"):
-        module = module.module if isinstance(module, torch.nn.DataParallel) else module._orig_mod
+    parallel = torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel
+    while isinstance(module, parallel) or hasattr(module, "_orig_mod"):
+        module = module.module if isinstance(module, parallel) else module._orig_mod
+    return cast(torch.nn.Module, module)
+
+
+def _for_inference(module: torch.nn.Module) -> torch.nn.Module:
     if any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in module.parameters()):
-        say("The model's half-precision weights are widened to float32. An engine's `precision` lowers them again.")
+        say("The model's half-precision weights are cast to float32. An engine's `precision` converts them again.")
         module = module.float()
     prepared: torch.nn.Module = module.cpu()
     prepared.eval()
@@ -81,13 +106,6 @@ def _from_hub(repo: str, settings: SourceSettings) -> Any:
     return module
 
 
-def is_torchscript(path: Path) -> bool:
-    if not (path.is_file() and zipfile.is_zipfile(path)):
-        return False
-    with zipfile.ZipFile(path) as archive:
-        return any(name.endswith("/constants.pkl") for name in archive.namelist())
-
-
 def _from_script(path: Path) -> Any:
     if not is_torchscript(path):
         raise BadSetting(
@@ -100,9 +118,7 @@ def _from_script(path: Path) -> Any:
         return torch.jit.load(path, map_location="cpu")  # type: ignore[no-untyped-call]
 
 
-def _from_export(path: Path) -> Loaded:
-    with code.blaming(f"Loading {path}", "A .pt2 file may need the PyTorch version that wrote it."):
-        program = torch.export.load(path)
+def _from_export(program: torch.export.ExportedProgram) -> Loaded:
     examples = {node.name: node.meta.get("val") for node in program.graph.nodes if node.op == "placeholder"}
     specs: list[Any] = [spec.arg for spec in program.graph_signature.input_specs if spec.kind.name == "USER_INPUT"]
     inputs = [_declared(s.name, example) for s in specs if isinstance(example := examples[s.name], torch.Tensor)]

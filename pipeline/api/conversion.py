@@ -1,0 +1,139 @@
+"""Run the steps from a model to a checked engine, one after another."""
+
+from __future__ import annotations
+
+import functools
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from pipeline import __version__, paths, sources
+from pipeline.api.request import Request
+from pipeline.checks.comparator import Comparator
+from pipeline.config import locations
+from pipeline.config.engine import Engine
+from pipeline.data import folders, holdout, ranges
+from pipeline.data.feeds import Dataset
+from pipeline.data.store import Reference
+from pipeline.errors import BadSetting, PipelineError
+from pipeline.files import hash_json
+from pipeline.graph import files
+from pipeline.paths.base import BuildInputs
+from pipeline.paths.build_spec import BuildSpec
+from pipeline.plan import provenance, stamps, support
+from pipeline.plan.host import Host
+from pipeline.plan.job_settings import JobSettings
+from pipeline.plan.memo import Memo
+from pipeline.results import BuildResult, Provenance, Verdict
+from pipeline.steps.build import build
+from pipeline.steps.export import export
+from pipeline.steps.precision import convert_precision
+from pipeline.steps.reference import record_reference
+from pipeline.steps.save import save
+from pipeline.steps.simplify import simplify
+from pipeline.steps.validate import History, validate
+from pipeline.user import code
+
+
+def convert(request: Request, scratch: Path) -> tuple[Path, Verdict]:
+    """Return the engine's folder, which is inside the empty folder `scratch`, and its verdict."""
+    host = Host.without_project()
+    request = replace(request, engine=_buildable(request.engine, host))
+    _check_files(request)
+    named = JobSettings(
+        source=request.model, data=request.model, build=request.engine, tolerances=request.engine.tolerances
+    )
+    with code.project_context(Path.cwd(), named.user_code()):
+        return _run(request, host, scratch)
+
+
+def _buildable(wanted: Engine, host: Host) -> Engine:
+    """Choose the backend, and refuse before any work what this machine cannot build."""
+    engine = host.with_backend(wanted)
+    if refusal := support.refusal(engine, engine.backend, host.gpu):
+        raise refusal
+    if obstacle := host.obstacle(engine, engine.precision, engine.repairs_engines):
+        raise PipelineError(f"The engine cannot be built here: {obstacle}.")
+    return engine
+
+
+def _named_files(request: Request) -> dict[str, str]:
+    """Return the path that each setting names, where it names one."""
+    model = request.model
+    named = {
+        "source": model.source if request.model_object is None and not locations.hub_model(model.source) else None,
+        "weights": model.weights,
+        "data": model.data if request.samples is None else None,
+    }
+    return {key: text for key, text in named.items() if text and not locations.function(text)}
+
+
+def _check_files(request: Request) -> None:
+    named = _named_files(request)
+    source = sources.named(request.model.framework)
+    for key, path in named.items():
+        if not all(file.exists() for file in source.companions(Path(path), key)):
+            raise BadSetting((key,), f"{path} does not exist.")
+    if "data" in named:
+        folders.sample_files(request.model)
+
+
+def _run(request: Request, host: Host, scratch: Path) -> tuple[Path, Verdict]:
+    model, engine, name = request.model, request.engine, request.engine.model
+    steps = "save", "reference", "cases", "export", "simplify", "precision", "build"
+    folder = {step: scratch / step for step in steps}
+    for path in folder.values():
+        path.mkdir()
+    graphs = {step: folder[step] / files.MODEL for step in ("export", "simplify", "precision")}
+
+    data = Dataset(model) if request.samples is None else Dataset.spool(model, request.samples, scratch / "samples")
+    framework = sources.named(model.framework).framework()
+    source = framework.load(model) if request.model_object is None else framework.adopt(request.model_object, model)
+    interface = save(name, source, model, data, folder["save"])
+    snapshot = functools.partial(source.restore, folder["save"], interface)
+
+    sizes, profiles = ranges.resolve(interface, model.dims), engine.build.profiles
+    reference = record_reference(name, snapshot(), data, interface, sizes, folder["reference"], None, profiles)
+    own = reference  # the engine's inputs differ from the model's only with `preprocess`
+    if engine.preprocess:
+        own = record_reference(name, snapshot(), data, interface, sizes, folder["cases"], engine.preprocess, profiles)
+    tolerances = engine.tolerances.with_defaults(engine.precision)
+    comparator = Comparator(own, tolerances, compare=request.compare)
+    spec = _traced(
+        BuildSpec.of(name, engine.precision, engine, own, host.gpu), request, host, folder["save"], reference
+    )
+
+    history = History(BuildResult())
+    if paths.named(engine.path).uses_onnx:
+        history = History(
+            history.build,
+            graphs,
+            export(name, snapshot(), folder["save"], model, folder["export"]),
+            simplify(name, graphs["export"], reference, folder["simplify"]),
+            convert_precision(name, graphs["simplify"], own, engine, comparator, spec, folder["precision"]),
+        )
+    inputs = BuildInputs(folder["save"], graphs["precision"], snapshot, lambda: comparator)
+    history = replace(history, build=build(spec, inputs, folder["build"]))
+    comparator = Comparator(own, tolerances, holdout.load_seen(folder["precision"]), request.compare)
+    return folder["build"], validate(name, folder["build"], comparator, history, host.gpu)
+
+
+def _traced(spec: BuildSpec, request: Request, host: Host, saved: Path, reference: Reference) -> BuildSpec:
+    """Add the provenance. Files go by their names alone, so that no path of this machine reaches the manifest."""
+    named, memo = _named_files(request), Memo.in_user_cache()
+    model = request.model.model_copy(update={key: Path(os.path.abspath(path)).name for key, path in named.items()})  # noqa: PTH100
+    hashes = {getattr(model, key): memo.digest(Path(path)) for key, path in named.items() if Path(path).exists()}
+    source, path = sources.named(model.framework), paths.named(spec.settings.path)
+    libraries = {"numpy", *source.run_libraries, *path.libraries(spec.settings.backend)}
+    if path.uses_onnx:
+        libraries |= {"onnx", "onnx_ir", "onnxruntime", "onnxsim", *source.export_libraries}
+    traced = provenance.trace(
+        Provenance(source=model.source, revision=model.revision, weights=model.weights, data=model.data, files=hashes),
+        hashes,
+        stamps.hash_contents(saved),
+        reference,
+        [part.model_dump(mode="json", exclude_defaults=True) for part in (model, request.engine)],
+        {name: host.version(name) for name in sorted(libraries)},
+        __version__,
+    )
+    return replace(spec, hashes={"plan": hash_json(traced.hashes), **traced.hashes}, provenance=traced.names)

@@ -1,0 +1,120 @@
+"""Turn a model, its samples and keywords into the checked settings of one engine."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pipeline import sources
+from pipeline.config import legacy, locations, problems
+from pipeline.config.engine import Engine
+from pipeline.config.model import Model
+from pipeline.errors import BadSetting, SettingsError, require, suggest
+from pipeline.plan import rules
+from pipeline.user import code
+
+# The keys of params.yaml that mean something only in a project, or that the first two arguments stand for.
+_NOT_KEYWORDS = {"source", "data", "model", "deps", "deploy", "target", "optional"}
+_MODEL_KEYS = Model.model_fields.keys() - _NOT_KEYWORDS
+_ENGINE_KEYS = {field.alias or name for name, field in Engine.model_fields.items()} - _NOT_KEYWORDS - _MODEL_KEYS
+_OWN_FUNCTION = "validate:compare"  # what messages call a `compare` that was passed as a function
+
+
+@dataclass(frozen=True)
+class Request:
+    """The settings name files and functions. What the caller passed as an object stands beside them."""
+
+    model: Model
+    engine: Engine
+    model_object: object | None = None
+    samples: object | None = None
+    compare: Callable[..., object] | None = None
+
+    @classmethod
+    def parse(cls, model: object, samples: object, keywords: Mapping[str, Any], name: str = "model") -> Request:
+        for key in sorted(keywords.keys() - _MODEL_KEYS - _ENGINE_KEYS):
+            if key in _NOT_KEYWORDS:
+                raise BadSetting((key,), "this is for params.yaml only. The model and its samples are the arguments.")
+            raise BadSetting((key,), f"unknown keyword. {suggest(key, sorted(_MODEL_KEYS | _ENGINE_KEYS))}")
+        given = {key: _plain(value) for key, value in keywords.items() if value is not None}
+        compare = given["validate"].get("compare") if isinstance(given.get("validate"), dict) else None
+        if callable(compare):
+            given["validate"]["compare"] = _OWN_FUNCTION
+        of_model = {key: value for key, value in given.items() if key in _MODEL_KEYS}
+        of_engine = {key: value for key, value in given.items() if key in _ENGINE_KEYS}
+
+        model, samples = _plain(model) if isinstance(model, os.PathLike) else model, _samples(samples)
+        if isinstance(model, str):
+            of_model = {**_of_address(model, of_model), **of_model, "source": model}
+        else:
+            of_model = {"framework": _framework_of(model), **of_model, "source": type(model).__name__}
+        if samples is not None:
+            of_model["data"] = samples if isinstance(samples, str) else "`samples`"
+        request = cls(
+            problems.parse(Model, of_model),
+            problems.parse(Engine, {**of_engine, "model": name}),
+            None if isinstance(model, str) else model,
+            None if isinstance(samples, str) else samples,
+            compare if callable(compare) else None,
+        )
+        request._check(set(of_engine))
+        return request
+
+    def _check(self, stated: set[str]) -> None:
+        if self.model_object is not None and self.model.args:
+            raise BadSetting(("args",), "the model is built already, and takes no arguments. Remove them.")
+        if self.samples is not None and self.model.images:
+            raise BadSetting(("images",), "this is for a folder of images. Pass that folder as the samples.")
+        rules.check_model(self.model)
+        rules.check_engine(self.engine, self.model)
+        rules.check_path_is_stated(self.engine, stated)
+
+
+def _plain(value: Any) -> Any:
+    """Copy a keyword's value, with paths as text, as params.yaml would have it."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _samples(samples: object) -> object:
+    if isinstance(samples, os.PathLike):
+        return os.fspath(samples)
+    if callable(samples) and not hasattr(samples, "__iter__"):
+        with code.blaming("The function that gives the samples"):
+            return samples()
+    return samples
+
+
+def _framework_of(model: object) -> str:
+    for source in sources.every():
+        if source.owns_object(model):
+            return source.name
+    raise SettingsError(
+        f"The model is a {type(model).__name__}. Pass a torch.nn.Module, a Keras model, an onnx.ModelProto, "
+        "the path of a model file, or a hub address such as 'hf://owner/name'."
+    )
+
+
+def _of_address(address: str, given: Mapping[str, Any]) -> dict[str, str]:
+    """Return the settings that follow from a path, a function's name or a hub address."""
+    found, hub = {}, locations.hub_model(address)
+    path = Path(hub.file or "" if hub else address)
+    if not hub and not locations.function(address) and "://" not in address:
+        if not path.exists():
+            raise SettingsError(f"{address} does not exist.")
+        if advice := legacy.migration(path):
+            raise SettingsError(f"{address}: {advice}")
+    whole_repository = hub and not hub.file
+    for source in reversed(sources.every()):
+        if source.hub_library if whole_repository else source.owns_file(path):
+            found["framework"] = source.name
+    if hub and "revision" not in given:  # it is recorded in the manifest
+        with code.blaming(f"Looking up {hub.repo} on the hub", "Check the name and the network, or pass `revision`."):
+            found["revision"] = require("huggingface_hub", extra="hub").model_info(hub.repo).sha
+    return found

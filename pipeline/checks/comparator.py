@@ -1,0 +1,278 @@
+"""Compare an engine or a graph with the source model's outputs."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from pipeline.checks import measures, top1
+from pipeline.checks.accuracy import Accuracy
+from pipeline.checks.measures import Gathered, Measures
+from pipeline.config.tolerances import OTHERS, Tolerances
+from pipeline.data import batches
+from pipeline.data.batches import SAMPLES, Batch
+from pipeline.data.store import Reference
+from pipeline.errors import BadSetting, PipelineError, suggest
+from pipeline.runtime.manifest import Arrays
+from pipeline.user import code
+
+Run = Callable[[Arrays], Arrays]
+_ROUNDING = 1e-15  # 1 - 0.9 is a little less than 0.1
+
+
+@dataclass
+class Findings:
+    error: float | None = None  # the worst of all outputs; None where nothing could be measured
+    outputs: dict[str, Measures] = field(default_factory=dict)
+    accuracy: float | None = None
+    source_accuracy: float | None = None  # on the same samples
+    agreement: float | None = None
+    usage: float = 0.0  # the greatest share of any tolerance that is used; above 1 it fails
+    batch_usage: list[float] = field(default_factory=list)  # the same for each batch, by its largest error
+    shapes: list[dict[str, int]] = field(default_factory=list)
+    crash: str | None = None
+    batch_independent: bool | None = None  # None where that could not be checked
+    latest: dict[str, float] = field(default_factory=dict)  # each output's error on the last batch
+    gathered: dict[str, Gathered] = field(default_factory=dict)
+    _problems: dict[tuple[str, str], tuple[float, str]] = field(default_factory=dict)
+
+    def fail(self, kind: tuple[str, str], text: str, size: float = math.inf) -> None:
+        """Keep the worst problem of each kind."""
+        self.usage = max(self.usage, size)
+        if size > self._problems.get(kind, (-math.inf, ""))[0]:
+            self._problems[kind] = size, text
+
+    def spend(self, kind: tuple[str, str], used: float, limit: float, text: str) -> None:
+        """Use up part of a tolerance, and fail beyond it."""
+        share = used / (limit + _ROUNDING)
+        self.usage = max(self.usage, share)
+        if share > 1:
+            self.fail(kind, text, share)
+
+    @property
+    def problems(self) -> list[str]:
+        return [text for _, text in self._problems.values()]
+
+    @property
+    def failing_outputs(self) -> list[str]:
+        return list(dict.fromkeys(name for name, _ in self._problems if name))
+
+
+class Comparator:
+    """Every sample must meet the tolerances. Those in `seen` shaped the graph, so rates are taken over the others."""
+
+    def __init__(
+        self,
+        reference: Reference,
+        tolerances: Tolerances,
+        seen: frozenset[int] = frozenset(),
+        compare: Callable[..., object] | None = None,
+    ) -> None:
+        """`compare` is the function that `tolerances.compare` names, where the caller has it already."""
+        self.reference, self.tolerances, self.seen = reference, tolerances, seen
+        self._seen = seen if len(seen) < reference.facts.samples else frozenset()
+        self._compare = tolerances.compare and functools.partial(
+            compare or code.load(tolerances.compare), **tolerances.compare_args
+        )
+        self._top1 = top1.outputs_checked(reference, tolerances)
+        self._unbounded: set[str] = set()  # a top-1 tolerance takes the place of a limit that does not name the output
+        if isinstance(tolerances.max_error, dict):
+            self._unbounded = set(self._top1) - tolerances.max_error.keys()
+            for name in sorted(tolerances.max_error.keys() - {OTHERS, *reference.facts.outputs}):
+                problem = f"the model has no output '{name}'. {suggest(name, reference.facts.outputs)}"
+                raise BadSetting(("validate", "max_error", name), problem)
+
+    def on(self, reference: Reference) -> Comparator:
+        """Return the same comparator for other batches."""
+        other = copy.copy(self)
+        other.reference, other._seen = reference, frozenset()
+        return other
+
+    def __call__(self, run: Run, most_samples: int | None = None) -> Findings:
+        findings, largest = self._run(run, most_samples, math.inf)
+        if self._compare and findings.error is None and not findings.problems:
+            findings.fail(
+                ("", "compare"), f"{self.tolerances.compare} returned None for every batch, so nothing was compared"
+            )
+        if (
+            (most := self.tolerances.max_accuracy_drop)
+            and (best := findings.source_accuracy) is not None
+            and best <= most
+        ):
+            problem = (
+                f"the source model's own accuracy is {best:.2%}, so no engine could miss this. Check the `labels`."
+            )
+            raise BadSetting(("validate", "max_accuracy_drop"), problem)
+        if largest and not findings.problems:
+            self._check_independence(run, *largest, findings)
+        return findings
+
+    def score(self, run: Run, give_up_at: float = math.inf) -> Findings:
+        """Measure against the tolerances alone, and stop once more than a share of one is used."""
+        return self._run(run, None, give_up_at)[0]
+
+    def _run(
+        self, run: Run, most_samples: int | None, give_up_at: float
+    ) -> tuple[Findings, tuple[Batch, Arrays] | None]:
+        """Return the findings, and the largest batch with its outputs."""
+        findings, accuracy, source = Findings(), Accuracy(), Accuracy()
+        classes = [top1.Top1(self.reference, name, self.tolerances.top1_axis) for name in self._top1]
+        interface, first = self.reference.interface, 0
+        largest: tuple[Batch, Arrays] | None = None
+        ends = top1.Ends()
+        for batch in self.reference.batches(most_samples):
+            where = batches.describe(batch, interface)
+            outputs = _attempt(run, batch.inputs, where, findings)
+            if outputs is None:
+                return findings, None
+            findings.batch_usage.append(self.check(outputs, batch.outputs, where, findings))
+            if findings.usage > give_up_at:
+                return findings, None
+            ends.add(batch, {name: findings.latest.get(name, 0) for name in self._unbounded}, where)
+            if batch.role == SAMPLES:
+                unseen = [row for row in range(batch.rows) if first + row not in self._seen]
+                first += batch.rows
+                source.add(batch, batch.outputs, unseen)
+                accuracy.add(batch, outputs, unseen)
+                for counter in classes:
+                    counter.add(batch, outputs, unseen)
+            if (point := batches.point_of(batch.inputs, interface)) not in findings.shapes:
+                findings.shapes.append(point)
+            if largest is None or batch.rows > largest[0].rows:
+                largest = batch, outputs
+        findings.accuracy, findings.source_accuracy = accuracy.value, source.value
+        for counted in classes:
+            self._check_top1(counted, findings)
+        for name, error, allowed, where in ends.beside_samples(self.tolerances):
+            text = (
+                f"'{name}' has error {error:.3g} on {where}, far above that of the samples, which top-1 is measured on"
+            )
+            findings.spend((name, "ends"), error, allowed, text)
+        return findings, largest
+
+    def _check_top1(self, counted: top1.Top1, findings: Findings) -> None:
+        limits, name, missed, drop = self.tolerances, counted.name, counted.disagreement, counted.accuracy_drop
+        if missed is None:
+            return
+        findings.agreement = min(1 - missed, 1 if findings.agreement is None else findings.agreement)
+        if (least := limits.min_agreement) is not None:
+            text = f"'{name}' agrees on {1 - missed:.2%} of top-1 classes, below min_agreement {least:g}"
+            findings.spend((name, "agreement"), missed, 1 - least, text)
+        if (most := limits.max_accuracy_drop) is not None:
+            if drop is None:
+                problem = f"the data has no `labels` with one class index for each of '{name}'. Add them."
+                raise BadSetting(("validate", "max_accuracy_drop"), problem)
+            text = f"the accuracy of '{name}' drops by {drop:.4f}, above max_accuracy_drop {most:g}"
+            findings.spend((name, "accuracy"), drop, most, text)
+
+    def check(self, outputs: Arrays, wanted: Arrays, where: str, findings: Findings) -> float:
+        """Check one batch. Return its largest error as a share of the tolerance, whether or not that one applies."""
+        usage = 0.0
+        for name, want in wanted.items():
+            got = outputs[name]
+            if fault := measures.new_nonfinite(got, want):
+                findings.fail((name, "finite"), f"'{name}' {fault} on {where}")
+                usage = math.inf
+            elif got.shape != want.shape:
+                if not self._compare:
+                    findings.fail(
+                        (name, "shape"), f"'{name}' has shape {list(got.shape)}, not {list(want.shape)}, on {where}"
+                    )
+                    usage = math.inf
+            else:
+                facts = self.reference.facts.outputs[name]
+                across = Measures(small_error=findings.gathered.setdefault(name, Gathered(facts)).add(got, want))
+                found = measures.measure(got, want, facts).worst(across)
+                self._check_values(name, found, where, findings)
+                limit = self.tolerances.limit(name)
+                usage = max(
+                    usage, found.error / limit, found.small_error / (self.tolerances.small_limit(limit) or math.inf)
+                )
+        if self._compare:
+            self._check_with_function(outputs, wanted, where, findings)
+        return usage
+
+    def _check_values(self, name: str, found: Measures, where: str, findings: Findings) -> None:
+        findings.outputs[name] = found.worst(findings.outputs.get(name, Measures()))
+        if least := self.tolerances.min_cosine:
+            text = f"'{name}' has cosine {found.cosine:.6f}, below min_cosine {least:g}, on {where}"
+            findings.spend((name, "cosine"), 1 - found.cosine, 1 - least, text)
+        if self._compare:
+            return
+        findings.error = max(findings.error or 0.0, found.error)
+        limit, findings.latest[name] = self.tolerances.limit(name), found.error
+        if name not in self._unbounded:
+            text = f"'{name}' has error {found.error:.3g}, above max_error {limit:g}, on {where}"
+            findings.spend((name, "error"), found.error, limit, text)
+        small = self.tolerances.max_small_error if name in self._unbounded else self.tolerances.small_limit(limit)
+        if small and (found.error <= limit or name in self._unbounded):
+            text = (
+                f"the small channels of '{name}' have error {found.small_error:.3g}, above max_small_error "
+                f"{small:g}, on {where}"
+            )
+            findings.spend((name, "small"), found.small_error, small, text)
+
+    def _check_with_function(self, outputs: Arrays, wanted: Arrays, where: str, findings: Findings) -> None:
+        name = str(self.tolerances.compare)
+        result: Any
+        with code.blaming(name):
+            try:
+                assert self._compare
+                result = self._compare(*({k: v.copy() for k, v in side.items()} for side in (outputs, wanted)))
+            except AssertionError as error:
+                findings.fail(("", "compare"), f"{name} rejects {where}: {error}")
+                return
+        if result is None:
+            return
+        if isinstance(result, bool | np.bool_):
+            result = 0.0 if result else math.inf
+        if not isinstance(result, Real):
+            raise BadSetting(
+                ("validate", "compare"), f"it returned {result!r}. Return an error as a number, or a bool."
+            )
+        if not math.isfinite(size := float(result)):
+            findings.fail(("", "compare"), f"{name} rejects {where}")
+            return
+        findings.error = max(findings.error or 0.0, size)
+        limit = self.tolerances.limit()
+        findings.spend(("", "compare"), size, limit, f"{name} gives {size:.3g}, above max_error {limit:g}, on {where}")
+
+    def _check_independence(self, run: Run, batch: Batch, outputs: Arrays, findings: Findings) -> None:
+        """Run the first and last sample of the largest batch again, without the others."""
+        interface, facts = self.reference.interface, self.reference.facts.outputs
+        axes = {name: axis for name in batch.outputs if (axis := facts[name].batch_axis) is not None}
+        if not interface.batch or batch.rows < 2 or not axes or (self._compare and len(axes) < len(facts)):
+            return
+        least = self.reference.ranges[interface.batch].min
+        alone, strict = Findings(), copy.copy(self)
+        strict._unbounded = set()  # no top-1 tolerance excuses a sample that is moved by its neighbours
+        for row in (0, batch.rows - 1):
+            where = f"sample {row} alone, against its result in {batches.describe(batch, interface)}"
+            again = _attempt(run, batches.take_rows(batch.inputs, interface, [row] * least), where, alone)
+            if again is not None:
+                strict.check(
+                    again, {n: np.take(outputs[n], [row] * least, axis) for n, axis in axes.items()}, where, alone
+                )
+        findings.batch_independent = not alone.problems
+        if alone.problems:
+            findings.fail(
+                ("", "batch"),
+                f"a sample's result depends on the others in its batch: {alone.problems[0]}. If axis "
+                f"'{interface.batch}' does not hold independent samples, give it another name under `inputs`",
+            )
+
+
+def _attempt(run: Run, inputs: Arrays, where: str, findings: Findings) -> Arrays | None:
+    try:
+        return run(inputs)
+    except PipelineError as error:
+        findings.crash = f"it cannot run {where}: {str(error).rstrip('.')}"
+        findings.fail(("", "run"), findings.crash)
+        return None

@@ -1,0 +1,31 @@
+"""Find the sample files that `data` names. This opens none of them, so `plan` can use it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from pipeline.config.model import DataSettings
+from pipeline.errors import BadSetting
+from pipeline.files import visible_files
+
+ARRAY_SUFFIXES = (".npz", ".npy")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
+
+
+def sample_files(settings: DataSettings, root: Path = Path()) -> list[Path]:
+    """Return the images where `images` is set, and otherwise the array files. `data` is relative to `root`."""
+    path = root / str(settings.data)
+    files = visible_files(path) if path.is_dir() else [path]
+    arrays, images = ([f for f in files if f.suffix.lower() in kind] for kind in (ARRAY_SUFFIXES, IMAGE_SUFFIXES))
+    if found := images if settings.images else arrays:
+        return found
+    if settings.images:
+        raise BadSetting(("data",), f"{settings.data} holds no images ({', '.join(IMAGE_SUFFIXES)}). Correct the path.")
+    if images:
+        raise BadSetting(
+            ("images",),
+            "say how the images become an input, as in training. For example:\n"
+            "    images: {size: [224, 224], resize: crop, layout: nchw, scale: 0.00392156863}",
+        )
+    problem = f"{settings.data} holds no samples. Give .npz or .npy files, images, or file.py:function."
+    raise BadSetting(("data",), problem)

@@ -1,0 +1,75 @@
+"""What every path is given, and the manifest that each writes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from pipeline import __version__, backends, paths
+from pipeline.config.engine import BuildSettings
+from pipeline.data import ranges as sizes
+from pipeline.data.interface import Interface
+from pipeline.data.ranges import Ranges
+from pipeline.data.store import Reference
+from pipeline.files import hash_file, visible_files
+from pipeline.runtime.compatibility import this_platform
+from pipeline.runtime.manifest import Gpu, Manifest, Profile, Target, Tensor
+
+
+@dataclass(frozen=True)
+class BuildSpec:
+    name: str
+    precision: str
+    settings: BuildSettings  # with the backend chosen
+    interface: Interface
+    ranges: Ranges
+    gpu: Gpu | None = None  # that the engine is tied to
+    hashes: Mapping[str, str] = field(default_factory=dict)
+    provenance: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, name: str, precision: str, settings: BuildSettings, reference: Reference, gpu: Gpu | None) -> BuildSpec:
+        """`gpu` is the one that builds. A portable backend needs one for some builds, and ties no engine to it."""
+        portable = backends.named(settings.backend).portable and paths.named(settings.path).portable
+        return cls(name, precision, settings, reference.with_output_axes(), reference.ranges, None if portable else gpu)
+
+    @property
+    def title(self) -> str:
+        return f"Building {self.name}"
+
+    def whole_range(self) -> tuple[Profile, ...]:
+        """Return the one profile of a path that takes no more."""
+        return sizes.profiles(self.interface, self.ranges, {})[-1:]
+
+    def describe(
+        self,
+        folder: Path,
+        file: str,
+        toolchain: Mapping[str, str],
+        profiles: Sequence[Profile],
+        tensors: tuple[Sequence[Tensor], Sequence[Tensor]] | None = None,
+        **changes: Any,
+    ) -> None:
+        """Write the manifest of all that a folder holds. `tensors` is needed where they differ from the model's."""
+        inputs, outputs = tensors or (self.interface.inputs, self.interface.outputs)
+        found = {path.relative_to(folder).as_posix(): hash_file(path) for path in visible_files(folder)}
+        manifest = Manifest(
+            name=self.name,
+            file=file,
+            precision=self.precision,
+            backend=self.settings.backend,
+            inputs=tuple(inputs),
+            outputs=tuple(outputs),
+            dims=self.ranges,
+            profiles=tuple(profiles),
+            hashes={"engine": found.pop(file), **self.hashes},
+            toolchain={**toolchain, "trt-pipeline": __version__},
+            target=Target(this_platform(), *(astuple(self.gpu) if self.gpu else ())),
+            path=self.settings.path,
+            options=self.settings.build.model_dump(mode="json", exclude_defaults=True, exclude={"profiles"}),
+            files=found,
+            provenance=dict(self.provenance),
+        )
+        replace(manifest, **changes).save(folder)

@@ -1,0 +1,42 @@
+"""Build an engine from an ONNX file."""
+
+from __future__ import annotations
+
+import functools
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from pipeline.config.engine import Build
+from pipeline.engine import parser
+from pipeline.engine.builder import Builder
+from pipeline.files import hash_file
+from pipeline.graph import files
+from pipeline.paths import native
+from pipeline.paths.base import BuildInputs
+from pipeline.paths.build_spec import BuildSpec
+from pipeline.paths.onnx import tuning
+from pipeline.results import BuildResult
+from pipeline.runtime import refit
+
+
+def build(spec: BuildSpec, inputs: BuildInputs, folder: Path) -> BuildResult:
+    make = functools.partial(write, replace(spec, hashes={"onnx": hash_file(inputs.graph), **spec.hashes}))
+    if spec.settings.build.tune:
+        return BuildResult(tuning=tuning.tune(make, inputs.graph, spec.settings.build, inputs.comparator(), folder))
+    make(inputs.graph, spec.settings.build, folder)
+    return BuildResult()
+
+
+def write(spec: BuildSpec, graph: Path, options: Build, folder: Path, title: str | None = None) -> None:
+    """Build a graph into a folder, with options that may differ from the spec's. An empty title hides the bar."""
+    backend = native.start(spec)
+    builder = Builder(backend, options)
+    holds_weights = parser.parse(backend, builder.network, graph)
+    built = native.finish(builder, spec.interface, spec.ranges, options, spec.title if title is None else title)
+    del holds_weights, builder
+    if options.strip_weights:
+        shutil.copyfile(graph, folder / refit.WEIGHTS)
+        for name in files.external_files(files.load(graph)):
+            shutil.copyfile(graph.with_name(name), folder / name)
+    native.save(built, replace(spec, settings=spec.settings.model_copy(update={"build": options})), backend, folder)

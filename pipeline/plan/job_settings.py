@@ -1,0 +1,82 @@
+"""The settings that one job depends on. A group is None where the job does not use it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+from pipeline import paths
+from pipeline.config.dims import Dims
+from pipeline.config.engine import BuildSettings, PrecisionSettings, Preprocess, Tolerances
+from pipeline.config.fields import Section
+from pipeline.config.model import DataSettings, ExportSettings, SourceSettings
+from pipeline.config.release import Gate, Package
+from pipeline.results import PlannedEngine
+
+# A key's file lists the settings of all groups side by side, as params.yaml does. One setting marks each group.
+_GROUPS: dict[str, tuple[type[BaseModel], str]] = {
+    "source": (SourceSettings, "framework"),
+    "data": (DataSettings, "data"),
+    "export": (ExportSettings, "exporter"),
+    "conversion": (PrecisionSettings, "repair"),
+    "build": (BuildSettings, "build"),
+    "tolerances": (Tolerances, "max_error"),
+    "gate": (Gate, "require_gpu"),
+    "package": (Package, "allow_unverified"),
+}
+
+
+class JobSettings(Section):
+    source: SourceSettings | None = None
+    data: DataSettings | None = None
+    export: ExportSettings | None = None
+    conversion: PrecisionSettings | None = None
+    build: BuildSettings | None = None  # with the backend chosen
+    tolerances: Tolerances | None = None  # with the precision's defaults filled in
+
+    precision: str | None = None  # where there is no `conversion` to hold it
+    dims: Dims | None = None  # the model's, where there is no `data` to hold them
+    engine_dims: Dims | None = None
+    preprocess: Preprocess | None = None
+    profiles: tuple[Dims, ...] | None = None
+    tensorflow: str | None = None  # its version in the interpreter that the path builds in
+    target: str | None = None  # the GPU that alone runs this job
+    made_from: str | None = None  # on a target's last job: a hash of the engine's settings and inputs
+
+    engines: dict[str, PlannedEngine] | None = None
+    plan: str | None = None  # a hash of all the keys of models and engines
+    template: str | None = None  # a hash of the report's page
+    gate: Gate | None = None
+    package: Package | None = None
+    served: dict[str, str | None] | None = None  # the engine of each model in the Triton repository
+
+    @property
+    def engine_precision(self) -> str:
+        return self.conversion.precision if self.conversion else str(self.precision)
+
+    def changed(self, **changes: object) -> JobSettings:
+        return self.model_copy(update=changes)
+
+    def user_code(self) -> list[str]:
+        """Return the settings that name the user's model, samples and functions."""
+        named = [self.source.source, *self.source.custom_objects] if self.source else []
+        optional = self.data and self.data.data, self.tolerances and self.tolerances.compare
+        named += [text for text in optional if isinstance(text, str)]
+        return [*named, *(paths.named(self.build.path).functions(self.build).values() if self.build else ())]
+
+    def to_json(self) -> dict[str, Any]:
+        flat: dict[str, Any] = {}
+        for name, value in self.model_dump(mode="json").items():
+            if value is not None:
+                flat |= value if name in _GROUPS else {name: value}
+        return flat
+
+    @classmethod
+    def from_json(cls, flat: Mapping[str, Any]) -> JobSettings:
+        left, groups = dict(flat), {}
+        for name, (group, marker) in _GROUPS.items():
+            if marker in flat:
+                groups[name] = {setting: left.pop(setting) for setting in group.model_fields if setting in left}
+        return cls.model_validate({**left, **groups})

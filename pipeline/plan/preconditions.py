@@ -1,0 +1,80 @@
+"""Refuse to run a job whose key does not describe this machine and these files.
+
+DVC would otherwise keep the output under that key, and hand it out again later.
+"""
+
+from pipeline import paths
+from pipeline.errors import PipelineError
+from pipeline.plan import imports, stamps, targets
+from pipeline.plan.host import Host
+from pipeline.plan.key import Key
+from pipeline.plan.layout import Layout
+from pipeline.plan.memo import Memo
+
+_REPLAN = "Run `dvc repro`, or this command without --planned."
+_PACKAGES = {
+    "modelopt": "nvidia-modelopt",
+    "sklearn": "scikit-learn",
+    "skimage": "scikit-image",
+    "PIL": "pillow",
+    "cv2": "opencv-python",
+    "yaml": "pyyaml",
+}
+
+
+def check(key: Key, layout: Layout, memo: Memo) -> None:
+    host = Host(memo)
+    if (target := key.settings.target) and key.model and not targets.is_here(target, host.gpu):
+        raise PipelineError(
+            f"its engine was made on {target}, and the output is missing or altered here. Fetch it with "
+            "`dvc repro --pull`, or run `dvc repro` on that GPU."
+        )
+    _check_host(key, host)
+    _check_libraries(key, host)
+    if key.gpu and key.gpu != host.gpu:
+        raise PipelineError(f"it was planned for {key.gpu.name}, which this machine does not have. {_REPLAN}")
+    check_files(key, layout, memo)
+    own_code = imports.OwnCode(memo)
+    if any(own_code.digest(module) != digest for module, digest in key.code.items()):
+        raise PipelineError(f"trt-pipeline has changed since the plan was made. {_REPLAN}")
+    for stage, name in key.reads():
+        earlier = Key.recorded(layout, stage, name)
+        if stage != "report" and not (earlier and stamps.made_by(layout.output(stage, name), earlier)):
+            raise PipelineError(f"the output of {stage}@{name} is missing or out of date. {_REPLAN}")
+
+
+def _check_host(key: Key, host: Host) -> None:
+    """Refuse a job that builds engines, where none can be built."""
+    settings, build = key.settings, key.settings.build
+    if not build:
+        return
+    if obstacle := host.obstacle(build, settings.engine_precision, repairs_engines=settings.conversion is not None):
+        raise PipelineError(f"{obstacle}. Fetch the engine with `dvc pull`, or mark it `optional: true`.")
+    if settings.tensorflow != paths.named(build.path).external_version(build, host):
+        raise PipelineError(f"it was planned for TensorFlow {settings.tensorflow} in {build.python}. {_REPLAN}")
+
+
+def check_files(key: Key, layout: Layout, memo: Memo) -> None:
+    for path, digest in key.files.items():
+        if not (layout.root / path).exists() or memo.digest(layout.root / path) != digest:
+            raise PipelineError(f"{path} has changed since the plan was made. {_REPLAN}")
+
+
+def _check_libraries(key: Key, host: Host) -> None:
+    wrong = {
+        name: planned
+        for name, planned in key.libraries.items()
+        if not planned or planned != host.libraries.version(name)
+    }
+    if not wrong:
+        return
+    found = ", ".join(f"{name} {host.libraries.version(name) or 'is not installed'}" for name in wrong)
+    pins = " ".join(
+        _PACKAGES.get(name, name.replace("_", "-")) + (f"=={version}" if version else "")
+        for name, version in wrong.items()
+    )
+    thaw = ", or unset TRT_PIPELINE_FROZEN" if host.frozen else ""
+    raise PipelineError(
+        f"it has to run, and this machine lacks the planned libraries ({found}). "
+        f"Install them (`pip install {pins}`), or fetch the stage's output with `dvc pull`{thaw}."
+    )

@@ -1,0 +1,66 @@
+"""The rules that span several settings, on any machine. A source or a path adds its own."""
+
+from __future__ import annotations
+
+from pydantic import ValidationError
+
+from pipeline import paths, sources
+from pipeline.config import locations
+from pipeline.config.dims import Dim
+from pipeline.config.engine import Engine
+from pipeline.config.model import Model
+from pipeline.config.precision import QUANTIZED
+from pipeline.errors import BadSetting
+
+
+def check_model(model: Model) -> None:
+    source = sources.named(model.framework)
+    for key in sorted(model.model_fields_set):
+        if key not in source.own_settings and (owners := [s.name for s in sources.every() if key in s.own_settings]):
+            raise BadSetting((key,), f"this is for {' and '.join(owners)} models only. Remove it.")
+    source.check(model)
+    _check_hub(model)
+    if model.args and not (locations.function(model.source) or locations.hub_model(model.source)):
+        raise BadSetting(("args",), "`source` is a file, which takes no arguments. Remove them.")
+    if model.images and (not model.data or locations.function(model.data)):
+        raise BadSetting(("images",), "this is for a folder of images. Set `data` to that folder.")
+
+
+def _check_hub(model: Model) -> None:
+    hub = locations.hub_model(model.source)
+    if not hub:
+        if "://" in model.source:
+            raise BadSetting(("source",), "a hub model is written hf://owner/name. Fetch others with `dvc import-url`.")
+        if model.revision:
+            raise BadSetting(("revision",), "this is for an hf:// source. Pass it in `args` if the function takes one.")
+    elif not model.revision:
+        raise BadSetting(("revision",), "a hub model can change. Add the commit's 40 hex digits, from its page.")
+    elif not hub.file and not sources.named(model.framework).hub_library:
+        raise BadSetting(("source",), f"name the model's file, as in hf://{hub.repo}/onnx/model.onnx.")
+
+
+def check_engine(engine: Engine, model: Model) -> None:
+    if engine.io == "fp16" and engine.precision != "fp16":
+        raise BadSetting(("io",), "this needs `precision: fp16`. Set that, or remove it.")
+    paths.named(engine.path).check(engine, model)
+    if engine.precision in QUANTIZED and not model.data:
+        raise BadSetting(
+            ("precision",),
+            f"{engine.precision} is calibrated on real samples, and the model has no `data`. Add some, or use fp16. "
+            "A model that is quantized already needs none under `precision: fp32`.",
+        )
+    if engine.build.dla and engine.precision != "fp16":
+        raise BadSetting(("build", "dla"), "this needs `precision: fp16`. Set that, or remove it.")
+    for axis, dim in engine.dims.items():
+        try:
+            dim.over(model.dims.get(axis, Dim()))
+        except ValidationError as error:
+            problem = f"together with the model's dims, {error.errors()[0]['ctx']['error']}"
+            raise BadSetting(("dims", axis), problem) from None
+
+
+def check_path_is_stated(engine: Engine, stated: set[str]) -> None:
+    """Refuse a setting of another path on an engine that names no path. `stated` holds the engine's own keys."""
+    for path in paths.every() if "path" not in engine.model_fields_set else ():
+        for key in stated.intersection(path.own_settings):
+            raise BadSetting((key,), f"this needs `path: {path.name}`. Add that, or remove it.")

@@ -1,0 +1,31 @@
+"""The values of `framework`, `backend` and `path` in params.yaml, each with its other spellings.
+
+Each names a module in `pipeline.sources`, `pipeline.backends` or `pipeline.paths`, whose `SPEC` declares what it needs
+and can do. To add one, write that module and add a line here.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+SOURCES = {
+    "torch": ("pytorch",),
+    "tensorflow": ("tf", "keras"),
+    "onnx": (),
+}
+BACKENDS = {  # `backend: auto` takes the first that can build here, and otherwise the last
+    "tensorrt": ("trt",),
+    "rtx": (),
+}
+PATHS = {  # the first is the default
+    "onnx": (),
+    "torch-tensorrt": ("torch_tensorrt",),
+    "tf-trt": ("tf_trt", "tftrt"),
+    "network": (),
+}
+AUTO = "auto"
+
+
+def spec_in(package: str, name: str) -> Any:
+    return importlib.import_module(f"{package}.{name.replace('-', '_')}").SPEC

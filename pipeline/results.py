@@ -1,0 +1,169 @@
+"""What each step finds, as typed records. Together they are an engine's verdict, and its entry in metrics.json."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from pipeline.files import read_json, write_json
+
+R = TypeVar("R", bound="Record")
+Status = Literal["passed", "unverified", "skipped", "failed"]
+PASSED: Status = "passed"
+UNVERIFIED: Status = "unverified"
+SKIPPED: Status = "skipped"
+FAILED: Status = "failed"
+RepairOutcome = Literal["met", "missed", "time limit", "not the precision"]
+
+
+class Record(BaseModel):
+    """Its JSON holds only the fields that were given. Fields from a later release are kept as they are."""
+
+    model_config = ConfigDict(frozen=True, extra="allow", defer_build=True, protected_namespaces=())
+
+    def to_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_unset=True)
+
+    def save(self, path: Path) -> None:
+        write_json(path, self.to_json())
+
+    @classmethod
+    def load(cls: type[R], path: Path) -> R:
+        return cls.model_validate(read_json(path))
+
+
+class StepResult(Record):
+    warnings: list[str] = Field(default_factory=list)
+
+
+class ExportResult(StepResult):
+    exporter: str | None = None
+    opset: int | None = None
+
+
+class SimplifyResult(StepResult):
+    errors: dict[str, float | None] = Field(default_factory=dict)  # of the exported and of the simplified graph
+
+
+class KeptNode(Record):
+    """A node that stays in a higher precision."""
+
+    name: str
+    reason: str
+
+
+class RepairResult(Record):
+    scored_on: str
+    outcome: RepairOutcome
+    trials: int
+    lifted_nodes: int  # how many it moved to a higher precision
+    error_before: float | None  # None for NaN or infinity
+    best_error: float | None
+
+
+class PrecisionResult(StepResult):
+    low_precision_nodes: int | None = None
+    low_precision_share: float | None = None  # of the FLOPs; None where loops or branches hold matmuls
+    fp32_nodes: list[KeptNode] = Field(default_factory=list)
+    fp16_nodes: list[KeptNode] = Field(default_factory=list)  # of an int8 or fp8 engine
+    repair: RepairResult | None = None
+
+
+class TuningTrial(Record):
+    candidate: str
+    device_ms: float | None
+    outcome: str
+
+
+class BuildResult(StepResult):
+    tensorrt_segments: int | None = None
+    fallback_operators: dict[str, int] = Field(default_factory=dict)
+    tuning: list[TuningTrial] = Field(default_factory=list)
+
+
+class OutputError(Record):
+    error: float
+    small_error: float
+    cosine: float
+
+
+class Provenance(Record):
+    source: str | None = None
+    revision: str | None = None
+    weights: str | None = None
+    data: str | None = None
+    files: dict[str, str] = Field(default_factory=dict)
+
+
+class Outcome(Record):
+    status: Status
+    reason: str
+    error: float | None  # the worst relative error of any output on any sample; None where none was measured
+
+
+class Verdict(BuildResult, PrecisionResult, ExportResult, Outcome):
+    """What validation found, and how the engine was made. docs/formats.md describes each field."""
+
+    checked_on: Literal["gpu", "cpu"] | None = None
+    gpu: str | None = None
+    ran: bool = False
+    first_difference: str | None = None
+    accuracy: float | None = None
+    source_accuracy: float | None = None
+    agreement: float | None = None
+    batch_axis: str | None = None
+    batch_independent: bool | None = None
+    outputs: dict[str, OutputError] = Field(default_factory=dict)
+    shapes: list[dict[str, int]] = Field(default_factory=list)
+    max_error: float | None = None
+    budget: dict[str, float | str | dict[str, float]] = Field(default_factory=dict)  # the tolerances, by setting
+    samples: int | None = None
+    held_out_samples: int | None = None
+    random_inputs: bool = False
+    error_by_stage: dict[str, float | None] = Field(default_factory=dict)
+    path: str | None = None
+    backend: str | None = None
+    toolchain: dict[str, str] = Field(default_factory=dict)
+    hashes: dict[str, str] = Field(default_factory=dict)
+    provenance: Provenance | None = None
+
+
+class LayerTime(Record):
+    name: str
+    ms: float
+
+
+class Timing(Record):
+    """An engine's speed at one shape."""
+
+    p50_ms: float
+    p99_ms: float | None = None
+    calls: int | None = None
+    device_ms: float | None = None
+    samples_per_s: float | None = None
+    gpu_memory_mib: int | None = None
+    start_s: float | None = None
+    source_ms: float | None = None
+    speedup: float | None = None
+    slowest_layers: list[LayerTime] = Field(default_factory=list)
+
+
+class BenchmarkResult(Record):
+    timings: dict[str, Timing] = Field(default_factory=dict)
+
+
+class PlannedEngine(Record):
+    """What params.yaml says of an engine."""
+
+    model: str
+    precision: str
+    deploy: bool = False
+    target: str | None = None
+
+
+class EngineMetrics(BenchmarkResult, PlannedEngine, Verdict):
+    """One entry of metrics.json."""
+
+    recommended: bool = False

@@ -1,0 +1,78 @@
+"""Helpers that the frameworks share: finding a model's file, and naming its outputs."""
+
+from __future__ import annotations
+
+import dataclasses
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.config import locations
+from pipeline.config.model import SourceSettings
+from pipeline.errors import BadSetting, PipelineError, require, suggest
+from pipeline.runtime.manifest import Arrays, Tensor
+from pipeline.user import code
+
+
+def seed() -> None:
+    """Make a function that draws random numbers give the same result each time."""
+    random.seed(0)
+    np.random.seed(0)
+
+
+def model_path(settings: SourceSettings) -> Path:
+    """Return the source's file or folder, fetching it if it is on the hub."""
+    hub = locations.hub_model(settings.source)
+    if not hub:
+        return Path(settings.source)
+    return hub_file(settings, str(hub.file))
+
+
+def hub_file(settings: SourceSettings, file: str) -> Path:
+    hub = locations.hub_model(settings.source)
+    assert hub
+    client = require("huggingface_hub", extra="hub")
+    with code.blaming(f"Fetching {file} of {hub.repo}", "Check the name, the revision and the network."):
+        return Path(client.hf_hub_download(hub.repo, file, revision=settings.revision))
+
+
+def named_outputs(
+    result: Any, is_tensor: Callable[[Any], bool], keep: Sequence[str], inputs: Sequence[str]
+) -> dict[str, Any]:
+    """Name the tensors in whatever a model returns, and keep those asked for."""
+    found = dict(_leaves(result, is_tensor, ""))
+    if not found:
+        raise PipelineError(f"The model returned a {type(result).__name__} with no tensor in it. Return tensors.")
+    if is_tensor(result) or (isinstance(result, tuple | list) and not hasattr(result, "_fields")):
+        found = {f"output_{name}" if name else "output": tensor for name, tensor in found.items()}
+        if len(set(keep)) == len(found) and not set(keep) & set(found):
+            found = dict(zip(keep, found.values(), strict=True))
+    found = {name: found[name] for name in kept(list(found), keep)}
+    return {f"{name}_out" if name in inputs else name: tensor for name, tensor in found.items()}
+
+
+def _leaves(value: Any, is_tensor: Callable[[Any], bool], path: str) -> Iterator[tuple[str, Any]]:
+    if is_tensor(value):
+        yield path, value
+        return
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    elif dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    items = value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, tuple | list) else ()
+    for key, item in items:
+        yield from _leaves(item, is_tensor, f"{path}.{key}" if path else str(key))
+
+
+def kept(available: Sequence[str], keep: Sequence[str]) -> list[str]:
+    for name in keep:
+        if name not in available:
+            raise BadSetting(("outputs",), f"the model has no output '{name}'. {suggest(name, available)}")
+    return list(dict.fromkeys(keep or available))
+
+
+def described(outputs: Arrays) -> list[Tensor]:
+    return [Tensor(name, array.dtype.name, (-1,) * array.ndim) for name, array in outputs.items()]

@@ -1,0 +1,150 @@
+"""Load and run an ONNX model. Its export is the graph itself."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx.reference import ReferenceEvaluator
+
+from pipeline.config import locations
+from pipeline.config.model import ExportSettings, SourceSettings
+from pipeline.data.interface import Declared, Interface
+from pipeline.errors import BadSetting, PipelineError
+from pipeline.graph import canonical, cpu, edit, files, lint
+from pipeline.runtime.manifest import Arrays, Tensor
+from pipeline.sources import base, common
+from pipeline.user import code
+
+
+@contextmanager
+def reproducible() -> Iterator[None]:
+    common.seed()
+    yield
+
+
+def adopt(model: object, settings: SourceSettings) -> Source:
+    if not isinstance(model, onnx.ModelProto):
+        raise BadSetting(("source",), f"it returned a {type(model).__name__}. Return an onnx.ModelProto.")
+    (copy := onnx.ModelProto()).CopyFrom(model)  # onnx_ir renames tensors inside the message that it is given
+    return Source(ir.from_proto(copy), settings)
+
+
+def load(settings: SourceSettings) -> Source:
+    if locations.function(settings.source):
+        return adopt(code.call(settings.source, settings.args), settings)
+    path = common.model_path(settings)
+    if path.is_dir():
+        raise BadSetting(("source",), f"{path} is a folder. Name the .onnx file in it.")
+    model = files.load(path)
+    if hub := locations.hub_model(settings.source):
+        for name in files.external_files(model):
+            common.hub_file(settings, Path(str(hub.file)).with_name(name).as_posix())
+    follow_links(model, path.absolute().parent)
+    return Source(model, settings)
+
+
+def follow_links(model: ir.Model, folder: Path) -> None:
+    """Read external weights where they really are: DVC and the hub both check files out as links into a cache."""
+    for value in edit.values(model):
+        tensor = value.const_value
+        if isinstance(tensor, ir.ExternalTensor):
+            if Path(tensor.location).is_absolute() or ".." in Path(tensor.location).parts:
+                raise PipelineError(
+                    f"The model's weights are at '{tensor.location}', outside its folder. Save it again."
+                )
+            read = functools.partial(_read, folder / tensor.location, tensor)
+            value.const_value = ir.LazyTensor(read, tensor.dtype, tensor.shape, name=tensor.name)
+
+
+def _read(file: Path, tensor: ir.ExternalTensor) -> ir.TensorProtocol:
+    with file.open("rb") as stream:
+        stream.seek(tensor.offset or 0)
+        content = stream.read(tensor.nbytes)
+    if len(content) < tensor.nbytes:
+        raise PipelineError(f"{file} ends inside the weight '{tensor.name}'. Fetch or export it again.")
+    return ir.serde.deserialize_tensor(
+        onnx.TensorProto(dims=tensor.shape.numpy(), data_type=int(tensor.dtype), raw_data=content)
+    )
+
+
+def declared(value: ir.Value) -> Declared:
+    if not isinstance(value.type, ir.TensorType) or value.dtype in (ir.DataType.STRING, ir.DataType.UNDEFINED):
+        raise PipelineError(
+            f"The model's '{value.name}' is {value.type}, and an engine takes and gives numeric tensors only. "
+            "Export the model without it; an output can also be left out of `outputs`."
+        )
+    sizes = (axis if isinstance(axis, int) else axis.value for axis in value.shape or ())
+    shape = tuple(None if isinstance(size, int) and size <= 0 else size for size in sizes)
+    return Declared(str(value.name), value.type.dtype.numpy().name, None if value.shape is None else shape)
+
+
+class Source:
+    fallback = Declared("input")
+
+    def __init__(self, model: ir.Model, settings: SourceSettings) -> None:
+        self._model = model
+        self._keep = settings.outputs
+        self.inputs = [declared(value) for value in model.graph.inputs if not value.is_initializer()]
+
+    def save(self, folder: Path, interface: Interface, example: Arrays) -> list[Tensor]:
+        lint.refuse_training_mode(self._model)
+        available = {str(value.name): value for value in self._model.graph.outputs}
+        outputs = []
+        for name in common.kept(list(available), self._keep):
+            output = declared(available[name])
+            shape = tuple(axis if axis and axis == interface.batch else -1 for axis in output.shape or ())
+            outputs.append(Tensor(name, str(output.dtype), shape))
+        unranked = [tensor.name for tensor in outputs if available[tensor.name].shape is None]
+        canonical.conform(self._model, interface.inputs, outputs)
+        for name in unranked:
+            available[name].shape = None
+        files.save(self._model, folder / files.MODEL)
+        if unranked:
+            ran = common.described(Snapshot(folder).run(example))
+            outputs = [seen if seen.name in unranked else known for known, seen in zip(outputs, ran, strict=True)]
+        return outputs
+
+    def restore(self, folder: Path, interface: Interface) -> Snapshot:
+        return Snapshot(folder)
+
+
+def restore(settings: SourceSettings, folder: Path, interface: Interface) -> Snapshot:
+    return Snapshot(folder)
+
+
+class Snapshot(base.Snapshot):
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / files.MODEL
+
+    @functools.cached_property
+    def _runner(self) -> Callable[[Arrays], Arrays]:
+        try:
+            return cpu.faithful_runner(self._path)
+        except cpu.CannotRun as refusal:
+            return self._slow_runner(refusal)
+
+    def _slow_runner(self, refusal: cpu.CannotRun) -> Callable[[Arrays], Arrays]:
+        """Fall back on ONNX's own evaluator, which knows every operator in every dtype."""
+        model = files.load(self._path)
+        foreign = [node for node in model.graph.all_nodes() if node.domain not in ("", "ai.onnx", "ai.onnx.ml")]
+        if foreign and not model.functions:
+            listed = "".join(f"\n  {edit.label(node)}: {lint.way_out(node)}" for node in foreign)
+            raise PipelineError(f"ONNX Runtime cannot run the model, so there is no reference: {refusal}{listed}")
+        with code.blaming("Loading the model", f"ONNX Runtime refused it too: {refusal}"):
+            evaluator = ReferenceEvaluator(onnx.load(self._path))
+        return lambda feed: dict(zip(evaluator.output_names, map(np.asarray, evaluator.run(None, feed)), strict=True))
+
+    def run(self, feed: Arrays) -> Arrays:
+        return self._runner(feed)
+
+    def weights(self) -> Arrays:
+        return {str(tensor.name): tensor.numpy() for tensor in files.weights(files.load(self._path))}
+
+    def export(self, example: Arrays, settings: ExportSettings) -> tuple[ir.Model, str]:
+        return files.load(self._path), "none"

@@ -1,0 +1,43 @@
+"""Load and restore TensorFlow models."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import keras
+import tensorflow as tf
+
+from pipeline.config.model import SourceSettings
+from pipeline.data.interface import Interface
+from pipeline.sources import base, common
+from pipeline.sources.tensorflow import lite, loading, saved
+
+
+@contextlib.contextmanager
+def reproducible() -> Iterator[None]:
+    """Stay on the CPU, with one thread: trained weights and references depend on the thread count."""
+    with contextlib.suppress(RuntimeError):  # TensorFlow is already running
+        tf.config.set_visible_devices([], "GPU")
+        tf.config.threading.set_intra_op_parallelism_threads(1)
+        tf.config.threading.set_inter_op_parallelism_threads(1)
+    tf.get_logger().setLevel("ERROR")
+    keras.utils.set_random_seed(0)
+    yield
+
+
+def adopt(model: object, settings: SourceSettings) -> base.Source:
+    return saved.Source(loading.adopt(model, settings), settings)
+
+
+def load(settings: SourceSettings) -> base.Source:
+    if settings.source.endswith(lite.SUFFIX):
+        return lite.Source(common.model_path(settings), settings)
+    return saved.Source(loading.load(settings), settings)
+
+
+def restore(settings: SourceSettings, folder: Path, interface: Interface) -> base.Snapshot:
+    if settings.source.endswith(lite.SUFFIX):
+        return lite.Snapshot(folder, settings, interface)
+    return saved.Snapshot(folder, interface)

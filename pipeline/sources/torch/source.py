@@ -1,0 +1,99 @@
+"""Save, restore and run a PyTorch model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from pipeline.config.model import ExportSettings, SourceSettings
+from pipeline.data.interface import Declared, Interface
+from pipeline.runtime.manifest import Arrays, Tensor
+from pipeline.sources import base, common
+from pipeline.sources.torch import exporting, loading, weights
+from pipeline.sources.torch.calling import Flat, inference, parameters
+
+_WEIGHTS = "weights.pt"
+_THREADS = 4  # fixed, so that sums are made in one order on every machine
+
+
+@contextmanager
+def reproducible() -> Iterator[None]:
+    common.seed()
+    torch.manual_seed(0)
+    torch.set_num_threads(1)  # weights that the user's function trains depend on the thread count
+    yield
+    torch.set_num_threads(_THREADS)
+
+
+def load(settings: SourceSettings) -> Source:
+    return _with_weights(loading.load(settings), settings)
+
+
+def adopt(model: object, settings: SourceSettings) -> Source:
+    return _with_weights(loading.adopt(model), settings)
+
+
+def _with_weights(loaded: loading.Loaded, settings: SourceSettings) -> Source:
+    if settings.weights:
+        weights.load_into(loaded.module, Path(settings.weights))
+    return Source(loaded, settings)
+
+
+class Source:
+    def __init__(self, loaded: loading.Loaded, settings: SourceSettings) -> None:
+        self._loaded, self._settings = loaded, settings
+        self.inputs = loaded.inputs
+        dtypes = {tensor.dtype for tensor in loaded.module.parameters() if tensor.is_floating_point()}
+        dtype = str(dtypes.pop()).removeprefix("torch.") if len(dtypes) == 1 else None
+        self.fallback = Declared(next(iter(parameters(loaded.module)[0]), "input"), dtype)
+
+    def save(self, folder: Path, interface: Interface, example: Arrays) -> list[Tensor]:
+        # The state is written first, because running a model can change it.
+        with (folder / _WEIGHTS).open("wb") as file:  # given a path, torch would write part of it into the file
+            torch.save(dict(self._loaded.module.state_dict()), file)
+        return common.described(Snapshot(self._loaded, self._settings, interface).run(example))
+
+    def restore(self, folder: Path, interface: Interface) -> Snapshot:
+        weights.load_into(self._loaded.module, folder / _WEIGHTS)
+        return Snapshot(self._loaded, self._settings, interface)
+
+
+def restore(settings: SourceSettings, folder: Path, interface: Interface) -> Snapshot:
+    """Build the architecture again, and lay the saved weights over it."""
+    return Source(loading.load(settings), settings).restore(folder, interface)
+
+
+class Snapshot(base.Snapshot):
+    def __init__(self, loaded: loading.Loaded, settings: SourceSettings, interface: Interface) -> None:
+        self._interface = interface
+        self.flat = Flat(loaded, [tensor.name for tensor in interface.inputs], settings)
+
+    def run(self, feed: Arrays) -> Arrays:
+        with inference():
+            outputs = self.flat.named(*self.flat.tensors(feed))
+        return {name: np.array(tensor.detach().numpy()) for name, tensor in outputs.items()}
+
+    def weights(self) -> Arrays:
+        return {name: t.detach().numpy() for name, t in self.flat.model.state_dict().items() if torch.is_tensor(t)}
+
+    def on_gpu(self, feed: Arrays, half: bool) -> Callable[[], None] | None:
+        """Return one eager run on the GPU, from and to GPU memory, where PyTorch has a GPU."""
+        if not torch.cuda.is_available():
+            return None
+        flat = self.flat.cuda().half() if half else self.flat.cuda()
+        tensors = [t.cuda().half() if half and t.is_floating_point() else t.cuda() for t in flat.tensors(feed)]
+
+        def run() -> None:
+            with torch.no_grad():
+                flat(*tensors)
+            torch.cuda.synchronize()
+
+        return run
+
+    def export(self, example: Arrays, settings: ExportSettings) -> tuple[ir.Model, str]:
+        return exporting.export(self.flat, self._interface, example, settings)

@@ -1,0 +1,22 @@
+"""Build a TensorRT engine and its manifest, by the engine's path."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from pipeline import paths
+from pipeline.console import say, warn
+from pipeline.paths.base import BuildInputs
+from pipeline.paths.build_spec import BuildSpec
+from pipeline.results import BuildResult
+from pipeline.runtime.manifest import Manifest
+
+
+def build(spec: BuildSpec, inputs: BuildInputs, folder: Path) -> BuildResult:
+    result = paths.named(spec.settings.path).build(spec, inputs, folder)
+    for text in result.warnings:
+        warn(text)
+    manifest = Manifest.load(folder)
+    tools = ", ".join(f"{name} {version}" for name, version in manifest.toolchain.items() if name != "trt-pipeline")
+    say(f"{spec.name}: {(folder / manifest.file).stat().st_size / 2**20:.2f} MiB, by {tools}.")
+    return result

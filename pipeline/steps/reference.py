@@ -1,0 +1,35 @@
+"""Record the source model's outputs, on the samples and at the ends of each dynamic axis's range."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from pipeline.checks import reference
+from pipeline.config.dims import Dims
+from pipeline.config.engine import Preprocess
+from pipeline.console import say
+from pipeline.data.feeds import Dataset
+from pipeline.data.interface import Interface
+from pipeline.data.ranges import Ranges, stated_profiles
+from pipeline.data.store import Reference
+from pipeline.sources.base import Snapshot
+
+
+def record_reference(
+    name: str,
+    model: Snapshot,
+    data: Dataset,
+    interface: Interface,
+    ranges: Ranges,
+    folder: Path,
+    preprocess: Preprocess | None = None,
+    profiles: Sequence[Dims] = (),
+) -> Reference:
+    """`preprocess` and `profiles` are an engine's, and change the inputs that it is checked on."""
+    stated = stated_profiles(interface, ranges, profiles)
+    facts = reference.record(model.run, data, interface, ranges, preprocess, folder, stated)
+    covered = "".join(f", {axis} {sizes}" for axis, sizes in ranges.items())
+    accuracy = "" if facts.accuracy is None else f", accuracy {facts.accuracy:.2%}"
+    say(f"{name}: {facts.samples} samples{covered}{accuracy}.")
+    return Reference(folder)

@@ -1,0 +1,70 @@
+"""What programs may rely on. A change here needs the same change in docs/api.md, and may only add."""
+
+import importlib
+import inspect
+import sys
+
+import pytest
+from support import REPOSITORY, shell
+
+from pipeline import renamed
+
+PUBLIC = {
+    "pipeline": "Result Verdict __version__ optimize",
+    "pipeline.runtime": "Buckets DeviceArray Engine EngineError InputError Manifest",
+    "pipeline.backend": "TensorRTBackend TensorRTBackendRep prepare run_model run_node supports_device",
+    "pipeline.errors": "BadSetting EngineError InputError PipelineError SettingsError ShapeError",
+    "pipeline.checks.boxes": "match",
+}
+SIGNATURES = {
+    "pipeline:optimize": "(model, samples=None, *, output_dir=None, verbose=False, **settings)",
+    "pipeline:Result.load": "(self, device=0, **options)",
+    "pipeline.runtime:Engine.load": "(path, device=0, *, graphs=True, max_graphs=4, cache=True, weights=None)",
+    "pipeline.runtime:Engine.__call__": "(self, feed, *, out=None)",
+    "pipeline.runtime:Engine.map": "(self, feeds)",
+    "pipeline.runtime:Engine.pinned_inputs": "(self, **sizes)",
+    "pipeline.runtime:Engine.warm_up": "(self)",
+    "pipeline.runtime:Engine.device_time": "(self, feed, runs=100)",
+    "pipeline.runtime:Engine.layer_times": "(self, feed, runs=10)",
+    "pipeline.runtime:Engine.layers": "(self)",
+    "pipeline.runtime:Engine.close": "(self)",
+    "pipeline.runtime:Buckets": "(engine, axis, fill=None)",
+    "pipeline.runtime:Manifest.load": "(folder)",
+    "pipeline.backend:prepare": "(model, device='CUDA:0', *, backend='auto', max_engines=8, **options)",
+    "pipeline.backend:run_model": "(model, inputs, device='CUDA:0', **options)",
+    "pipeline.backend:run_node": "(node, inputs, device='CUDA:0', outputs_info=None, **options)",
+    "pipeline.checks.boxes:match": "(outputs, reference, *, layout='yolov8', output=None, min_score=0.25, "
+    "nms_iou=0.65, match_iou=0.9, score_margin=0.05)",
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_each_public_module_offers_exactly_the_listed_names(name):
+    module = importlib.import_module(name)
+    assert sorted(module.__all__) == PUBLIC[name].split()
+    assert all(getattr(module, member) for member in module.__all__)
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_public_signatures_stay_as_released(name):
+    module, _, path = name.partition(":")
+    found = importlib.import_module(module)
+    for part in path.split("."):
+        found = getattr(found, part)
+    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(found).parameters.values()]
+    assert str(inspect.Signature(parameters)) == SIGNATURES[name]
+
+
+def test_every_old_name_imports_what_took_its_place():
+    for old, (new, members) in renamed.RENAMED.items():
+        module = importlib.import_module(f"pipeline.{old}")
+        assert module is importlib.import_module(f"pipeline.{new}")
+        assert all(getattr(module, before) is getattr(module, after) for before, after in members.items())
+    script = "from pipeline.runtime import slot; from pipeline.checks.judge import Judge; print(slot.Slot, Judge)"
+    assert "ExecutionContext" in shell(sys.executable, "-c", script, cwd=REPOSITORY)
+
+
+def test_importing_the_package_imports_no_framework_and_no_onnx():
+    script = "import sys, pipeline; pipeline.optimize; print(*sys.modules)"
+    loaded = set(shell(sys.executable, "-c", script, cwd=REPOSITORY).split())
+    assert not {"torch", "tensorflow", "onnx", "onnx_ir", "dvc"} & loaded
