@@ -4,9 +4,10 @@ import secrets
 import sys
 from pathlib import Path
 
+import onnx
 import pytest
 from hypothesis import settings
-from support import HAS_GPU, Project, cli
+from support import HAS_GPU, Project, cli, graph
 
 settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -28,6 +29,13 @@ def environment(tmp_path_factory):
         for name in ("TRT_PIPELINE_FROZEN", "TRT_PIPELINE_DEBUG"):
             patch.delenv(name, raising=False)
         yield
+
+
+def pytest_generate_tests(metafunc):
+    """Put in a test's name what it runs: with no GPU, the ONNX graph stands in for the engine."""
+    if metafunc.definition.get_closest_marker("engine_or_graph"):
+        metafunc.fixturenames.append("runs")
+        metafunc.parametrize("runs", ["engine_on_gpu" if HAS_GPU else "graph_on_cpu"])
 
 
 def pytest_runtest_setup(item):
@@ -52,3 +60,16 @@ def run(tmp_path, monkeypatch, capsys):
         return json.loads(out) if "--json" in arguments else err if code else out + err
 
     return call
+
+
+MEANS = "(float[batch, 3, h, w] image) => (float[batch, 3] file) { file = ReduceMean<axes=[2, 3], keepdims=0>(image) }"
+
+
+@pytest.fixture(scope="module")
+def means_engine(tmp_path_factory):
+    """An engine's file. It gives the mean of each channel."""
+    folder = tmp_path_factory.mktemp("engine")
+    onnx.save(graph(MEANS), folder / "m.onnx")
+    ends = ["--minShapes=image:1x3x4x4", "--optShapes=image:2x3x8x8", "--maxShapes=image:4x3x16x16"]
+    assert cli("convert", folder / "m.onnx", "-o", folder / "m.trt", *ends) == 0
+    return folder / "m.trt"

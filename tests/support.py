@@ -147,6 +147,7 @@ class Project:
         if HAS_GPU:
             with Engine.load(self.engine_folder(name)) as engine:
                 return engine(feed)
+        assert "graph_on_cpu" in os.environ["PYTEST_CURRENT_TEST"], "mark this test `engine_or_graph`"
         session = onnxruntime.InferenceSession(self.root / f"artifacts/precision/{name}/model.onnx")
         typed = {tensor.name: np.asarray(feed[tensor.name], tensor.dtype) for tensor in self.manifest(name).inputs}
         return dict(zip([output.name for output in session.get_outputs()], session.run(None, typed), strict=True))

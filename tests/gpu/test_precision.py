@@ -1,0 +1,18 @@
+"""Lower precisions, budgets and repair. With a GPU these judge real engines, and without one their graphs."""
+
+import numpy as np
+import pytest
+from integration.test_precision import MLP, kept
+from support import graph, normal
+
+
+@pytest.mark.gpu
+def test_repair_by_engine_scores_real_engines(project):
+    """The second product is too small for fp16, which no range shows and no fusion hides."""
+    factors = {"w0": 1e-4, "w1": 1e-4, "w2": 1e4, "w3": 1e4}
+    weights = {name: normal(128, 128, seed=n) * np.float32(k / 8) for n, (name, k) in enumerate(factors.items())}
+    engine = {"precision": "fp16", "repair": "engine", "dims": {"batch": 8}, "search": {"min_share": 0.2}}
+    project.single("onnx", graph(MLP.replace("32", "128"), **weights), {"x": normal(16, 128)}, engine)
+    entry = project.entry()
+    assert (entry["status"], entry["repair"]["scored_on"], entry["repair"]["outcome"]) == ("passed", "engine", "met")
+    assert "MatMul_4" in kept(entry) and entry["repair"]["error_before"] > 0.1

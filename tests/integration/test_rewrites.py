@@ -1,0 +1,107 @@
+"""Rewrites, for speed or for TensorRT's sake, must leave the result as it is."""
+
+import runpy
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+import torch
+from support import GOOD, graph, normal
+
+from pipeline.errors import PipelineError
+from pipeline.graph import cpu
+
+ATTENTION = """(float[batch, 4, 8] x, bool[batch, 4, 4] seen) => (float[batch, 4, 8] y) {
+    keys = Transpose<perm=[0, 2, 1]>(x) scores = MatMul(x, keys) mask = Where(seen, zero, lowest)
+    masked = Add(scores, mask) p = Softmax<axis=-1>(masked)
+    empty = IsNaN(p) guarded = Where(empty, zero, p) mixed = MatMul(guarded, x) y = Neg(mixed) }"""
+
+
+@pytest.mark.engine_or_graph
+def test_a_mask_of_float32s_lowest_value_does_not_keep_attention_in_fp32(project):
+    model = graph(ATTENTION, zero=np.float32(0), lowest=np.finfo(np.float32).min)
+    feed = {"x": normal(2, 4, 8), "seen": np.tril(np.ones((2, 4, 4), bool))}
+    project.single("onnx", model, feed, engine={"precision": "fp16"})
+    assert project.expect(feed, **cpu.Runner(ir.from_proto(model))(feed))["fp32_nodes"] == []
+
+
+MEAN, STD = np.float32([0.5, 0.4, 0.3]), np.float32([0.2, 0.3, 0.4])
+PIXELS = np.random.default_rng(0).integers(0, 256, (4, 6, 5, 3), np.uint8)
+NORMALISED = ((PIXELS / 255 - MEAN) / STD).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("nchw", "reverse", "precision"), [(True, False, "fp16"), (True, True, "fp32"), (False, True, "fp16")]
+)
+@pytest.mark.engine_or_graph
+def test_preprocess_makes_the_engine_take_uint8_nhwc(project, nchw, reverse, precision):
+    x = NORMALISED.transpose(0, 3, 1, 2) if nchw else NORMALISED
+    shape = f"batch, {', '.join(map(str, x.shape[1:]))}"
+    stated = {"scale": 1 / 255, "mean": MEAN.tolist(), "std": STD.tolist(), "reverse_channels": reverse}
+    model = graph(f"(float[{shape}] x) => (float[{shape}] y) {{ y = Tanh(x) }}")
+    project.single("onnx", model, {"x": x}, engine={"preprocess": stated, "precision": precision})
+    project.expect({"x": PIXELS[..., ::-1] if reverse else PIXELS}, y=np.tanh(x))
+    assert str(project.manifest().inputs[0]) == "x uint8[batch, 6, 5, 3]"
+
+
+def test_preprocess_that_contradicts_the_samples_is_refused(project):
+    model = graph("(float[batch, 6, 5, 3] x) => (float[batch, 6, 5, 3] y) { y = Tanh(x) }")
+    project.single("onnx", model, {"x": NORMALISED}, engine={"preprocess": {"scale": 1 / 255}})
+    with pytest.raises(PipelineError, match=r"engines\.e\.preprocess: .*not 0 to 255"):
+        project.update()
+
+
+@pytest.mark.engine_or_graph
+def test_fp16_inputs_and_outputs(project):
+    model = graph("(float[batch, n] x) => (float[batch, n] y) { y = Tanh(x) }")
+    project.single(
+        "onnx", model, {"x": normal(4, 8)}, dims={"n": {"min": 2}}, engine={"precision": "fp16", "io": "fp16"}
+    )
+    assert project.expect({"x": normal(4, 8)}, y=np.tanh(normal(4, 8)))["status"] == GOOD
+    manifest = project.manifest()
+    assert [str(t) for t in (*manifest.inputs, *manifest.outputs)] == ["x float16[batch, n]", "y float16[batch, n]"]
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.engine_or_graph
+def test_pytorchs_attention_comes_out_as_the_pattern_that_tensorrt_fuses(project, masked):
+    text = """
+        import torch
+        class Net(torch.nn.Module):
+            def forward(self, x, seen=None):
+                return torch.nn.functional.scaled_dot_product_attention(x, x.sin(), x.cos(), seen)
+    """
+    module = runpy.run_path(project.write("models/net.py", text))
+    feed = {"x": normal(2, 3, 5, 8), **({"seen": np.tril(np.ones((2, 1, 5, 5), bool))} if masked else {})}
+    project.single("torch", "models/net.py:Net", feed)
+    project.expect(feed, output=module["Net"]()(*map(torch.from_numpy, feed.values())))
+    kinds = [node.op_type for node in ir.load(project.root / "artifacts/precision/e/model.onnx").graph]
+    assert (kinds.count("Mul"), kinds.count("Reshape"), kinds[kinds.index("Softmax") + 1 :].count("MatMul")) == (
+        1,
+        0,
+        1,
+    )
+    assert "IsNaN" not in kinds[: len(kinds) - kinds[::-1].index("MatMul")]
+
+
+@pytest.mark.engine_or_graph
+def test_defaults_that_tensorrts_parser_misreads_are_respelled(project):
+    body = """(float[1, 1, 4, 4] x, float[1, 4, 4, 2] g) => (float[1, 1, 4, 4] y) {
+        s = GridSample<mode="linear">(x, g) y = Trilu(s) }"""
+    feed = {"x": normal(1, 1, 4, 4), "g": np.tanh(normal(1, 4, 4, 2))}
+    sampled = torch.nn.functional.grid_sample(*map(torch.from_numpy, feed.values()), align_corners=False)
+    project.single("onnx", graph(body, opset=20), feed)
+    project.expect(feed, y=np.triu(sampled.numpy()))
+    sample, triangle = ir.load(project.root / "artifacts/precision/e/model.onnx").graph
+    assert "mode" not in sample.attributes and triangle.attributes.get_int("upper") == 1
+
+
+def test_an_input_that_feeds_a_loop_keeps_its_name_and_a_doubtful_node_is_reported(project):
+    body = """(float[1, 1, 4, 4] x, bool go) => (float[1, 1, 2, 2] y) {
+        z = Loop(n, go, x) <body = step (int64 i, bool again, float[1, 1, 4, 4] a) => (bool on, float[1, 1, 4, 4] b) {
+            on = Identity(again) b = Add(a, a) }>
+        y = MaxPool<kernel_shape=[1, 1], strides=[2, 2], ceil_mode=1>(z) }"""
+    project.single("onnx", graph(body, n=3), {"x": normal(1, 1, 4, 4), "go": np.array(True)})
+    project.update("build")
+    assert [tensor.name for tensor in project.manifest().inputs] == ["x", "go"]
+    assert "MaxPool node 'MaxPool_1' may be wrong" in (project.root / "artifacts/simplify/m/simplify.json").read_text()
