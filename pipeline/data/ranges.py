@@ -11,6 +11,7 @@ from pipeline.errors import BadSetting, suggest
 from pipeline.runtime.manifest import Bounds, Profile, Range
 
 MAX_OPT_POINTS = 16
+RANGE_POINTS = ("min", "opt", "max", "between")
 Ranges = dict[str, Range]
 Point = dict[str, int]
 

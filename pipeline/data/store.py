@@ -12,7 +12,7 @@ import numpy as np
 
 from pipeline.data.batches import SAMPLES, Batch
 from pipeline.data.interface import Interface
-from pipeline.data.ranges import Ranges
+from pipeline.data.ranges import RANGE_POINTS, Ranges
 from pipeline.files import read_json, write_json
 from pipeline.runtime.manifest import Array, Arrays, Range
 
@@ -81,6 +81,12 @@ class Reference:
         view = copy.copy(self)
         view.numbers = list(numbers)
         return view
+
+    def distinct(self) -> Iterator[Batch]:
+        """Yield the batches, less those that only hold some of the samples again at another batch size."""
+        repeats = self.ranges.keys() <= {self.interface.batch}
+        roles = (entry["role"] for entry in self.facts.batches)
+        return self.only([n for n, role in enumerate(roles) if not (repeats and role in RANGE_POINTS)]).batches()
 
     def with_output_axes(self) -> Interface:
         """Return the interface, with the axes of the outputs named as the runs showed them."""

@@ -60,7 +60,7 @@ def run(facts: Facts, full: bool) -> dict[str, dict[str, Any]]:
         found[backend]["trials"][name] = answer
     for able in found.values():
         if not facts.libraries["ModelOpt"].works:
-            able["precisions"] |= {name: "ModelOpt does not load" for name in able["precisions"] if name != "fp32"}
+            able["precisions"] |= dict.fromkeys(("int8", "fp8"), "ModelOpt does not load")
         status = able["trials"][TINY]["status"]
         able |= {"builds": status in ("passed", "unverified"), "runs": status == "passed"}
     return found

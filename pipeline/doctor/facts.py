@@ -27,7 +27,7 @@ LIBRARIES = {
     "ONNX Runtime": ("onnxruntime", "onnxruntime", None),
     "onnxsim": ("onnxsim", "onnxsim", None),
     "DVC": ("dvc.repo", "dvc", None),
-    "ModelOpt": ("modelopt.onnx.autocast", "nvidia-modelopt", "fp16, bf16, int8 and fp8"),
+    "ModelOpt": ("modelopt.onnx.quantization", "nvidia-modelopt", "int8 and fp8"),
     "PyTorch": ("torch", "torch", "PyTorch models"),
     "TensorFlow": ("tensorflow", "tensorflow", "TensorFlow models"),
     "tf2onnx": ("tf2onnx", "tf2onnx", "TensorFlow models"),

@@ -8,7 +8,7 @@ import onnx_ir as ir
 import onnxsim
 from onnx_ir.passes import common as passes
 
-from pipeline.graph import attention, edit, large_initializers, rewrite
+from pipeline.graph import attention, edit, files, large_initializers, rewrite
 
 _OLDEST_OPSET = 13
 _UPGRADED_OPSET = 17
@@ -27,7 +27,7 @@ def prepare(model: ir.Model) -> list[str]:
 
 def simplified(model: ir.Model) -> ir.Model:
     """Return a simpler model. This uses up `model`."""
-    held = large_initializers.hold_back(model)  # TensorRT folds them itself
+    held = large_initializers.hold_back(model) if files.is_large(model) else {}  # TensorRT folds them itself
     ir.external_data.load_to_model(model)
     model.ir_version = max(model.ir_version, 7)
     proto = ir.to_proto(model)

@@ -124,7 +124,8 @@ class Keys:
         if engine.precision == "fp32":
             settings = JobSettings(conversion=PrecisionSettings())
             return self._key("precision", name, engine.model, settings, _libraries("onnx_ir"))
-        settings, uses = JobSettings(conversion=engine), _libraries(*_GRAPH_LIBRARIES, "modelopt", "onnx_graphsurgeon")
+        quantizers = ("modelopt", "onnx_graphsurgeon") if engine.precision in QUANTIZED else ()
+        settings, uses = JobSettings(conversion=engine), _libraries(*_GRAPH_LIBRARIES, *quantizers)
         if engine.repair:
             settings = settings.changed(tolerances=engine.tolerances.with_defaults(engine.precision))
             uses |= comparing

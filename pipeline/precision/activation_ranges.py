@@ -1,6 +1,8 @@
 """Measure how large every float32 tensor of a graph gets on the samples."""
 
-from collections.abc import Iterable
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable
 
 import numpy as np
 import onnx_ir as ir
@@ -9,41 +11,46 @@ from pipeline.graph import cpu, edit
 from pipeline.runtime.manifest import Arrays
 
 
-def of_weight(tensor: ir.TensorProtocol) -> float:
-    array = tensor.numpy()
-    return float(np.abs(array).max(where=np.isfinite(array), initial=0)) if array.dtype.kind == "f" else 0.0
+def measure(model: ir.Model, feeds: Callable[[], Iterable[Arrays]]) -> dict[str, float]:
+    """Return the largest finite magnitude of each input, activation and weight. Its types must have been inferred."""
+    graph, peaks, computed = model.graph, {}, []
+    for value in (*graph.inputs, *graph.initializers.values(), *(v for node in graph for v in node.outputs)):
+        if value.name and value.dtype == ir.DataType.FLOAT:
+            if (array := edit.constant(value)) is None:
+                computed.append(value.name)
+            else:
+                peak = max(array.max(initial=0), -array.min(initial=0))
+                peaks[value.name] = float(
+                    peak if np.isfinite(peak) else np.abs(array[np.isfinite(array)]).max(initial=0)
+                )
+    peaks |= _of_activations(model, computed, feeds(), skip_infinity=False)
+    # Leaving out infinities, as an attention mask has them, costs three more passes over a tensor.
+    infinite = [name for name in computed if np.isinf(peaks[name])]
+    return peaks | _of_activations(model, infinite, feeds(), skip_infinity=True)
 
 
-def measure(model: ir.Model, feeds: Iterable[Arrays]) -> dict[str, float]:
-    """Return each tensor's largest finite magnitude. This uses up `model`.
-
-    The graph itself reduces each tensor to a number, so memory stays flat.
-    """
-    edit.infer_types(model)
-    graph = model.graph
-    zero = ir.val("magnitude_zero", const_value=ir.tensor(np.zeros((), np.float32)))
-    graph.register_initializer(zero)
-    watched = [
-        v
-        for v in (*graph.inputs, *(v for node in graph for v in node.outputs))
-        if v.name and v.dtype == ir.DataType.FLOAT
-    ]
-    if not watched:
+def _of_activations(
+    model: ir.Model, names: Collection[str], feeds: Iterable[Arrays], skip_infinity: bool
+) -> dict[str, float]:
+    """The graph itself reduces each tensor to its least and greatest value, so memory stays flat."""
+    if not names:
         return {}
+    graph = (model := model.clone()).graph
+    values, ends = ir.convenience.create_value_mapping(graph), []
+    for number, name in enumerate(names):
+        tape, watched = ir.tape.Tape(), values[name]
+        if skip_infinity:
+            zero = tape.initializer(ir.tensor(np.zeros((), np.float32)), "zero")
+            watched = tape.op("Where", [tape.op("IsInf", [watched]), zero, watched])
+        ends += [
+            tape.op(op, [watched], {"keepdims": 0}, output=ir.val(None, ir.DataType.FLOAT))
+            for op in ("ReduceMax", "ReduceMin")
+        ]
+        edit.place_after(graph, values[name], edit.nodes_of(tape, graph, f"range_{number}"))
     graph.outputs.clear()
-    for number, value in enumerate(watched):
-        infinite = ir.node("IsInf", [value])
-        size = ir.node("Abs", [value])
-        finite = ir.node("Where", [infinite.outputs[0], zero, size.outputs[0]])
-        largest = ir.node("ReduceMax", finite.outputs, {"keepdims": 0})
-        probe = [infinite, size, finite, largest]
-        for step, node in enumerate(probe):
-            node.name = node.outputs[0].name = f"magnitude_{number}_{step}"
-        largest.outputs[0].dtype = ir.DataType.FLOAT
-        edit.place_after(graph, value, probe)
-        graph.outputs.append(largest.outputs[0])
-    run = cpu.Runner(model)
-    peaks = np.zeros(len(watched))
+    graph.outputs.extend(ends)
+    run, peaks = cpu.Runner(model), np.zeros(len(names))
     for feed in feeds:
-        peaks = np.fmax(peaks, list(run(feed).values()))
-    return {str(value.name): float(peak) for value, peak in zip(watched, peaks, strict=True)}
+        greatest, least = np.reshape(list(run(feed).values()), (-1, 2)).T
+        peaks = np.fmax(peaks, np.fmax(greatest, -least))
+    return dict(zip(names, peaks.tolist(), strict=True))

@@ -1,4 +1,4 @@
-"""Take a float32 graph to an engine's precision: convert it, keep what is pinned, and repair it."""
+"""Take a float32 graph to an engine's precision: quantize it, choose the nodes to keep, and convert the rest."""
 
 from __future__ import annotations
 
@@ -17,12 +17,24 @@ from pipeline.console import progress_bar
 from pipeline.data import holdout
 from pipeline.data.store import Reference
 from pipeline.errors import BadSetting
-from pipeline.graph import attention, cpu, edit, upcast
-from pipeline.precision import autocast, flops, higher_precision, keep_fp32, quantize, repair, search
+from pipeline.graph import attention, cpu, edit, opsets, upcast
+from pipeline.precision import (
+    activation_ranges,
+    flops,
+    half,
+    half_operators,
+    higher_precision,
+    keep_fp32,
+    overflow,
+    quantize,
+    repair,
+    search,
+)
 from pipeline.results import KeptNode, PrecisionResult, RepairResult
 from pipeline.runtime.manifest import Arrays
 
 _MOSTLY = 0.5
+_FULL_OPSET = {"fp16": 19, "bf16": 22}  # from which Q/DQ nodes take fp16, and convolutions bf16
 
 
 @dataclass
@@ -39,14 +51,10 @@ class ConvertedGraph:
         is_low = higher_precision.is_quantized if self.precision in QUANTIZED else upcast.is_half
         return [str(node.name) for node in self.model.graph if is_low(node)]
 
-    @property
-    def share(self) -> float | None:
-        known = self.costs and flops.is_countable(self.model)
-        return flops.share(self.costs, self.low_nodes()) if known else None
-
     def result(self) -> PrecisionResult:
-        share, (halves, singles) = self.share, autocast.by_precision(self.model)
+        halves, singles = _by_precision(self.model)
         quantized, low, warnings = self.precision in QUANTIZED, set(self.low_nodes()), list(self.warnings)
+        share = flops.share(self.costs, low) if self.costs and flops.is_countable(self.model) else None
         if share is not None and share < _MOSTLY:
             warnings.append(f"Only {share:.0%} of the FLOPs are in {self.precision}; the rest are in higher precision.")
 
@@ -60,9 +68,47 @@ class ConvertedGraph:
             repair=self.repair,
             warnings=warnings,
         )
-        return (
-            result.model_copy(update={"fp16_nodes": kept(n for n in halves if n not in low)}) if quantized else result
-        )
+        if quantized:
+            return result.model_copy(update={"fp16_nodes": kept(name for name in halves if name not in low)})
+        return result
+
+
+def _by_precision(model: ir.Model) -> tuple[list[str], list[str]]:
+    """Return the nodes that compute in half precision, and those in float32."""
+    halves, singles = [], []
+    for node in model.graph:
+        dtypes = {value.dtype for value in (*node.inputs[:1], *node.outputs) if value is not None}
+        if node.op_type in ("Cast", "Constant", "Identity", "Shape"):
+            continue
+        if dtypes.intersection(upcast.HALVES):
+            halves.append(str(node.name))
+        elif ir.DataType.FLOAT in dtypes:
+            singles.append(str(node.name))
+    return halves, singles
+
+
+class _Variants:
+    """The graph in low precision, with any set of nodes kept one level higher: fp16 for int8 and fp8, else fp32."""
+
+    def __init__(self, base: ir.Model, settings: PrecisionSettings, in_fp32: dict[str, str]) -> None:
+        """`base` is in float32, with its Q/DQ nodes if it gets any. `in_fp32` holds nodes that no variant converts."""
+        self._base, self._settings = base, settings
+        self.reasons = dict(in_fp32)
+        self._in_fp32 = frozenset(in_fp32)
+
+    def __call__(self, kept: frozenset[str]) -> ir.Model:
+        model, quantized = self._base.clone(), self._settings.precision in QUANTIZED
+        if quantized:
+            higher_precision.RemoveQuantization(kept).apply(model)
+        in_fp32 = self._in_fp32 if quantized else self._in_fp32 | kept
+        (to_half := half.ConvertToHalf(_half_of(self._settings), in_fp32, self._settings.io == "fp16")).apply(model)
+        self.reasons |= to_half.unable
+        return model
+
+
+def _half_of(settings: PrecisionSettings) -> str:
+    """Return the floating-point type of the graph. int8 and fp8 have fp16 around their Q/DQ nodes."""
+    return "fp16" if settings.precision in QUANTIZED else settings.precision
 
 
 def convert(
@@ -72,43 +118,71 @@ def convert(
     comparator: Comparator | None,
     opener: repair.Opener,
 ) -> ConvertedGraph:
-    """This uses up `source`. Repair needs the comparator, and runs the variants that it tries with `opener`."""
-    precision = settings.precision
+    """This may change `source`. Repair needs the comparator, and runs each variant that it tries with `opener`."""
+    precision, quantized = settings.precision, settings.precision in QUANTIZED
     chosen = holdout.choose(reference.facts.samples, settings.calibration)
     pinned = keep_fp32.find(source, settings.keep_fp32)
-    try:
-        costs = flops.count(source.clone(), next(holdout.samples(reference, chosen)).inputs)
-    except cpu.CannotRun as error:
-        if settings.repair or precision in QUANTIZED:
-            problem = f"ONNX Runtime cannot run the graph ({error}), so its values cannot be measured."
-            raise BadSetting(("precision",), f"{problem} Use fp32, or fp16 with `repair: false`.") from None
-        costs = {}
-    if precision in QUANTIZED and (own := quantize.own_precision(source)):
+    edit.infer_types(source)
+    costs = _costs(source, settings, next(holdout.samples(reference, chosen)).inputs)
+    if quantized and (own := quantize.own_precision(source)):
         if pinned:
             raise BadSetting(("keep_fp32",), "the model is quantized already, and is taken as it is. Remove this.")
         return _as_trained(ConvertedGraph(source, precision, costs), own)
+
+    def feeds() -> Iterator[Arrays]:
+        # Ranges only ever keep a node in fp32, so fp16 may take them from every sample.
+        return (batch.inputs for batch in (holdout.samples(reference, chosen) if quantized else reference.distinct()))
+
     attention.ClampMaskConstants().apply(source)
-    weights = higher_precision.float32_weights(source)
-    with tempfile.TemporaryDirectory() as folder:
-        if comparator:
+    base = quantize.calibrate(source, precision, settings.calibration.method, feeds) if quantized else source
+    base = _at_a_fitting_opset(base, _half_of(settings))
+    higher_precision.RemoveQuantization(pinned).apply(base)
+    in_fp32 = overflow.variances(base) if settings.repair else {}
+    if settings.repair and precision != "bf16":  # bf16 has float32's range
+        in_fp32 |= overflow.beyond_fp16(base, activation_ranges.measure(base, feeds))
+    variants = _Variants(base, settings, in_fp32 | pinned)
+    converted = ConvertedGraph(
+        variants(frozenset()), precision, costs, variants.reasons, chosen if quantized else frozenset()
+    )
+    for node in base.graph if quantized else ():
+        if node.op_type in edit.MATMULS_AND_CONVS and not higher_precision.is_quantized(node):
+            converted.reasons.setdefault(str(node.name), "ModelOpt expects no gain from quantizing it")
+
+    if comparator:
+        with tempfile.TemporaryDirectory() as folder:
             # Compared with the fp32 graph, as no choice of precision fixes a fault of the export.
-            exact, every_shape = cpu.faithful_runner(source.clone()), settings.repair == "engine"
-            comparator = comparator.on(holdout.record(reference, chosen, exact, every_shape, Path(folder)))
-            del exact
-        converted = _to_low_precision(source, settings, reference, chosen, costs)
-        if pinned:
-            higher_precision.dequantize(converted.model, pinned)
-            higher_precision.to_float32(converted.model, pinned, weights)
-            converted.reasons |= pinned
-        if comparator:
-            _repair(converted, settings, comparator, opener, weights, chosen)
+            every_shape = settings.repair == "engine"
+            own_samples = holdout.record(
+                reference, chosen, cpu.faithful_runner(source.clone()), every_shape, Path(folder)
+            )
+            _repair(converted, variants, settings, comparator.on(own_samples), opener, chosen)
     if not flops.is_countable(converted.model):
-        converted.warnings.append(
-            f"Matmuls and convolutions in loops or branches stay in fp32, so little may be in {precision}."
-        )
+        converted.warnings.append(f"Matmuls in loops or branches stay in fp32, so little may be in {precision}.")
     if converted.seen and reference.facts.samples < 2:
         converted.warnings.append("There is one sample, so none is held out from calibration and repair. Add more.")
     return converted
+
+
+def _costs(source: ir.Model, settings: PrecisionSettings, feed: Arrays) -> dict[str, int]:
+    try:
+        return flops.count(source.clone(), feed)
+    except cpu.CannotRun as error:
+        if settings.repair or settings.precision in QUANTIZED:
+            problem = f"ONNX Runtime cannot run the graph ({error}), so its values cannot be measured."
+            raise BadSetting(("precision",), f"{problem} Use fp32, or fp16 with `repair: false`.") from None
+        return {}
+
+
+def _at_a_fitting_opset(model: ir.Model, precision: str) -> ir.Model:
+    """Raise the opset, if that lets more nodes take this precision."""
+    own, full = model.opset_imports.get("", 1), _FULL_OPSET[precision]
+
+    def converts(node: ir.Node, opset: int) -> bool:
+        return not isinstance(half_operators.signature(node, opset, precision), str)
+
+    on_floats = (n for n in model.graph if any(v is not None and v.dtype == ir.DataType.FLOAT for v in n.inputs))
+    gains = own < full and any(converts(node, full) and not converts(node, own) for node in on_floats)
+    return opsets.raised(model, full) if gains else model
 
 
 def _as_trained(converted: ConvertedGraph, own: str) -> ConvertedGraph:
@@ -120,67 +194,24 @@ def _as_trained(converted: ConvertedGraph, own: str) -> ConvertedGraph:
     return converted
 
 
-def _to_low_precision(
-    source: ir.Model, settings: PrecisionSettings, reference: Reference, chosen: frozenset[int], costs: dict[str, int]
-) -> ConvertedGraph:
-    precision, quantized = settings.precision, settings.precision in QUANTIZED
-
-    def feeds() -> Iterator[Arrays]:
-        # Ranges only ever keep a node in fp32, so fp16 may take them from every sample.
-        return (batch.inputs for batch in (holdout.samples(reference, chosen) if quantized else reference.batches()))
-
-    if quantized:
-        source = quantize.calibrate(source, precision, settings.calibration.method, feeds)
-    half = "bf16" if precision == "bf16" else "fp16"
-    half_graph = autocast.to_half(source, half, feeds(), bool(settings.repair), keep_io=settings.io == "fp32")
-    converted = ConvertedGraph(
-        half_graph.model, precision, costs, half_graph.kept, chosen if quantized else frozenset()
-    )
-    if quantized:
-        skipped = (
-            n
-            for n in converted.model.graph
-            if n.op_type in edit.MATMULS_AND_CONVS and not higher_precision.is_quantized(n)
-        )
-        converted.reasons = {
-            str(node.name): "ModelOpt expects no gain from quantizing it" for node in skipped
-        } | half_graph.kept
-    return converted
-
-
 def _repair(
     converted: ConvertedGraph,
+    variants: _Variants,
     settings: PrecisionSettings,
     comparator: Comparator,
     opener: repair.Opener,
-    weights: higher_precision.Weights,
     chosen: frozenset[int],
 ) -> None:
-    def keep(model: ir.Model, names: frozenset[str]) -> ir.Model:
-        if settings.precision in QUANTIZED:
-            higher_precision.dequantize(model, names)
-        else:
-            higher_precision.to_float32(model, names, weights)
-        return model
-
     total = max(sum(converted.costs.values()), 1)
     shares = {name: converted.costs.get(name, 0) / total for name in converted.low_nodes()}
     allowance = sum(shares.values()) - settings.search.min_share
     with progress_bar() as bar:
-        trials = repair.Trials(
-            lambda names: keep(converted.model.clone(), names),
-            opener,
-            comparator,
-            settings.search.time_limit,
-            bar,
-            f"Meeting the tolerance in {settings.precision}",
-        )
+        title = f"Meeting the tolerance in {settings.precision}"
+        trials = repair.Trials(variants, opener, comparator, settings.search.time_limit, bar, title)
         outcome = search.Searcher(shares, allowance, trials, settings.search).run()
         trials.finish()
-    kept = frozenset(outcome.kept)
-    if kept:
-        keep(converted.model, kept)
-        converted.seen = chosen
+    if kept := frozenset(outcome.kept):
+        converted.model, converted.seen = variants(kept), chosen
     for name, sensitivity in outcome.kept.items():
         effect = (
             "gives NaN, infinity or a wrong shape"

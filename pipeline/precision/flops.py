@@ -17,9 +17,8 @@ _FREE = rewrite.MOVES_DATA | {"Cast", "Constant", "Shape", "Size", "QuantizeLine
 def count(model: ir.Model, feed: Arrays) -> dict[str, int]:
     """Return the multiply-adds of each matmul or convolution, and the elements of each other node on floats.
 
-    This uses up `model`.
+    Its types must have been inferred. This uses up `model`.
     """
-    edit.infer_types(model)
     graph = model.graph
     nodes = [node for node in graph if node.op_type not in _FREE and any(map(_is_float, node.inputs))]
     values = [value for node in nodes for value in (*node.inputs[:2], _result(node)) if value is not None]

@@ -79,4 +79,5 @@ def calibrate(source: ir.Model, precision: str, method: str, feeds: Callable[[],
         if scale is not None and scale.const_value is not None:
             floored = np.maximum(scale.const_value.numpy(), _LEAST_SCALE)
             scale.const_value = ir.tensor(np.asarray(floored, np.float32), name=scale.name)
+    edit.infer_types(model)
     return model

@@ -289,6 +289,37 @@ def test_the_digits_model_in_int8_holds_its_accuracy_on_held_out_samples(project
     assert entry["source_accuracy"] > 0.96 and entry["accuracy"] >= entry["source_accuracy"] - 0.01
 
 
+LOOP = """y = Loop(n, "", a) <body = step (int64 i, bool go, float[batch, 32] s) => (bool on, float[batch, 32] t) {
+    on = Identity(go) u = Add(s, a) t = Mul(u, k) }>""".replace('""', "")
+HARD = {
+    "GRU": "b = Unsqueeze(a, zero) c = GRU<hidden_size=16>(b, gw, gr) d = Reshape(c, rows) y = Concat<axis=1>(d, d)",
+    "STFT": "b = Unsqueeze(a, two) c = STFT<onesided=0>(b, hop, window) y = Reshape(c, wide)",
+    "Loop": LOOP,
+}
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("operator", HARD)
+@pytest.mark.engine_or_graph
+def test_an_operator_that_tensorrt_has_only_in_fp32_stays_so_among_converted_nodes(project, operator, precision):
+    text = f"(float[batch, 32] x) => (float[batch, 32] z) {{ a = MatMul(x, w0) {HARD[operator]} z = MatMul(y, w1) }}"
+    shapes = {"zero": [0], "two": [2], "rows": [-1, 16], "wide": [-1, 32], "hop": 32, "n": 2000}
+    weights = {"gw": normal(1, 48, 32) / 6, "gr": normal(1, 48, 16) / 4, "window": np.ones(16, np.float32)}
+    constants = {**WEIGHTS, **weights, **shapes, "k": np.float32(0.5)}
+    project.single("onnx", graph(text, **constants), {"x": X[:8]}, {"precision": precision, "search": {"min_share": 0}})
+    entry = project.entry()
+    assert (entry["status"], entry["repair"]["lifted_nodes"]) == (GOOD, 0), entry["reason"]
+    assert any(name.startswith(operator) for name in kept(entry)) and not any("MatMul" in n for n in kept(entry))
+
+
+def test_fp16_imports_neither_pytorch_nor_modelopt(project):
+    project.single("onnx", dense(), {"x": X[:, :8]}, {"precision": "fp16"})
+    project.update("precision")
+    log = project.stage("precision", "--planned", PYTHONPROFILEIMPORTTIME="1")
+    imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in log.splitlines()}
+    assert "onnxruntime" in imported and not {"torch", "modelopt"} & imported
+
+
 def test_a_recurrent_node_with_an_output_left_out_converts(project):
     text = "(float[5, batch, 8] x) => (float[1, batch, 4] h) { y, h = LSTM<hidden_size=4>(x, w, r) }"
     model = graph(text, w=normal(1, 16, 8) / 3, r=normal(1, 16, 4) / 3)

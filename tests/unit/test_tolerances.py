@@ -11,7 +11,7 @@ from support import graph, normal
 
 from pipeline.config.precision import Calibration, Search
 from pipeline.data import holdout
-from pipeline.graph import cpu
+from pipeline.graph import cpu, edit
 from pipeline.precision import flops, layer_bisect, search
 from pipeline.report import ranking
 from pipeline.results import EngineMetrics
@@ -63,6 +63,7 @@ def test_arithmetic_counts_multiply_adds():
     text = """(float[batch, 4, 6, 6] x) => (float[batch, 5] y) {
         c = Conv<group=2>(x, k) r = Relu(c) f = Flatten(r) y = Gemm<transB=1>(f, w) }"""
     model = ir.from_proto(graph(text, k=normal(8, 2, 3, 3), w=normal(5, 128)))
+    edit.infer_types(model)
     counts = flops.count(model, {"x": normal(3, 4, 6, 6)})
     assert counts == {"Conv_0": 3 * 128 * 18, "Relu_1": 3 * 128, "Gemm_3": 3 * 5 * 128}
 

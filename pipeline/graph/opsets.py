@@ -1,0 +1,22 @@
+"""Move a graph to another opset."""
+
+from __future__ import annotations
+
+import onnx
+import onnx_ir as ir
+
+from pipeline.graph import edit, large_initializers, rewrite
+
+
+def raised(model: ir.Model, opset: int) -> ir.Model:
+    """Return a copy at a later opset, or the model itself where ONNX cannot convert one of its operators."""
+    weights = large_initializers.hold_back(copy := model.clone())
+    try:
+        result = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(copy), opset))
+    except (RuntimeError, onnx.version_converter.ConvertError):
+        return model
+    large_initializers.put_back(result, weights)
+    edit.name_nodes(result)
+    rewrite.RespellDefaults().apply(result)  # the converter can write them again
+    edit.infer_types(result)
+    return result

@@ -1,0 +1,45 @@
+"""Find the nodes that must stay in float32 before any search, as fp16 could overflow in them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from pipeline.graph import edit
+
+# Real inputs may be larger than the samples, so a tensor must stay a factor of 4 below fp16's largest value.
+LARGEST = 65504 / 4
+
+
+def beyond_fp16(model: ir.Model, peaks: Mapping[str, float]) -> dict[str, str]:
+    """Return each node that reads or writes a tensor near the end of fp16's range, with the reason."""
+    found = {}
+    for node in model.graph:
+        peak = max((peaks.get(str(v.name), 0.0) for v in (*node.inputs, *node.outputs) if v is not None), default=0.0)
+        if peak > LARGEST:
+            found[str(node.name)] = f"its values reach {peak:.3g}"
+    return found
+
+
+def variances(model: ir.Model) -> dict[str, str]:
+    """Return the nodes of each sqrt(mean(x²) + epsilon), as in an RMSNorm that is written out.
+
+    The square overflows from |x| = 256, which an input unlike the samples can reach, and it then zeroes a whole row.
+    """
+    found = []
+    for mean in model.graph:
+        square = mean.inputs[0].producer() if mean.op_type == "ReduceMean" and mean.inputs[0] is not None else None
+        if square and _is_square(square):
+            found += [square, last := mean]
+            while (
+                last.op_type != "Sqrt" and len(after := last.successors()) == 1 and after[0].op_type in ("Add", "Sqrt")
+            ):
+                found.append(last := after[0])
+    return {str(node.name): "it computes the variance of a normalization" for node in found}
+
+
+def _is_square(node: ir.Node) -> bool:
+    if node.op_type == "Pow":
+        return (exponent := edit.constant(node.inputs[1])) is not None and exponent.size == 1 and exponent.item() == 2
+    return node.op_type == "Mul" and node.inputs[0] is node.inputs[1]
