@@ -33,15 +33,6 @@ def ratios(times: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
     ]
 
 
-def goal(ratio: dict[str, Any]) -> float:
-    """Return the least ratio that the project aims at."""
-    if ratio["peer"] == "polygraphy":
-        return 2.5 if ratio["model"] == "resnet50" else 1.0
-    if ratio["peer"] == "torch-compile":
-        return 1.2 if ratio["batch"] == 1 else 1.0
-    return 0.95 if ratio["peer"] == "raw-graph" else 0.9
-
-
 def _table(head: list[str], rows: Iterable[Iterable[object]]) -> str:
     return "".join(f"| {' | '.join(map(str, row))} |\n" for row in [head, ["---"] * len(head), *rows])
 
@@ -56,7 +47,6 @@ def render(results: dict[str, Any]) -> str:
             r["batch"],
             *(f"{best_ms(times[r['model'], r['batch']], who):.3f}" for who in (r["measure"], r["peer"])),
             f"{r['ratio']:.2f}",
-            f"{goal(r):g}, " + ("met" if r["ratio"] >= goal(r) else "**missed**"),
         )
         for r in sorted(
             results["ratios"], key=lambda r: (r["measure"] != "host", r["measure"], r["peer"] == "raw-graph")
@@ -71,9 +61,14 @@ def render(results: dict[str, Any]) -> str:
     return "\n".join(
         [
             f"{results['gpu']}; {versions}.\n",
-            _table(["Measure", "Peer", "Model", "Batch", "Ours, ms", "Peer, ms", "Ratio", "Goal"], rows),
+            _table(["Measure", "Peer", "Model", "Batch", "Ours, ms", "Peer, ms", "Ratio"], rows),
+            "### Start-up\n",
+            "Each start is a new process. A cold one has an empty [kernel cache](runtime.md#kernel-cache).\n",
             _table(["ResNet-50, `load` to the first result", "Seconds"], results["resnet50_start_s"].items()),
+            "### Mixed sequence lengths\n",
+            "The rows are `graphs=False`, the default, and [`Buckets`](runtime.md#shapes-and-cuda-graphs).\n",
             _table(["BERT-base at batch 1, ten lengths mixed", "ms per call"], results["mixed_lengths_ms"].items()),
+            "### What `tune` gains\n",
             _table(["Model", "`tune` candidate", "Mean ms", "Outcome"], tuning),
         ]
     )
@@ -90,7 +85,7 @@ def render_predictions(results: dict[str, Any]) -> str:
         (name, f"{found['share']:.1%}", found["limit"], cell(found["cpu"]), cell(found.get("gpu")))
         for name, found in results["engines"].items()
     ]
-    head = ["Model", "In low precision", "Limit", "CPU check", "Engine"]
+    head = ["Model", "FLOPs in low precision", "Tolerance", "CPU check", "Engine"]
     return f"{results['gpu']}; {results['backend']}.\n\n{_table(head, rows)}"
 
 

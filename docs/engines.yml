@@ -1,5 +1,5 @@
-# Copy to .github/workflows/. It builds on a runner with no GPU, and validates the same bytes on one that has a GPU.
-# requirements.txt installs trt-pipeline, your framework and your DVC remote's plugin, at fixed versions.
+# Copy to .github/workflows/. It builds the engines on a runner with no GPU, then validates them on one with a GPU.
+# Your requirements.txt must install trt-pipeline, your framework and your DVC remote's plugin, at fixed versions.
 name: engines
 on:
   push:
