@@ -2,16 +2,19 @@ PYTHON ?= python3
 TF_PYTHON ?= python3.10
 VENV := .venv
 INSTALLED := $(VENV)/.installed
-PIP ?= $(VENV)/bin/python -m pip
+FOR_REPRO := $(VENV)/.for-repro
+UV := $(VENV)/bin/uv
+PIP ?= $(UV) pip
 
 # DVC runs the first `python` on PATH.
+export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
 .PHONY: repro test test-gpu test-slow lint install generated tf-trt
 
 # Planning first gives our message for a fault in params.yaml that would stop DVC's own parser.
 # A ZIP download has no git repository, and DVC needs one.
-repro: $(INSTALLED)
+repro: $(FOR_REPRO)
 	@test -e .git || git init --quiet
 	$(VENV)/bin/python -m pipeline.stages.plan --params params.yaml
 	$(VENV)/bin/dvc repro
@@ -47,10 +50,19 @@ tf-trt: .venv-tf-trt/.installed
 	.venv-tf-trt/bin/python -m pip install 'tensorflow[and-cuda]==2.14.1' 'numpy<2'
 	touch $@
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(UV):
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
 	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet 'uv>=0.10'
+
+# Only what the default project needs. PyTorch's wheel asks for the Triton compiler, 0.9 GB, which no stage uses.
+$(FOR_REPRO): pyproject.toml constraints.txt | $(UV)
+	echo triton > $(VENV)/excludes.txt
+	$(PIP) install --constraint constraints.txt --excludes $(VENV)/excludes.txt --editable '.[default-project]'
+	touch $@
+
+$(INSTALLED): pyproject.toml constraints.txt | $(UV)
 	$(PIP) install --constraint constraints.txt --editable '.[dev]'
 	# The tests read only its protobuf schema, and its own pins would hold other packages back.
 	$(PIP) install --constraint constraints.txt --no-deps tritonclient
-	touch $@
+	touch $(FOR_REPRO) $@

@@ -33,12 +33,12 @@ _RESNET = Path(__file__).with_name("resnet50_conversion.py")
 
 
 def _layers(path: Path, count: int, batch: int | str = "batch") -> None:
-    """Write a chain of small nodes: a MatMul, then Tanh and Add in turns."""
-    steps = ["MatMul(v0, w)", *(f"Tanh(v{n})" if n % 2 else f"Add(v{n}, v0)" for n in range(1, count))]
+    """Write a chain of small nodes: MatMul and Relu in turns."""
+    steps = (f"Relu(v{n})" if n % 2 else f"MatMul(v{n}, w)" for n in range(count))
     body = " ".join(f"v{n + 1} = {step}" for n, step in enumerate(steps))
     header = f'<ir_version: 10, opset_import: ["": 17]> chain (float[{batch}, 8] v0) => (float[{batch}, 8] v{count})'
     model = onnx.parser.parse_model(f"{header} {{ {body} }}")
-    weight = np.random.default_rng(0).standard_normal((8, 8), np.float32)
+    weight = np.eye(8, dtype=np.float32)[::-1]
     model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
     path.parent.mkdir(parents=True, exist_ok=True)
     onnx.save(model, path)

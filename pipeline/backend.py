@@ -29,7 +29,7 @@ from pipeline.paths.onnx import static_shapes
 from pipeline.plan import host
 from pipeline.runtime import Engine, cuda, trt
 from pipeline.runtime.manifest import Array, Arrays
-from pipeline.sources.onnx.source import declared, follow_links
+from pipeline.sources.onnx.source import declared
 
 __all__ = ["TensorRTBackend", "TensorRTBackendRep", "prepare", "run_model", "run_node", "supports_device"]
 _NO_MEANING_HERE = ("max_batch_size", "serialize_engine", "verbose")  # onnx-tensorrt takes these
@@ -124,8 +124,7 @@ def _settings(backend: str, options: dict[str, Any]) -> BuildSettings:
 
 def _read(model: onnx.ModelProto | bytes | str | Path) -> ir.Model:
     if isinstance(model, str | Path):
-        follow_links(graph := files.load(Path(model)), Path(model).absolute().parent)
-        return graph
+        return files.load(Path(model))
     try:  # a copy, so that the caller may go on editing theirs
         return ir.from_proto(onnx.load_from_string(model if isinstance(model, bytes) else model.SerializeToString()))
     except DecodeError:

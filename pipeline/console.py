@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-_VERBOSE = "TRT_PIPELINE_VERBOSE"
+VERBOSE = "TRT_PIPELINE_VERBOSE"
 
 
 def say(message: str) -> None:
@@ -25,7 +25,7 @@ def warn(message: str) -> None:
 
 
 def is_verbose() -> bool:
-    return is_set(_VERBOSE)
+    return is_set(VERBOSE)
 
 
 def is_set(variable: str) -> bool:
@@ -39,11 +39,11 @@ def verbosity(verbose: bool) -> Iterator[None]:
     if not verbose or is_verbose():
         yield
         return
-    os.environ[_VERBOSE] = "1"
+    os.environ[VERBOSE] = "1"
     try:
         yield
     finally:
-        del os.environ[_VERBOSE]
+        del os.environ[VERBOSE]
 
 
 def add_verbose_option(parser: ArgumentParser) -> None:

@@ -1,6 +1,8 @@
 """Errors, and the one place where they become messages and exit codes."""
 
+import atexit
 import difflib
+import gc
 import importlib
 import io
 import os
@@ -75,6 +77,9 @@ def run_command(command: Callable[[], None]) -> NoReturn:
     """Run a command and exit. Faults that the user can fix are printed without a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows has no "→", nor every letter of a name
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Imports make many objects and little garbage. Collecting it, then and at exit, is a fifth of a short command.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         command()
     except (PipelineError, OSError) as error:

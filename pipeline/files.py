@@ -5,16 +5,18 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 _CHECKSUM_BYTES = 32
+_HASH_SUFFIX = ".sha256"
+LINKED_BYTES = 16 << 20  # a smaller file is stored again
 
 
 def cache_folder() -> Path:
-    """Return the user's cache, which all projects share. Deleting it loses nothing."""
+    """Return the user's cache, which all projects share. `optimize` also puts engines there by default."""
     if chosen := os.environ.get("TRT_PIPELINE_CACHE"):
         return Path(chosen)
     base = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or Path.home() / ".cache"
@@ -28,6 +30,20 @@ def hash_file(path: Path) -> str:
         while piece := file.read(1 << 22):
             digest.update(piece)
     return digest.hexdigest()
+
+
+def replace_with_hash(path: Path) -> None:
+    """Keep only the hash of a file that can be made again."""
+    path.with_name(path.name + _HASH_SUFFIX).write_text(hash_file(path), encoding="utf-8")
+    path.unlink()
+
+
+def with_replaced_files(folder: Path, hashes: Mapping[str, str]) -> dict[str, str]:
+    """Return the hashes of a folder's files, as they were before any `replace_with_hash`."""
+    return {
+        name.removesuffix(_HASH_SUFFIX): (folder / name).read_text("utf-8") if name.endswith(_HASH_SUFFIX) else digest
+        for name, digest in hashes.items()
+    }
 
 
 def hash_json(value: Any) -> str:
@@ -81,6 +97,16 @@ def write_bytes(path: Path, content: bytes) -> None:
 def copy_file(source: Path, path: Path) -> None:
     with _replacing_file(path) as draft:
         shutil.copyfile(source, draft)
+
+
+def is_worth_linking(path: Path) -> bool:
+    return path.stat().st_size >= LINKED_BYTES
+
+
+def link_or_keep(original: Path, copy: Path) -> None:
+    """Replace a copy with a hard link to the original, where the file system has those."""
+    with suppress(OSError), _replacing_file(copy) as draft:
+        os.link(original.resolve(), draft)
 
 
 def write_checked(path: Path, content: bytes) -> None:

@@ -15,7 +15,7 @@ RENAMED: dict[str, tuple[str, dict[str, str]]] = {
     "data.survey": ("data.infer_signature", {}),
     "fleet.board": ("fleet.progress", {"Board": "ProgressTable"}),
     "fleet.lifeline": ("fleet.watchdog", {}),
-    "fleet.bundles": ("fleet.file_bundle", {"Parcel": "FileBundle"}),
+    "fleet.parcels": ("fleet.file_bundle", {"Parcel": "FileBundle"}),
     "fleet.records": ("fleet.dvc_state", {"Records": "DvcState"}),
     "fleet.shipping": ("fleet.transfer", {"Shipping": "Transfer"}),
     "fleet.worker": ("fleet.worker", {"Order": "JobRequest"}),

@@ -30,8 +30,8 @@ class Record(BaseModel):
         write_json(path, self.to_json())
 
     @classmethod
-    def load(cls: type[R], path: Path) -> R:
-        return cls.model_validate(read_json(path))
+    def load(cls: type[R], path: str | Path) -> R:
+        return cls.model_validate(read_json(Path(path)))
 
 
 class StepResult(Record):

@@ -16,7 +16,7 @@ from pipeline.data import folders, holdout, ranges
 from pipeline.data.feeds import Dataset
 from pipeline.data.store import Reference
 from pipeline.errors import BadSetting, PipelineError
-from pipeline.files import hash_json
+from pipeline.files import hash_json, with_replaced_files
 from pipeline.graph import files
 from pipeline.paths.base import BuildInputs
 from pipeline.paths.build_spec import BuildSpec
@@ -130,7 +130,7 @@ def _traced(spec: BuildSpec, request: Request, host: Host, saved: Path, referenc
     traced = provenance.trace(
         Provenance(source=model.source, revision=model.revision, weights=model.weights, data=model.data, files=hashes),
         hashes,
-        stamps.hash_contents(saved),
+        with_replaced_files(saved, stamps.hash_contents(saved)),
         reference,
         [part.model_dump(mode="json", exclude_defaults=True) for part in (model, request.engine)],
         {name: host.version(name) for name in sorted(libraries)},

@@ -8,6 +8,7 @@ from pathlib import Path
 from pipeline.checks.comparator import Comparator, Findings, Run
 from pipeline.config.engine import Tolerances
 from pipeline.data import pixels
+from pipeline.data.batches import without_repeats
 from pipeline.data.interface import Interface
 from pipeline.data.store import Reference
 from pipeline.errors import ShapeError
@@ -23,7 +24,12 @@ def check(path: Path, reference: Reference) -> Findings | None:
         run = cpu.faithful_runner(path)
     except cpu.CannotRun:
         return None
-    return Comparator(reference, Tolerances().with_defaults("fp32"))(run, _SAMPLES)
+    return Comparator(reference, Tolerances().with_defaults("fp32"))(without_repeats(run), _SAMPLES)
+
+
+def is_right(findings: Findings | None) -> bool:
+    """Whether a graph matches the source model as closely as float32 allows."""
+    return findings is not None and not findings.problems and (findings.error or 0) <= _HARMLESS_ERROR
 
 
 def check_export(path: Path, reference: Reference) -> Findings | None:

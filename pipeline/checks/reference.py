@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -62,7 +63,7 @@ class _Output:
 
     def facts(self) -> store.OutputFacts:
         follows = [pair for pair, sizes in (self._followed or {}).items() if len(sizes) > 1]
-        return store.OutputFacts(self.batch_axis, float(np.median(self._scales)) if self._scales else 0.0, follows)
+        return store.OutputFacts(self.batch_axis, statistics.median(self._scales) if self._scales else 0.0, follows)
 
     def weakness(self) -> str | None:
         if not self._scales:

@@ -10,6 +10,7 @@ from pipeline import backends
 from pipeline.checks import graphs, timing
 from pipeline.checks.comparator import Comparator, Findings
 from pipeline.checks.measures import rounded
+from pipeline.data.batches import without_repeats
 from pipeline.errors import EngineError
 from pipeline.files import hash_file
 from pipeline.graph import cpu
@@ -41,7 +42,7 @@ def reach(
         return _verdict(UNVERIFIED, reason)
     else:
         try:
-            findings = comparator(cpu.faithful_runner(stages[names[-1]]))
+            findings = comparator(without_repeats(cpu.faithful_runner(stages[names[-1]])))
         except cpu.CannotRun as error:
             if manifest.plugins:
                 return _verdict(UNVERIFIED, "It is built, and nothing has checked it: its plugins need a GPU.")

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from pipeline import __version__
 from pipeline.cli import tools
-from pipeline.console import add_params_option, verbosity
+from pipeline.console import add_params_option, add_verbose_option, verbosity
 from pipeline.errors import run_command
 
 # The options that a command's `run` takes, in order. One that is not listed takes them all as one.
@@ -37,11 +37,13 @@ def _add_project_commands(add: tools.Add) -> None:
     bisect = add("bisect", "name the first layer at which a failed engine leaves the reference")
     bisect.add_argument("engine", metavar="ENGINE", help="its name in params.yaml, or its folder")
     add_params_option(bisect)
+    add_verbose_option(bisect)
     bisect.add_argument("--cpu", action="store_true", help="follow the graph on the CPU, even where there is a GPU")
     bisect.add_argument("--json", action="store_true", help="print the result and every probe as JSON")
 
     fleet = add("fleet", "run the stages that are out of date side by side, with Ray")
     add_params_option(fleet)
+    add_verbose_option(fleet)
     fleet.add_argument("--address", help="the Ray cluster to join (default: start one here, on loopback)")
     fleet.add_argument("--jobs", "-j", type=tools.count, metavar="N", help="the most stages at once")
     about = "how long to wait for a worker that the cluster lacks (default: %(default)s)"

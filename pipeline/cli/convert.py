@@ -37,11 +37,10 @@ _FLAGS = "Here `dims` and `inputs` are --minShapes, --optShapes and --maxShapes,
 def run(options: Namespace) -> None:
     source = _source(options)
     model = files.load(source)
+    external = files.external_files(source)
     outputs = [path for path in (options.engine, options.text, options.timingCacheFile) if path]
     for path in outputs:
-        _check_output(
-            path, [source, *(source.parent / name for name in files.external_files(model)), options.data], outputs
-        )
+        _check_output(path, [source, *(source.parent / name for name in external), options.data], outputs)
     result: dict[str, Any] = {}
     if options.text:
         write_bytes(options.text, text.readable(model).encode())

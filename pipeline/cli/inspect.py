@@ -22,7 +22,6 @@ from pipeline.graph import edit, files, known_issues, lint, rewrite, simplify
 from pipeline.plan import host
 from pipeline.runtime import Engine, trt
 from pipeline.runtime.engine import locate
-from pipeline.sources.onnx.source import follow_links
 
 _SHOWN_LAYERS = 20
 
@@ -39,8 +38,7 @@ def run(path: Path, backend: str, device: int, as_json: bool) -> None:
 
 def _of_model(path: Path, backend: trt.Backend) -> dict[str, Any]:
     model = files.load(path)
-    external = files.external_files(model)
-    follow_links(model, path.absolute().parent)
+    external = files.external_files(path)
     edit.name_nodes(model)
     operators = Counter(f"{node.domain}.{node.op_type}".lstrip(".") for node in model.graph.all_nodes())
     found = {

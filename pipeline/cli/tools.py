@@ -59,8 +59,8 @@ def _convert(add: Add) -> argparse.ArgumentParser:
     for precision, note in {"fp16": "", "bf16": "", "int8": "; needs --data", "fp8": "; needs --data"}.items():
         parser.add_argument(f"--{precision}", action="store_true", help=f"convert the graph to {precision}{note}")
     parser.add_argument("--shapes", metavar="SPEC", help="fixed shapes, as in image:1x3x224x224,mask:1x128")
-    for end, about in {"min": "least", "opt": "tuned", "max": "greatest"}.items():
-        parser.add_argument(f"--{end}Shapes", metavar="SPEC", help=f"the {about} shapes")
+    for end, about in {"min": "smallest", "opt": "most common", "max": "largest"}.items():
+        parser.add_argument(f"--{end}Shapes", metavar="SPEC", help=f"the optimization profile's {about} shapes")
     parser.add_argument("--memPoolSize", metavar="workspace:SIZE", help="in MiB, or with K, M or G")
     parser.add_argument("--builderOptimizationLevel", type=int, choices=range(6), help="higher builds for longer")
     parser.add_argument("--maxAuxStreams", type=int, metavar="N", help="streams for parallel branches")

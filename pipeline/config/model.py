@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from typing import Annotated, Any, Literal
+from collections.abc import Iterable
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
@@ -91,6 +92,25 @@ class Images(Section):
     pad: Annotated[Integer, Field(ge=0, le=255)] = 114
     """With `resize: letterbox`, the pixel value of the bars."""
 
+    NEEDED: ClassVar = ("size", "resize", "layout", "scale")
+
+    @classmethod
+    def described(cls, keys: Iterable[str]) -> str:
+        """List some keys, each with the values that it takes."""
+        hints = {"size": "height and width", "scale": "0.00392156863 for pixels from 0 to 1, or 1 for 0 to 255"}
+        return "; ".join(
+            f"{key} ({hints.get(key) or ', '.join(get_args(cls.model_fields[key].annotation))})" for key in keys
+        )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_all_that_is_missing(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.keys() <= cls.model_fields.keys():  # a misspelt key says more
+            is_raw = str(given.get("dtype")).lower() == "uint8"
+            if missing := [key for key in cls.NEEDED if given.get(key) is None and not (key == "scale" and is_raw)]:
+                raise ValueError(f"add {cls.described(missing)}.")
+        return given
+
     @model_validator(mode="after")
     def _check(self) -> Images:
         channels = 1 if self.color == "gray" else 3
@@ -98,8 +118,6 @@ class Images(Section):
             raise ValueError(f"mean and std need one value, or one for each of the {channels} channels.")
         if self.dtype == "uint8" and (self.scale or self.mean != (0,) or self.std != (1,)):
             raise ValueError("uint8 pixels cannot be normalised. Remove scale, mean and std, or the dtype.")
-        if self.dtype != "uint8" and not self.scale:
-            raise ValueError("state the scale: 0.00392156863 for pixels from 0 to 1, or 1 for 0 to 255.")
         return self
 
 

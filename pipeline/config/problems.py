@@ -26,10 +26,6 @@ def parse(kind: type[S], value: Any) -> S:
         # A misspelt key is also a missing one, and the first of those says more.
         first = min(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
         place, problem = _explain(kind, dict(first), value)
-        missing = [item["loc"] for item in error.errors() if item["type"] == "missing"]
-        others = [loc[-1] for loc in missing if loc != first["loc"] and loc[:-1] == first["loc"][:-1]]
-        if first["type"] == "missing" and (siblings := [name for name in others if isinstance(name, str)]):
-            problem += f" Also missing: {'; '.join(n + _choices(kind, (*first['loc'][:-1], n)) for n in siblings)}."
         raise BadSetting(tuple(map(str, place)), problem) from None
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -126,6 +126,26 @@ def with_range_ends(
                 inputs[name].shape
             )
         yield Batch(f"{end} values'", inputs, first[0].rows)
+
+
+def without_repeats(run: Callable[[Arrays], Arrays]) -> Callable[[Arrays], Arrays]:
+    """Do not run the largest batch twice: the one at the range's max is often the first batch of samples too.
+
+    This is for the source model and for graphs. An engine is run every time, as it has state that could go wrong.
+    """
+    largest: tuple[int, Arrays, Arrays] = -1, {}, {}
+
+    def run_once(feed: Arrays) -> Arrays:
+        nonlocal largest
+        size, (most, inputs, outputs) = sum(array.size for array in feed.values()), largest
+        if size == most and all(np.array_equal(array, inputs[name]) for name, array in feed.items()):
+            return outputs
+        outputs = run(feed)
+        if size > most:
+            largest = size, feed, outputs
+        return outputs
+
+    return run_once
 
 
 def joined(batches: list[Batch], interface: Interface, point: Point) -> Arrays:

@@ -63,7 +63,7 @@ class Dataset:
 
 
 def _feeds_in(result: object, name: str) -> Iterator[Feed]:
-    """Take one feed, one array, or an iterable of either."""
+    """Take one feed, one array, or an iterable of either or of (inputs, labels) pairs."""
     if isinstance(result, Mapping) or hasattr(result, "shape"):
         result = [result]
     if not isinstance(result, Iterable):
@@ -72,6 +72,8 @@ def _feeds_in(result: object, name: str) -> Iterator[Feed]:
         for number, item in enumerate(result, 1):
             origin = f"feed {number} of {name}"
             named = {UNNAMED: item} if hasattr(item, "shape") else item
+            if isinstance(item, tuple | list) and len(item) == 2 and _are_class_labels(*item):
+                named = {UNNAMED: item[0], LABELS: item[1]}
             if not isinstance(named, Mapping):
                 raise BadSetting(
                     ("data",),
@@ -79,6 +81,14 @@ def _feeds_in(result: object, name: str) -> Iterator[Feed]:
                     f"with any targets under '{LABELS}'.",
                 )
             yield Feed(origin, {str(key): _to_array(value) for key, value in named.items()})
+
+
+def _are_class_labels(inputs: object, labels: object) -> bool:
+    """Whether a pair is what a classifier's loader yields: a batch, and one integer for each of its samples."""
+    if not (hasattr(inputs, "shape") and hasattr(labels, "shape")):
+        return False
+    array = _to_array(labels)
+    return len(inputs.shape) > 1 and array.shape == tuple(inputs.shape[:1]) and array.dtype.kind in "iu"
 
 
 def _to_array(value: Any) -> Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from pipeline.config.model import DataSettings
+from pipeline.config.model import DataSettings, Images
 from pipeline.errors import BadSetting
 from pipeline.files import visible_files
 
@@ -25,7 +25,8 @@ def sample_files(settings: DataSettings, root: Path = Path()) -> list[Path]:
         raise BadSetting(
             ("images",),
             "say how the images become an input, as in training. For example:\n"
-            "    images: {size: [224, 224], resize: crop, layout: nchw, scale: 0.00392156863}",
+            "    images: {size: [224, 224], resize: crop, layout: nchw, scale: 0.00392156863}\n"
+            f"It needs {Images.described(Images.NEEDED)}.",
         )
     problem = f"{settings.data} holds no samples. Give .npz or .npy files, images, or file.py:function."
     raise BadSetting(("data",), problem)

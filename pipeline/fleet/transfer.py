@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
+from pipeline.console import VERBOSE, is_verbose
 from pipeline.files import is_visible, replacing
 from pipeline.fleet import file_bundle
 from pipeline.fleet.file_bundle import FileBundle
@@ -53,7 +54,7 @@ class Transfer:
             repository=self._relative(self._top),
             output=self._relative(self._layout.output(key.stage, key.name)),
             python_path=() if self._local else tuple(map(self._relative, own)),
-            environment={} if sees_gpu else {"CUDA_VISIBLE_DEVICES": ""},
+            environment=({} if sees_gpu else {"CUDA_VISIBLE_DEVICES": ""}) | ({VERBOSE: "1"} if is_verbose() else {}),
             in_place=str(self._base) if self._local else None,
         )
 

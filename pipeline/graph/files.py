@@ -1,12 +1,15 @@
 """Read and write ONNX files. Large weights stay on disk until they are needed."""
 
+import functools
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from pipeline.config import legacy
 from pipeline.errors import PipelineError
+from pipeline.graph import edit
 
 MODEL = "model.onnx"
 # Above this the weights go into a second file. Protobuf stops at 2 GiB, and each tool copies a whole message.
@@ -15,6 +18,39 @@ _NEWEST_IR_VERSION = 10  # that every supported ONNX Runtime and TensorRT reads
 
 
 def load(path: Path) -> ir.Model:
+    """Read a model. Weights in a second file are read when they are used, and that file may be a link.
+
+    DVC and the hub both check files out as links into a cache, which onnx_ir's own reader refuses.
+    """
+    model = _parse(path)
+    for value in edit.values(model):
+        if isinstance(tensor := value.const_value, ir.ExternalTensor):
+            if Path(tensor.location).is_absolute() or ".." in Path(tensor.location).parts:
+                raise PipelineError(
+                    f"The model's weights are at '{tensor.location}', outside its folder. Save it again."
+                )
+            read = functools.partial(_read, path.absolute().parent / tensor.location, tensor)
+            value.const_value = ir.LazyTensor(read, tensor.dtype, tensor.shape, name=tensor.name)
+    return model
+
+
+def _read(file: Path, tensor: ir.ExternalTensor) -> ir.TensorProtocol:
+    with file.open("rb") as stream:
+        stream.seek(tensor.offset or 0)
+        content = stream.read(tensor.nbytes)
+    if len(content) < tensor.nbytes:
+        raise PipelineError(f"{file} ends inside the weight '{tensor.name}'. Fetch or export it again.")
+    return ir.serde.deserialize_tensor(
+        onnx.TensorProto(dims=tensor.shape.numpy(), data_type=int(tensor.dtype), raw_data=content)
+    )
+
+
+def load_into_memory(path: Path) -> ir.Model:
+    """Read a model with all its weights, from a folder that is about to be deleted."""
+    return ir.external_data.load_to_model(_parse(path))
+
+
+def _parse(path: Path) -> ir.Model:
     if advice := legacy.migration(path):
         raise PipelineError(f"{path}: {advice}")
     try:
@@ -34,8 +70,9 @@ def weights(model: ir.Model) -> list[ir.TensorProtocol]:
     return [value.const_value for value in values if value.const_value is not None]
 
 
-def external_files(model: ir.Model) -> list[str]:
+def external_files(path: Path) -> list[str]:
     """Return the files beside a model that hold its weights."""
+    model = _parse(path)
     attributes = (attribute for node in model.graph.all_nodes() for attribute in node.attributes.values())
     tensors = [*weights(model), *(a.value for a in attributes if a.type == ir.AttributeType.TENSOR)]
     return sorted({str(tensor.location) for tensor in tensors if isinstance(tensor, ir.ExternalTensor)})

@@ -1,11 +1,13 @@
 """Simplify a graph with onnxsim, keeping its inputs, outputs and dynamic axes."""
 
 import contextlib
+import importlib
 import io
+import sys
+from typing import Any
 
 import onnx
 import onnx_ir as ir
-import onnxsim
 from onnx_ir.passes import common as passes
 
 from pipeline.graph import attention, edit, files, large_initializers, rewrite
@@ -14,6 +16,16 @@ _OLDEST_OPSET = 13
 _UPGRADED_OPSET = 17
 # These suit ONNX Runtime: some write its own operators, and some hide the patterns that TensorRT fuses.
 _SKIPPED = ["fuse_attention", "fuse_gqa", "fuse_rope", "fuse_qkv", "fuse_matmul_add_bias_into_gemm_batched"]
+
+
+def _onnxsim() -> Any:
+    """Import onnxsim. Left alone, it spends seconds importing PyTorch for a feature that is not used here."""
+    hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
+    try:
+        return importlib.import_module("onnxsim")
+    finally:
+        if hidden:
+            del sys.modules["torch"]
 
 
 def prepare(model: ir.Model) -> list[str]:
@@ -36,7 +48,7 @@ def simplified(model: ir.Model) -> ir.Model:
     # onnxsim's own check runs at batch 1 only, so the stage does the checking. Folding is bounded so that
     # a Tile or Expand does not become a huge constant.
     with contextlib.redirect_stdout(io.StringIO()):
-        proto, _ = onnxsim.simplify(
+        proto, _ = _onnxsim().simplify(
             proto, check_n=0, certify=False, skipped_optimizers=_SKIPPED, tensor_size_threshold="256MB"
         )
     result = ir.serde.deserialize_model(proto)

@@ -92,7 +92,7 @@ class Finder:
                     setting,
                     f"{path} does not exist. {hint}Paths are relative to this file; `dvc pull` fetches tracked ones.",
                 )
-        return {path: self._memo.digest(self._root / path) for path in sorted(needs.paths)}
+        return {path: self._memo.digest(self._root / path, as_code=True) for path in sorted(needs.paths)}
 
     def _relative(self, path: Path) -> str:
         return Path(os.path.relpath(path, self._root)).as_posix()

@@ -120,7 +120,7 @@ class RemoteHost(Host):
 
 def describe(memo: Memo) -> Description:
     host = Host(memo)
-    code = hash_json([memo.digest(file) for file in visible_files(PIPELINE) if file.suffix == ".py"])
+    code = hash_json([memo.digest(file, as_code=True) for file in visible_files(PIPELINE) if file.suffix == ".py"])
     faults = {name: host.cannot_build(name) for name in registry.BACKENDS}
     return Description(host.gpu, host.libraries.versions, faults, code)
 

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import ast
-import functools
 import importlib.util
-import os
 import sys
 import warnings
 from collections.abc import Iterable
@@ -15,19 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import PipelineError
-from pipeline.files import hash_json
 from pipeline.plan.libraries import Libraries
 from pipeline.plan.memo import Memo
 from pipeline.user import modules
 
-# These schedule stages and print messages, and cannot change what a stage writes.
-_NOT_IN_KEYS = (
-    "pipeline.plan",
-    "pipeline.stages.command",
-    "pipeline.stages.runner",
-    "pipeline.errors",
-    "pipeline.console",
-)
 # Libraries open these from C or Rust, where a stage cannot watch them.
 _OPENED_UNSEEN = (".safetensors", ".h5", ".hdf5", ".pt", ".ts", ".tflite", ".pb")
 _IMPORT_CALLS = ("import_module", "__import__")
@@ -37,10 +26,10 @@ def outline(file: Path, memo: Memo) -> dict[str, Any]:
     """Return a file's `imports`, with their leading dots, the `names` that it may define, and the `weights` files
     that it spells out.
     """
-    return memo.of_file("python outline", file, _outline)
+    return memo.of_file("python outline", file, read_outline)
 
 
-def _outline(file: Path) -> dict[str, Any]:
+def read_outline(file: Path) -> dict[str, Any]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -140,38 +129,3 @@ def _elsewhere(top: str) -> list[Path]:
         return []
     places = (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
     return [Path(place).parent for place in places if place]
-
-
-@functools.cache
-def _own_file(name: str) -> str | None:
-    """Return the file of one of our modules, or of the module that holds one of our names, within the package."""
-    stem = name.partition(".")[2].replace(".", "/")
-    for file in (f"{stem}.py", f"{stem}/__init__.py") if stem else ():
-        if os.path.isfile(f"{modules.PIPELINE}/{file}"):  # noqa: PTH113 (pathlib would triple the time of an idle plan)
-            return file
-    return _own_file(name.rpartition(".")[0]) if stem else None
-
-
-class OwnCode:
-    """Hashes each of our own modules, with all of ours that it imports."""
-
-    def __init__(self, memo: Memo) -> None:
-        self._memo = memo
-        self._files: dict[str, tuple[str, set[str]]] = {}
-
-    def digest(self, module: str) -> str:
-        reached = list(filter(None, [_own_file(module)]))
-        for file in reached:
-            reached += self._read(file)[1].difference(reached)
-        return hash_json([(file, self._read(file)[0]) for file in sorted(reached)])
-
-    def _read(self, file: str) -> tuple[str, set[str]]:
-        if file not in self._files:
-            path = modules.PIPELINE / file
-            names = (
-                n
-                for n in outline(path, self._memo)["imports"]
-                if n.startswith("pipeline.") and not n.startswith(_NOT_IN_KEYS)
-            )
-            self._files[file] = self._memo.digest(path), set(filter(None, map(_own_file, names)))
-        return self._files[file]

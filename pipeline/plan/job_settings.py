@@ -47,7 +47,7 @@ class JobSettings(Section):
 
     engines: dict[str, PlannedEngine] | None = None
     plan: str | None = None  # a hash of all the keys of models and engines
-    template: str | None = None  # a hash of the report's page
+    template: str | None = None  # in the plans of release 0.1: a hash of the report's page
     gate: Gate | None = None
     package: Package | None = None
     served: dict[str, str | None] | None = None  # the engine of each model in the Triton repository

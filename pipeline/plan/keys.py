@@ -12,14 +12,12 @@ from pipeline.config.model import Model
 from pipeline.config.precision import QUANTIZED
 from pipeline.errors import BadSetting
 from pipeline.files import hash_json
-from pipeline.plan import imports, support, targets
+from pipeline.plan import revisions, support, targets
 from pipeline.plan.host import Host
 from pipeline.plan.job_settings import JobSettings
 from pipeline.plan.key import Key
 from pipeline.plan.layout import ALL, ENGINE_STAGES, Layout
-from pipeline.plan.memo import Memo
 from pipeline.plan.params import Params
-from pipeline.report import publish
 from pipeline.results import PlannedEngine
 
 _GRAPH_LIBRARIES = ("onnx", "onnx_ir", "onnxruntime")
@@ -46,9 +44,8 @@ def _libraries(*names: str) -> Uses:
 
 
 class Keys:
-    def __init__(self, params: Params, layout: Layout, memo: Memo, host: Host) -> None:
+    def __init__(self, params: Params, layout: Layout, host: Host) -> None:
         self._params, self._layout, self._host = params, layout, host
-        self._own_code = imports.OwnCode(memo)
 
     def of_model(self, name: str, user_code: Uses) -> Iterator[Key]:
         model = self._params.models[name]
@@ -180,8 +177,7 @@ class Keys:
             for name, e in params.engines.items()
         }
         plan = hash_json([[key.digest for key in earlier], {name: e.to_json() for name, e in engines.items()}])
-        template = hash_json(publish.TEMPLATE.read_text(encoding="utf-8"))
-        yield self._key("report", ALL, None, JobSettings(engines=engines, plan=plan, template=template), Uses())
+        yield self._key("report", ALL, None, JobSettings(engines=engines, plan=plan), Uses())
 
         gate = params.gate.model_copy(update={"target": targets.limit(params, params.gate.target)})
         yield self._key("gate", ALL, None, JobSettings(gate=gate, plan=plan), Uses())
@@ -196,7 +192,7 @@ class Keys:
         return Key(stage, name, model, skip=reason)
 
     def _key(self, stage: str, name: str, model: str | None, settings: JobSettings, uses: Uses) -> Key:
-        code = {module: self._own_code.digest(module) for module in (f"pipeline.stages.{stage}", *uses.code)}
+        code = {module: revisions.of(module) for module in (f"pipeline.stages.{stage}", *uses.code)}
         return Key(stage, name, model, None, settings, uses.files, code, self._versions(stage, name, uses))
 
     def _versions(self, stage: str, name: str, uses: Uses) -> dict[str, str | None]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 from pipeline.files import cache_folder, hash_file, hash_json, read_json_object, visible_files, write_json
 from pipeline.plan.layout import Layout
+from pipeline.plan.python_hash import hash_source
 
 T = TypeVar("T")
 # A file changed this recently could change again within one tick of its file system's clock.
@@ -52,11 +52,15 @@ class Memo:
         settled = time.time_ns() - max(state[1:3]) > _SETTLED_NS
         return self.recall(f"{kind} {path}", state, lambda: compute(path), keep=settled)
 
-    def digest(self, path: Path) -> str:
-        """Hash a file, or the names and contents of all that a folder holds."""
+    def digest(self, path: Path, as_code: bool = False) -> str:
+        """Hash a file, or the names and contents of all that a folder holds. `as_code` ignores Python's comments."""
         if path.is_dir():
-            return hash_json([(file.relative_to(path).as_posix(), self.digest(file)) for file in visible_files(path)])
-        return self.of_file("sha256", path, _hash_source if path.suffix == ".py" else hash_file)
+            return hash_json(
+                [(file.relative_to(path).as_posix(), self.digest(file, as_code)) for file in visible_files(path)]
+            )
+        if as_code and path.suffix == ".py":
+            return self.of_file("python", path, lambda file: hash_source(file.read_bytes()))
+        return self.of_file("bytes", path, hash_file)
 
     def save(self) -> None:
         if self._changed:
@@ -64,8 +68,3 @@ class Memo:
                 self._layout.create_local()
             write_json(self._path, self._entries)
             self._changed = False
-
-
-def _hash_source(path: Path) -> str:
-    """Hash Python source alike whichever line endings git has given it."""
-    return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()

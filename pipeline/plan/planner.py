@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from pipeline.data import ranges
+from pipeline.config import locations
+from pipeline.data import folders, ranges
 from pipeline.data.interface import Interface
 from pipeline.errors import BadSetting
 from pipeline.plan import stamps, targets, tracked
@@ -31,7 +32,7 @@ def make(
     layout = Layout(params.root)
     memo = Memo(layout)
     host = Host(memo)
-    finder, keys = Finder(layout.root, memo, host.libraries), Keys(params, layout, memo, host)
+    finder, keys = Finder(layout.root, memo, host.libraries), Keys(params, layout, host)
     needs: dict[tuple[str, str | None, str], Dependencies] = {}
     for name, model in params.models.items():
         with _located(params, name):
@@ -46,13 +47,18 @@ def make(
     for owner, found in needs.items():
         with _located(params, *owner[:2]):
             hashed[owner] = Uses(finder.digests(found), frozenset(found.libraries))
+    for name, model in params.models.items():
+        if model.data and not locations.function(model.data):
+            with _located(params, name):
+                folders.sample_files(model, layout.root)
+
     jobs = [key for name in params.models for key in keys.of_model(name, hashed[name, None, "model"])]
     kept = targets.Kept(layout)
     for name, engine in params.engines.items():
         with _located(params, engine.model, name):
             own = [hashed[engine.model, name, stage] for stage in ("validate", "build")]
             worker = (workers or {}).get(engine.target or "")
-            maker = Keys(params, layout, memo, RemoteHost(memo, worker)) if worker else keys
+            maker = Keys(params, layout, RemoteHost(memo, worker)) if worker else keys
             planned = maker.of_engine(name, hashed[engine.model, None, "model"], *own)
             if not engine.target:
                 jobs += planned

@@ -5,7 +5,7 @@ DVC would otherwise keep the output under that key, and hand it out again later.
 
 from pipeline import paths
 from pipeline.errors import PipelineError
-from pipeline.plan import imports, stamps, targets
+from pipeline.plan import revisions, stamps, targets
 from pipeline.plan.host import Host
 from pipeline.plan.key import Key
 from pipeline.plan.layout import Layout
@@ -34,8 +34,7 @@ def check(key: Key, layout: Layout, memo: Memo) -> None:
     if key.gpu and key.gpu != host.gpu:
         raise PipelineError(f"it was planned for {key.gpu.name}, which this machine does not have. {_REPLAN}")
     check_files(key, layout, memo)
-    own_code = imports.OwnCode(memo)
-    if any(own_code.digest(module) != digest for module, digest in key.code.items()):
+    if any(revisions.of(module) != revision for module, revision in key.code.items()):
         raise PipelineError(f"trt-pipeline has changed since the plan was made. {_REPLAN}")
     for stage, name in key.reads():
         earlier = Key.recorded(layout, stage, name)
@@ -56,7 +55,7 @@ def _check_host(key: Key, host: Host) -> None:
 
 def check_files(key: Key, layout: Layout, memo: Memo) -> None:
     for path, digest in key.files.items():
-        if not (layout.root / path).exists() or memo.digest(layout.root / path) != digest:
+        if not (layout.root / path).exists() or memo.digest(layout.root / path, as_code=True) != digest:
             raise PipelineError(f"{path} has changed since the plan was made. {_REPLAN}")
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.data import interface, store
-from pipeline.files import hash_json
+from pipeline.files import hash_json, with_replaced_files
 from pipeline.plan import stamps
 from pipeline.plan.key import Key
 from pipeline.plan.layout import STAGES, Layout
@@ -54,7 +54,7 @@ def of_job(build: Key, layout: Layout) -> Trace:
     return trace(
         Provenance(source=source.source, revision=source.revision, weights=source.weights, data=data.data, files=files),
         keys["save"].files,
-        stamps.files_of(layout.output("save", model)),
+        with_replaced_files(saved := layout.output("save", model), stamps.files_of(saved)),
         store.Reference(layout.output("reference", model)),
         [key.settings.model_dump(mode="json", exclude_defaults=True) for key in keys.values()],
         dict(sorted({name: v for key in keys.values() for name, v in key.libraries.items()}.items())),

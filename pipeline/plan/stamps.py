@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from pipeline.files import hash_file, read_json_object, visible_files, write_json
+from pipeline.files import hash_file, is_worth_linking, link_or_keep, read_json_object, visible_files, write_json
 from pipeline.plan.key import Key
 from pipeline.plan.layout import Layout
-from pipeline.plan.memo import Memo
+from pipeline.plan.memo import Memo, identity
 
 FILE_NAME = "stamp.json"
 
@@ -33,6 +34,19 @@ def write(folder: Path, key: Key, inputs: dict[str, str | None]) -> None:
 
 def _read(folder: Path) -> dict[str, Any]:
     return read_json_object(folder / FILE_NAME)
+
+
+def link_copies(folder: Path, inputs: Iterable[Path]) -> None:
+    """Store each large file once, where an output only repeats one of its inputs, as an fp32 `precision` does."""
+    earlier = {digest: other / name for other in inputs for name, digest in _read(other).get("files", {}).items()}
+    for name, digest in files_of(folder).items():
+        if digest in earlier and is_worth_linking(folder / name) and hash_file(earlier[digest]) == digest:
+            link_or_keep(earlier[digest], folder / name)
+
+
+def version(folder: Path) -> list[int] | None:
+    """Return a value that changes each time that a job writes its output."""
+    return identity(folder / FILE_NAME) if (folder / FILE_NAME).exists() else None
 
 
 def made_by(folder: Path, key: Key) -> bool:

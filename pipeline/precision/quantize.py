@@ -73,7 +73,7 @@ def calibrate(source: ir.Model, precision: str, method: str, feeds: Callable[[],
                 output_path=str(output := Path(folder, "quantized.onnx")),
                 log_level="ERROR",
             )
-        model = ir.external_data.load_to_model(files.load(output))
+        model = files.load_into_memory(output)
     for node in model.graph:
         scale = node.inputs[1] if node.op_type in ("QuantizeLinear", "DequantizeLinear") else None
         if scale is not None and scale.const_value is not None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pipeline import backends
+from pipeline.files import is_worth_linking, link_or_keep
 from pipeline.runtime import compatibility
 from pipeline.runtime import manifest as manifests
 from pipeline.runtime.manifest import Manifest, Tensor
@@ -45,6 +46,8 @@ def write(engine: Path, batch: str | None, folder: Path) -> str:
     for name, copy in copies.items():
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(engine / name, copy)
+        if is_worth_linking(copy):
+            link_or_keep(engine / name, copy)
     if backend == _PYTHON:
         shutil.copyfile(Path(__file__).with_name("triton_model.py"), version / "model.py")
     (folder / "config.pbtxt").write_text(config(manifest, batch), encoding="utf-8", newline="\n")

@@ -16,7 +16,7 @@ def verdict(engines: Entries) -> tuple[str, str]:
     worst = next(status for status in (FAILED, UNVERIFIED, SKIPPED, PASSED) if counts[status])
     happened = {
         FAILED: "failed",
-        UNVERIFIED: "built, but not run on a GPU",
+        UNVERIFIED: "built, but did not run on a GPU",
         SKIPPED: "skipped",
         PASSED: "passed on a GPU",
     }

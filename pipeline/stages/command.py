@@ -14,6 +14,7 @@ def main(stage: str, description: str | None) -> NoReturn:
     add_params_option(parser)
     add_verbose_option(parser)
     parser.add_argument("--planned", action="store_true", help="follow the last plan, and run no other stage")
+    parser.add_argument("--then", action="append", default=[], help=argparse.SUPPRESS)  # see runner.run_in_subprocess
     per = STAGES[stage].per
     names = argparse.SUPPRESS if per == "project" else f"the {per}s to work on (default: all)"
     parser.add_argument("names", nargs="*", metavar="NAME", help=names)
@@ -25,6 +26,8 @@ def main(stage: str, description: str | None) -> NoReturn:
             return
         for name in options.names or runner.planned_names(options.params, stage):
             runner.run_planned(options.params, stage, name)
+            for later in options.then:
+                runner.run_if_stale(options.params, later, name)
 
     with verbosity(options.verbose):
         run_command(command)

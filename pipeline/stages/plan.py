@@ -1,8 +1,6 @@
 """Check params.yaml, and write the key of every stage to stages/."""
 
 import argparse
-import atexit
-import gc
 from pathlib import Path
 
 from pipeline.console import add_params_option, add_verbose_option, say
@@ -15,7 +13,7 @@ def run(path: Path) -> None:
     settings = params.load(path)
     plan = planner.make(settings, check_dvc=True)
     changed = planner.write(plan, Layout(settings.root))
-    say(f"Planned {len(plan)} jobs; the keys of {len(changed) or 'none'} changed.")
+    say(f"Planned {len(plan)} jobs; {len(changed) or 'none'} are new or changed.")
 
 
 if __name__ == "__main__":
@@ -23,5 +21,4 @@ if __name__ == "__main__":
     add_params_option(parser)
     add_verbose_option(parser)
     parser.add_argument("--planned", action="store_true", help=argparse.SUPPRESS)
-    atexit.register(gc.freeze)  # the collections at exit are a tenth of an idle plan
     run_command(lambda: run(parser.parse_args().params))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 import signal
 import subprocess
 import sys
@@ -81,6 +82,7 @@ def stamped(key: Key, layout: Layout, memo: Memo) -> Iterator[Path]:
     with replacing(layout.output(key.stage, key.name), layout.draft(str(key))) as folder:
         yield folder
         stamps.write(folder, key, inputs)
+        stamps.link_copies(folder, [layout.output(*job) for job in key.reads()])
 
 
 def write_skipped(key: Key, layout: Layout, memo: Memo) -> None:
@@ -102,14 +104,34 @@ def _in_project(key: Key, layout: Layout) -> Iterator[None]:
             yield
 
 
-def run_in_subprocess(params: Path, stage: str, name: str) -> None:
-    """Run a job as DVC would, so that frameworks never meet and a crash in one is survived."""
+def _why_run(key: Key, layout: Layout) -> str | None:
+    """Return why a job must run, if it must, and tell the user."""
+    if STAGES[key.stage].per == "project":
+        return "it always runs"
+    reason = stamps.why_stale(key, layout, memo := Memo(layout))
+    memo.save()
+    if reason and not key.skip:
+        say(f"Running {key}: {reason}.")
+    return reason
+
+
+def run_if_stale(params: Path, stage: str, name: str) -> None:
+    key = Key.recorded(layout := layout_of(params), stage, name)
+    if key is None or _why_run(key, layout):
+        run_planned(params, stage, name)
+
+
+def run_in_subprocess(params: Path, stage: str, name: str, then: Sequence[str] = ()) -> None:
+    """Run a job as DVC would, so that frameworks never meet and a crash in one is survived.
+
+    The same process goes on to the stale ones of the stages in `then`, which saves importing a framework again.
+    """
     command = [sys.executable, "-m", f"pipeline.stages.{stage}", "--params", str(params), "--planned", name]
-    status = subprocess.run(command, check=False).returncode
+    status = subprocess.run([*command, *(f"--then={later}" for later in then)], check=False).returncode
     if status < 0:
         raise PipelineError(
-            f"{stage}@{name} was ended by {signal.Signals(-status).name}: a library crashed, or memory ran out. "
-            "Its earlier output is untouched."
+            f"{' or '.join((stage, *then))}@{name} was ended by {signal.Signals(-status).name}: a library crashed, "
+            "or memory ran out. Its earlier output is untouched."
         )
     if status:
         sys.exit(status)
@@ -153,21 +175,34 @@ def _run_stale(params: Path, plan: planner.Plan, wanted: set[JobId], run: Run) -
     for job, key in reversed(plan.items()):
         if job in wanted:
             wanted.update(key.reads())
+    keys = [key for job, key in plan.items() if job in wanted]
+    before = {key: stamps.version(layout.output(key.stage, key.name)) for key in keys}
     ran = []
-    for job, key in plan.items():
-        if job not in wanted:
+    for position, key in enumerate(keys):
+        job = key.stage, key.name
+        if not _why_run(key, layout):
+            if stamps.version(layout.output(*job)) != before[key]:
+                ran.append(job)  # in the process of the job before it
+            elif job in asked:
+                say(f"{key} is up to date.")
             continue
-        memo = Memo(layout)
-        reason = "it always runs" if STAGES[key.stage].per == "project" else stamps.why_stale(key, layout, memo)
-        memo.save()
-        if reason:
-            if not key.skip and key.name != ALL:
-                say(f"Running {key}: {reason}.")
+        if run is not run_in_subprocess:
             run(params, *job)
-            ran.append(job)
-        elif job in asked:
-            say(f"{key} is up to date.")
+        elif key.skip:
+            run_planned(params, *job)
+        else:
+            run_in_subprocess(params, *job, then=_with_the_same_model(key, keys[position + 1 :]))
+        ran.append(job)
     return ran
+
+
+def _with_the_same_model(key: Key, later: Sequence[Key]) -> list[str]:
+    """Return the stages right after a model's job that load the same model."""
+
+    def loads_it(other: Key) -> bool:
+        return STAGES[other.stage].per == "model" and other.name == key.name and other.settings.source is not None
+
+    return [other.stage for other in itertools.takewhile(loads_it, later)] if loads_it(key) else []
 
 
 def _names(params: settings.Params, stage: str, names: Sequence[str]) -> Sequence[str]:

@@ -9,6 +9,7 @@ from pipeline.checks import reference
 from pipeline.config.dims import Dims
 from pipeline.config.engine import Preprocess
 from pipeline.console import say
+from pipeline.data.batches import without_repeats
 from pipeline.data.feeds import Dataset
 from pipeline.data.interface import Interface
 from pipeline.data.ranges import Ranges, stated_profiles
@@ -28,7 +29,7 @@ def record_reference(
 ) -> Reference:
     """`preprocess` and `profiles` are an engine's, and change the inputs that it is checked on."""
     stated = stated_profiles(interface, ranges, profiles)
-    facts = reference.record(model.run, data, interface, ranges, preprocess, folder, stated)
+    facts = reference.record(without_repeats(model.run), data, interface, ranges, preprocess, folder, stated)
     covered = "".join(f", {axis} {sizes}" for axis, sizes in ranges.items())
     accuracy = "" if facts.accuracy is None else f", accuracy {facts.accuracy:.2%}"
     say(f"{name}: {facts.samples} samples{covered}{accuracy}.")

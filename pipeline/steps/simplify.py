@@ -1,8 +1,12 @@
-"""Simplify the exported graph, and check both against the source model across the range."""
+"""Simplify the exported graph, and check it against the source model across the range."""
 
+from __future__ import annotations
+
+from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline.checks import graphs
+from pipeline.checks.comparator import Findings
 from pipeline.console import say, warn
 from pipeline.data.store import Reference
 from pipeline.errors import summary
@@ -13,36 +17,46 @@ from pipeline.results import SimplifyResult
 _NAMED_TENSORS = 5
 
 
+@dataclass(frozen=True)
+class _Attempt:
+    nodes: tuple[int, int]  # before and after
+    warnings: list[str]
+    findings: Findings | None  # None where ONNX Runtime cannot load the result
+
+
 def simplify(name: str, exported: Path, reference: Reference, folder: Path) -> SimplifyResult:
     """Write model.onnx. Where onnxsim fails or changes the results, the graph is kept as it was exported."""
-    target = folder / files.MODEL
-    before = graphs.check_export(exported, reference)
+    target, attempt, fault = folder / files.MODEL, None, None
     try:
-        narrowed = _write(exported, target, with_onnxsim=True)
-        after = graphs.check(target, reference)
-        fault = graphs.regression(before, after)
+        attempt = _attempt(exported, target, reference, with_onnxsim=True)
     except Exception as error:
         fault = summary(error, 2)
-    warnings = []
-    if fault:
-        narrowed = _write(exported, target, with_onnxsim=False)
-        after = graphs.check(target, reference)
-        if not graphs.regression(before, after):
-            warnings.append(f"onnxsim failed on this graph, which is built as exported instead: {fault}")
-    if narrowed:
+    # The export is checked in full only to find the step to blame. If the result is right, one batch gives its figure.
+    is_right = attempt is not None and graphs.is_right(attempt.findings)
+    before = graphs.check_export(exported, reference.only([0]) if is_right else reference)
+    if attempt and not is_right:
+        fault = graphs.regression(before, attempt.findings)
+    if fault or not attempt:
+        attempt = _attempt(exported, target, reference, with_onnxsim=False)
+        if not graphs.regression(before, attempt.findings):
+            attempt.warnings.insert(0, f"onnxsim failed on this graph, which is built as exported instead: {fault}")
+    for text in attempt.warnings:
+        warn(text)
+    say(f"{name}: {attempt.nodes[0]} nodes became {attempt.nodes[1]}.")
+    checked = {"export": before, "simplify": attempt.findings}
+    return SimplifyResult(
+        errors={step: f.error if f else None for step, f in checked.items()}, warnings=attempt.warnings
+    )
+
+
+def _attempt(source: Path, target: Path, reference: Reference, with_onnxsim: bool) -> _Attempt:
+    model, warnings = files.load(source), []
+    before = len(model.graph)
+    if narrowed := simplifier.prepare(model):
         names = ", ".join(narrowed[:_NAMED_TENSORS]) + (", …" if len(narrowed) > _NAMED_TENSORS else "")
         warnings.append(f"TensorRT has no float64, so {len(narrowed)} tensors are narrowed to float32: {names}.")
-    simplified = files.load(target)
-    warnings += known_issues.find(simplified)
-    for text in warnings:
-        warn(text)
-    errors = {"export": before.error if before else None, "simplify": after.error if after else None}
-    say(f"{name}: {len(files.load(exported).graph)} nodes became {len(simplified.graph)}.")
-    return SimplifyResult(errors=errors, warnings=warnings)
-
-
-def _write(source: Path, target: Path, with_onnxsim: bool) -> list[str]:
-    model = files.load(source)
-    narrowed = simplifier.prepare(model)
-    files.save(simplifier.simplified(model) if with_onnxsim else model, target)
-    return narrowed
+    model = simplifier.simplified(model) if with_onnxsim else model
+    files.save(model, target)
+    nodes, warnings = (before, len(model.graph)), warnings + known_issues.find(model)
+    del model  # the check loads its own copy of the weights
+    return _Attempt(nodes, warnings, graphs.check(target, reference))

@@ -26,7 +26,7 @@ def make_repro(project, **options):
     venv = project.root / ".venv"
     if not venv.exists():
         venv.symlink_to(Path(sys.executable).parents[1])
-    return shell("make", "--old-file", ".venv/.installed", "repro", cwd=project.root, **options)
+    return shell("make", "--old-file", ".venv/.for-repro", "repro", cwd=project.root, **options)
 
 
 @pytest.mark.engine_or_graph

@@ -20,6 +20,7 @@ from pipeline.fleet.progress import ProgressTable
 from pipeline.plan import host, params, planner
 from pipeline.plan.layout import Layout
 from pipeline.plan.memo import Memo
+from pipeline.runtime.manifest import Gpu
 
 os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")  # read as Ray is imported
 MODEL = {"framework": "onnx", "source": "models/m.onnx", "data": "models/data.npz"}
@@ -264,13 +265,13 @@ def planned_for_two_gpus(project, **own):
     engines = {"a": {**half, "target": "l4"}, "b": {**half, "target": "a10", **own}}
     configure(project, engines, targets={"l4": {"gpu": "L4"}, "a10": {"gpu": "A10"}})
     here = host.describe(Memo(Layout(project.root)))
-    gpus = {"l4": {"name": "L4", "compute_capability": "8.9"}, "a10": {"name": "A10", "compute_capability": "8.6"}}
+    gpus = {"l4": Gpu("L4", "8.9"), "a10": Gpu("A10", "8.6")}
     return planner.make(params.load(project.params), workers={k: replace(here, gpu=v) for k, v in gpus.items()})
 
 
 def test_each_target_is_planned_for_its_worker_and_only_timing_has_a_whole_gpu(project):
     plan = planned_for_two_gpus(project, build={"tune": True})
-    assert [plan["validate", name].gpu["name"] for name in "ab"] == ["L4", "A10"]
+    assert [plan["validate", name].gpu.name for name in "ab"] == ["L4", "A10"]
     whole = {job for job, key in plan.items() if dispatch.gpu_share(key) == 1}
     assert whole == {("benchmark", "a"), ("benchmark", "b"), ("build", "b")}
     assert not dispatch.gpu_share(plan["export", "m"])

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from support import dense, graph, normal
+from support import RTX, dense, graph, normal
 
 from pipeline.errors import PipelineError
 
@@ -92,6 +92,13 @@ def test_editing_external_weights_reruns_the_chain(project):
     project.expect({"x": x}, y=np.tanh(x @ normal(8, 4)))
     (project.root / "models/w.bin").write_bytes(normal(8, 4, seed=1).tobytes())
     project.expect({"x": x}, y=np.tanh(x @ normal(8, 4, seed=1)))
+
+
+def test_an_unsupported_node_is_refused_before_the_precision_work(project):
+    model = graph("(float[batch, 3, 3] x) => (float[batch] y) { y = Det(x) }")
+    project.single("onnx", model, {"x": normal(4, 3, 3)}, {"precision": "int8" if RTX >= (1, 5) else "fp16"})
+    with pytest.raises(PipelineError, match=r"(?s)^precision@e: .*Det_0': not supported"):
+        project.update()
 
 
 def test_every_unsupported_node_is_listed_with_its_way_out(project):

@@ -136,6 +136,12 @@ def test_a_function_a_loader_that_refills_its_buffer_and_an_endless_stream_are_s
     assert len({result.verdict.hashes["data"] for result in results}) == 1 and results[0].verdict.samples == 8
 
 
+def test_a_classifiers_loader_gives_its_labels_too():
+    pairs = torch.utils.data.TensorDataset(torch.from_numpy(X), torch.from_numpy(Y.argmax(1)))
+    verdict = pipeline.optimize(dense(), torch.utils.data.DataLoader(pairs, 4, shuffle=True)).verdict
+    assert (verdict.samples, verdict.source_accuracy) == (8, 1)
+
+
 def test_a_missed_tolerance_is_a_verdict_and_compare_may_be_a_function():
     result = pipeline.optimize(dense(), X, validate={"compare": lambda outputs, reference: 0.5}, output_dir="net")
     assert (result.status, result.error) == ("failed", 0.5) and "above max_error" in result.reason

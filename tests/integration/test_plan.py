@@ -8,7 +8,7 @@ import sys
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import HAS_GPU, Project, dense, normal, shell
+from support import HAS_GPU, REPOSITORY, Project, dense, graph, normal, shell
 
 from pipeline.errors import PipelineError
 from pipeline.plan import host, libraries, memo, params, planner
@@ -143,7 +143,7 @@ def test_an_edit_that_keeps_size_and_mtime_is_seen_and_an_idle_file_is_not_read(
     monkeypatch.setattr(memo, "_SETTLED_NS", 0)
     path, remembered = project.write("w.bin", "a"), memo.Memo(Layout(project.root))
     first, stat = remembered.digest(path), path.stat()
-    assert remembered.of_file("sha256", path, lambda _: "read again") == first
+    assert remembered.of_file("bytes", path, lambda _: "read again") == first
     while path.stat().st_ctime_ns == stat.st_ctime_ns:
         path.write_text("b")
         os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
@@ -169,6 +169,52 @@ def test_a_key_reads_back_as_it_was_written(tmp_path_factory, options):
     for key in keys(project).values():
         read = Key.from_json(json.loads(json.dumps(key.to_json())))
         assert (read, read.to_json()) == (key, key.to_json())
+
+
+def test_a_comment_in_the_users_model_or_in_our_code_changes_no_key(project, tmp_path):
+    with_source(project, "")
+    project.stage("plan")
+    ours = shutil.copytree(REPOSITORY / "pipeline", tmp_path / "upgrade/pipeline")
+    (ours / "files.py").write_text("# A comment.\n" + (ours / "files.py").read_text("utf-8"), "utf-8")
+    with_source(project, "'A docstring.'  # and a comment")
+    path = os.pathsep.join(filter(None, [str(ours.parent), os.environ.get("PYTHONPATH")]))
+    assert "none are new or changed" in project.stage("plan", PYTHONPATH=path)
+    revisions = json.loads((ours / "plan/revisions.json").read_text())
+    (ours / "plan/revisions.json").write_text(json.dumps(revisions | {"pipeline.stages.build": "next"}))
+    assert "; 4 are new or changed" in project.stage("plan", PYTHONPATH=path), "build, report, gate and package"
+
+
+@pytest.mark.parametrize(
+    ("file", "images", "message"),
+    [
+        ("data/a.csv", None, r"models.m.data: data holds no samples"),
+        ("data/a.npz", {"size": 8, "resize": "crop", "layout": "nchw", "scale": 1}, r"data holds no images"),
+        ("data/a.png", None, r"(?s)models.m.images: say how.*resize \(stretch, crop, letterbox, fit\)"),
+        ("data/a.png", {"size": 8}, r"images: add resize \(stretch, .*\); layout \(nchw, nhwc\); scale \(0.0039"),
+    ],
+)
+def test_the_plan_refuses_data_that_cannot_be_read(project, file, images, message):
+    project.write(file, "")
+    project.single("onnx", dense(), data="data", images=images)
+    with pytest.raises(PipelineError, match=message):
+        keys(project)
+
+
+def test_a_large_file_that_a_stage_only_repeats_is_stored_once_and_may_be_a_link(project, monkeypatch):
+    monkeypatch.setattr("pipeline.files.LINKED_BYTES", 10_000)
+    monkeypatch.setattr("pipeline.graph.files.LARGE_BYTES", 10_000)
+    model = graph("(float[batch, 128] x) => (float[batch, 128] y) { y = MatMul(x, w) }", w=normal(128, 128))
+    project.single(
+        "onnx", model, engine={"build": {"optimization_level": 0}}, top={"package": {"allow_unverified": True}}
+    )
+    project.update("package")
+    weights, engines = (list(project.root.glob(f"artifacts/**/{name}")) for name in ("model.onnx.data", "model.engine"))
+    assert [(len(found), len({file.stat().st_ino for file in found})) for found in (weights, engines)] == [
+        (4, 1),
+        (2, 1),
+    ]
+    project.single("onnx", model, engine={"precision": "fp16"})
+    assert project.entry()["status"] != "failed"
 
 
 def test_a_new_tensorrt_rebuilds_and_does_not_export_again(project, monkeypatch):

@@ -1,6 +1,7 @@
 """Lower precisions, budgets and repair. With a GPU these judge real engines, and without one their graphs."""
 
 import json
+import re
 
 import numpy as np
 import onnx
@@ -289,8 +290,8 @@ def test_the_digits_model_in_int8_holds_its_accuracy_on_held_out_samples(project
     assert entry["source_accuracy"] > 0.96 and entry["accuracy"] >= entry["source_accuracy"] - 0.01
 
 
-LOOP = """y = Loop(n, "", a) <body = step (int64 i, bool go, float[batch, 32] s) => (bool on, float[batch, 32] t) {
-    on = Identity(go) u = Add(s, a) t = Mul(u, k) }>""".replace('""', "")
+LOOP = """y = Loop(n, yes, a) <body = step (int64 i, bool go, float[batch, 32] s) => (bool on, float[batch, 32] t) {
+    on = Identity(go) u = Add(s, a) t = Mul(u, k) }>"""
 HARD = {
     "GRU": "b = Unsqueeze(a, zero) c = GRU<hidden_size=16>(b, gw, gr) d = Reshape(c, rows) y = Concat<axis=1>(d, d)",
     "STFT": "b = Unsqueeze(a, two) c = STFT<onesided=0>(b, hop, window) y = Reshape(c, wide)",
@@ -303,7 +304,7 @@ HARD = {
 @pytest.mark.engine_or_graph
 def test_an_operator_that_tensorrt_has_only_in_fp32_stays_so_among_converted_nodes(project, operator, precision):
     text = f"(float[batch, 32] x) => (float[batch, 32] z) {{ a = MatMul(x, w0) {HARD[operator]} z = MatMul(y, w1) }}"
-    shapes = {"zero": [0], "two": [2], "rows": [-1, 16], "wide": [-1, 32], "hop": 32, "n": 2000}
+    shapes = {"zero": [0], "two": [2], "rows": [-1, 16], "wide": [-1, 32], "hop": 32, "n": 2000, "yes": True}
     weights = {"gw": normal(1, 48, 32) / 6, "gr": normal(1, 48, 16) / 4, "window": np.ones(16, np.float32)}
     constants = {**WEIGHTS, **weights, **shapes, "k": np.float32(0.5)}
     project.single("onnx", graph(text, **constants), {"x": X[:8]}, {"precision": precision, "search": {"min_share": 0}})
@@ -314,9 +315,9 @@ def test_an_operator_that_tensorrt_has_only_in_fp32_stays_so_among_converted_nod
 
 def test_fp16_imports_neither_pytorch_nor_modelopt(project):
     project.single("onnx", dense(), {"x": X[:, :8]}, {"precision": "fp16"})
-    project.update("precision")
-    log = project.stage("precision", "--planned", PYTHONPROFILEIMPORTTIME="1")
-    imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in log.splitlines()}
+    log = project.stage("build", PYTHONPROFILEIMPORTTIME="1")
+    # An import that is refused is listed too, so only submodules count.
+    imported = set(re.findall(r"\| +(\w+)\.", log))
     assert "onnxruntime" in imported and not {"torch", "modelopt"} & imported
 
 

@@ -37,6 +37,6 @@ def write(spec: BuildSpec, graph: Path, options: Build, folder: Path, title: str
     del holds_weights, builder
     if options.strip_weights:
         shutil.copyfile(graph, folder / refit.WEIGHTS)
-        for name in files.external_files(files.load(graph)):
+        for name in files.external_files(graph):
             shutil.copyfile(graph.with_name(name), folder / name)
     native.save(built, replace(spec, settings=spec.settings.model_copy(update={"build": options})), backend, folder)

@@ -20,7 +20,7 @@ class Onnx(SourceSpec):
     def external_files(self, path: Path) -> list[str]:
         from pipeline.graph import files  # slow to import, and needed only when the model has changed
 
-        return files.external_files(files.load(path))
+        return files.external_files(path)
 
 
 SPEC = Onnx()

@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx_ir as ir
-from onnx.reference import ReferenceEvaluator
 
 from pipeline.config import locations
 from pipeline.config.model import ExportSettings, SourceSettings
@@ -41,36 +40,10 @@ def load(settings: SourceSettings) -> Source:
     path = common.model_path(settings)
     if path.is_dir():
         raise BadSetting(("source",), f"{path} is a folder. Name the .onnx file in it.")
-    model = files.load(path)
     if hub := locations.hub_model(settings.source):
-        for name in files.external_files(model):
+        for name in files.external_files(path):
             common.hub_file(settings, Path(str(hub.file)).with_name(name).as_posix())
-    follow_links(model, path.absolute().parent)
-    return Source(model, settings)
-
-
-def follow_links(model: ir.Model, folder: Path) -> None:
-    """Read external weights where they really are: DVC and the hub both check files out as links into a cache."""
-    for value in edit.values(model):
-        tensor = value.const_value
-        if isinstance(tensor, ir.ExternalTensor):
-            if Path(tensor.location).is_absolute() or ".." in Path(tensor.location).parts:
-                raise PipelineError(
-                    f"The model's weights are at '{tensor.location}', outside its folder. Save it again."
-                )
-            read = functools.partial(_read, folder / tensor.location, tensor)
-            value.const_value = ir.LazyTensor(read, tensor.dtype, tensor.shape, name=tensor.name)
-
-
-def _read(file: Path, tensor: ir.ExternalTensor) -> ir.TensorProtocol:
-    with file.open("rb") as stream:
-        stream.seek(tensor.offset or 0)
-        content = stream.read(tensor.nbytes)
-    if len(content) < tensor.nbytes:
-        raise PipelineError(f"{file} ends inside the weight '{tensor.name}'. Fetch or export it again.")
-    return ir.serde.deserialize_tensor(
-        onnx.TensorProto(dims=tensor.shape.numpy(), data_type=int(tensor.dtype), raw_data=content)
-    )
+    return Source(files.load(path), settings)
 
 
 def declared(value: ir.Value) -> Declared:
@@ -131,6 +104,8 @@ class Snapshot(base.Snapshot):
 
     def _slow_runner(self, refusal: cpu.CannotRun) -> Callable[[Arrays], Arrays]:
         """Fall back on ONNX's own evaluator, which knows every operator in every dtype."""
+        from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
+
         model = files.load(self._path)
         foreign = [node for node in model.graph.all_nodes() if node.domain not in ("", "ai.onnx", "ai.onnx.ml")]
         if foreign and not model.functions:

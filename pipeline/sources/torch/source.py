@@ -10,8 +10,10 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from pipeline.config import locations
 from pipeline.config.model import ExportSettings, SourceSettings
 from pipeline.data.interface import Declared, Interface
+from pipeline.files import replace_with_hash
 from pipeline.runtime.manifest import Arrays, Tensor
 from pipeline.sources import base, common
 from pipeline.sources.torch import exporting, loading, weights
@@ -31,22 +33,24 @@ def reproducible() -> Iterator[None]:
 
 
 def load(settings: SourceSettings) -> Source:
-    return _with_weights(loading.load(settings), settings)
+    return Source(loading.load(settings), settings, in_files=_is_in_files(settings))
 
 
 def adopt(model: object, settings: SourceSettings) -> Source:
-    return _with_weights(loading.adopt(model), settings)
+    return Source(loading.adopt(model), settings, in_files=False)
 
 
-def _with_weights(loaded: loading.Loaded, settings: SourceSettings) -> Source:
-    if settings.weights:
-        weights.load_into(loaded.module, Path(settings.weights))
-    return Source(loaded, settings)
+def _is_in_files(settings: SourceSettings) -> bool:
+    """Whether the weights come from files that the plan hashes, or a pinned hub model, and not from a function."""
+    return bool(settings.weights) or not locations.function(settings.source)
 
 
 class Source:
-    def __init__(self, loaded: loading.Loaded, settings: SourceSettings) -> None:
-        self._loaded, self._settings = loaded, settings
+    def __init__(self, loaded: loading.Loaded, settings: SourceSettings, in_files: bool) -> None:
+        """With `in_files`, loading again gives the same weights, so the snapshot holds only their hash."""
+        if settings.weights:
+            weights.load_into(loaded.module, Path(settings.weights))
+        self._loaded, self._settings, self._in_files = loaded, settings, in_files
         self.inputs = loaded.inputs
         dtypes = {tensor.dtype for tensor in loaded.module.parameters() if tensor.is_floating_point()}
         dtype = str(dtypes.pop()).removeprefix("torch.") if len(dtypes) == 1 else None
@@ -56,16 +60,23 @@ class Source:
         # The state is written first, because running a model can change it.
         with (folder / _WEIGHTS).open("wb") as file:  # given a path, torch would write part of it into the file
             torch.save(dict(self._loaded.module.state_dict()), file)
+        if self._in_files:
+            replace_with_hash(folder / _WEIGHTS)
         return common.described(Snapshot(self._loaded, self._settings, interface).run(example))
 
     def restore(self, folder: Path, interface: Interface) -> Snapshot:
+        if self._in_files:
+            return restore(self._settings, folder, interface)
         weights.load_into(self._loaded.module, folder / _WEIGHTS)
         return Snapshot(self._loaded, self._settings, interface)
 
 
 def restore(settings: SourceSettings, folder: Path, interface: Interface) -> Snapshot:
     """Build the architecture again, and lay the saved weights over it."""
-    return Source(loading.load(settings), settings).restore(folder, interface)
+    loaded = loading.load(settings)
+    if file := folder / _WEIGHTS if (folder / _WEIGHTS).exists() else settings.weights:
+        weights.load_into(loaded.module, Path(file))
+    return Snapshot(loaded, settings, interface)
 
 
 class Snapshot(base.Snapshot):

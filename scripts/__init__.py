@@ -1,0 +1,1 @@
+"""Tools for developers of trt-pipeline."""
