@@ -25,7 +25,7 @@ def test_every_report_is_marked_stale_by_a_new_plan_or_a_rerun(project):
     project.single("onnx", dense(), {"x": X})
     project.update("package")
     fresh = reports(project)
-    verdict = "passed on a GPU" if GOOD == "passed" else "built, but not run on a GPU"
+    verdict = "passed on a GPU" if GOOD == "passed" else "built, but did not run on a GPU"
     assert (
         f"The engine {verdict}" in fresh[0] and f"The engine {verdict}" in fresh[1] and " stale" not in "".join(fresh)
     )
