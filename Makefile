@@ -1,5 +1,7 @@
 PYTHON ?= python3
-TF_PYTHON ?= python3.10
+# TensorRT 8 has wheels for no later Python.
+PYTHON_310 ?= 3.10
+TF_PYTHON ?= $(PYTHON_310)
 VENV := .venv
 INSTALLED := $(VENV)/.installed
 FOR_REPRO := $(VENV)/.for-repro
@@ -10,7 +12,7 @@ PIP ?= $(UV) pip
 export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: repro test test-gpu test-slow lint install generated tf-trt
+.PHONY: repro test test-python-310 test-gpu test-slow lint install generated tf-trt
 
 # Planning first gives our message for a fault in params.yaml that would stop DVC's own parser.
 # A ZIP download has no git repository, and DVC needs one.
@@ -21,6 +23,12 @@ repro: $(FOR_REPRO)
 
 test: $(INSTALLED)
 	$(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+
+# A plain install on the oldest Python, which JetPack has, must convert a model.
+test-python-310: | $(UV)
+	$(UV) venv --allow-existing --python $(PYTHON_310) .venv-310
+	$(PIP) install --python .venv-310 --editable . pytest hypothesis
+	.venv-310/bin/python -m pytest tests/end_to_end/test_oldest_python.py tests/unit/test_opset17.py
 
 test-gpu: $(INSTALLED)
 	$(VENV)/bin/python -m pytest -m gpu
@@ -42,12 +50,12 @@ generated: $(INSTALLED)
 
 install: $(INSTALLED)
 
-# The environment of `path: tf-trt`, 5.6 GB. This TensorFlow brings its own TensorRT, and needs Python 3.9 to 3.11.
+# The environment of `path: tf-trt`, 5.6 GB. This TensorFlow brings its own TensorRT, and needs Python 3.9 or 3.10.
 tf-trt: .venv-tf-trt/.installed
 
-.venv-tf-trt/.installed:
-	test -x .venv-tf-trt/bin/python || $(TF_PYTHON) -m venv .venv-tf-trt
-	.venv-tf-trt/bin/python -m pip install 'tensorflow[and-cuda]==2.14.1' 'numpy<2'
+.venv-tf-trt/.installed: | $(UV)
+	$(UV) venv --allow-existing --python $(TF_PYTHON) .venv-tf-trt
+	$(PIP) install --python .venv-tf-trt 'tensorflow[and-cuda]==2.14.1' 'numpy<2'
 	touch $@
 
 $(UV):

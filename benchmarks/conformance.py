@@ -1,6 +1,7 @@
 """Run ONNX's own node tests through `pipeline.backend`, on a GPU: python -m benchmarks.conformance
 
 Each test keeps its own tolerance. `--slice 2/4` runs a quarter, and adds it to the file's other results.
+`--per-operator 3` takes only so many tests of each operator. Each backend has a file of its own.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import json
 import multiprocessing
 import os
 import queue
+import random
 import tempfile
 import threading
 import warnings
@@ -40,7 +42,7 @@ def _array(value: Any) -> Any:
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 
-def comparator(case: Any) -> Result:
+def _outcome(case: Any) -> Result:
     for inputs, expected in case.data_sets:
         try:
             outputs = backend.prepare(case.model, tf32=False).run(list(map(_array, inputs)))
@@ -73,7 +75,7 @@ def _serve(cases: list[Any], pipe: Connection, cache: str) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     pipe.send([str(cuda.describe()), str(trt.load(host.usable_backend("auto")))])
     while True:
-        pipe.send(comparator(cases[pipe.recv()]))
+        pipe.send(_outcome(cases[pipe.recv()]))
 
 
 def _supervise(cases: list[Any], waiting: queue.SimpleQueue[int | None], cache: str, record: dict[str, Any]) -> None:
@@ -107,14 +109,24 @@ def _operator(case: Any) -> str:
     return EXPANDED if "_expanded" in case.name else nodes[-1]
 
 
+def _some_of_each(cases: list[Any], count: int) -> list[Any]:
+    by_operator: dict[str, list[Any]] = {}
+    for case in cases:
+        by_operator.setdefault(_operator(case), []).append(case)
+    draw = random.Random(0)
+    return [case for own in by_operator.values() for case in draw.sample(own, min(count, len(own)))]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--slice", default="1/1", metavar="K/N")
+    parser.add_argument("--per-operator", type=int, metavar="N")
     options = parser.parse_args()
     part, parts = map(int, options.slice.split("/"))
     warnings.simplefilter("ignore")
-    cases = sorted(collect_testcases(None), key=lambda case: case.name)[part - 1 :: parts]
+    cases = sorted(collect_testcases(None), key=lambda case: case.name)
+    cases = (_some_of_each(cases, options.per_operator) if options.per_operator else cases)[part - 1 :: parts]
     waiting: queue.SimpleQueue[int | None] = queue.SimpleQueue()
     for number in (*range(len(cases)), *[None] * options.jobs):
         waiting.put(number)
@@ -127,13 +139,14 @@ def main() -> None:
 
 def _save(record: dict[str, Any], keep: bool) -> None:
     """Write one line for each test. The reasons of refusals are long, and `inspect` gives them again."""
-    tests, earlier = record.pop("tests"), read_json_object(RESULTS)
+    file = RESULTS if "RTX" in record["backend"] else RESULTS.with_stem("conformance_tensorrt")
+    tests, earlier = record.pop("tests"), read_json_object(file)
     if keep and all(earlier.get(key) == value for key, value in record.items()):
         tests = earlier["tests"] | tests
     rows = (
         f"{json.dumps(n)}: {json.dumps([op, r, why * (r == 'wrong')])}" for n, (op, r, why) in sorted(tests.items())
     )
-    write_bytes(RESULTS, (json.dumps(record)[:-1] + ', "tests": {\n' + ",\n".join(rows) + "\n}}\n").encode())
+    write_bytes(file, (json.dumps(record)[:-1] + ', "tests": {\n' + ",\n".join(rows) + "\n}}\n").encode())
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ def main(project: str, name: str) -> None:
     with Engine.load(layout.output("build", name)) as engine:
         backend, output = trt.load(engine.manifest.backend), engine.manifest.outputs[0].name
         exact = builder.Builder(backend)
-        weights = parser.parse(backend, exact.network, layout.output("precision", name) / files.MODEL)
+        weights = parser.parse(exact, layout.output("precision", name) / files.MODEL)
         serialized = exact.build(Build(), engine.manifest.profiles[:1], "Building the exact engine")
         del weights
         raw, tensors = peers.RawGraph(backend, serialized, 0, batch.inputs, output), peers.on_gpu(batch.inputs)

@@ -73,6 +73,18 @@ def require(module: str, extra: str) -> ModuleType:
         ) from None
 
 
+def import_without(module: str, hidden: str) -> ModuleType:
+    """Import a library as it would be on a machine that lacks one of its optional dependencies."""
+    before = sys.modules.get(hidden)
+    sys.modules[hidden] = None  # type: ignore[assignment]
+    try:
+        return importlib.import_module(module)
+    finally:
+        del sys.modules[hidden]
+        if before:
+            sys.modules[hidden] = before
+
+
 def run_command(command: Callable[[], None]) -> NoReturn:
     """Run a command and exit. Faults that the user can fix are printed without a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows has no "→", nor every letter of a name

@@ -7,7 +7,6 @@ import re
 import subprocess
 import sys
 import textwrap
-from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +15,10 @@ import onnxruntime
 import pytest
 from ruamel.yaml import YAML
 
+from pipeline import backends
 from pipeline.cli import init, main
 from pipeline.files import hash_file, visible_files
+from pipeline.plan.host import Host
 from pipeline.runtime import Engine, Manifest, cuda, trt
 from pipeline.stages import runner
 
@@ -25,7 +26,10 @@ REPOSITORY = Path(__file__).parents[1]
 DATA = Path(__file__).parent / "data"
 HAS_GPU = cuda.find_gpu() is not None
 GOOD = "passed" if HAS_GPU else "unverified"
-RTX = trt.release(metadata.version("tensorrt-rtx"))
+BACKEND = backends.named(Host.without_project().backend("auto"))
+RELEASE = trt.release(Host.without_project().version(BACKEND.module) or "0")
+RTX = RELEASE if BACKEND.name == "rtx" else (99,)  # the limits of old RTX releases do not apply to full TensorRT
+needs_tensorrt = pytest.mark.skipif(BACKEND.name == "rtx", reason="needs full TensorRT, and a GPU")
 
 
 def normal(*shape, seed=0):
@@ -131,6 +135,12 @@ class Project:
     @property
     def metrics(self):
         return json.loads((self.root / "reports/metrics.json").read_text(encoding="utf-8"))
+
+    def prepare_elsewhere(self, monkeypatch):
+        """TensorRT 8.6 needs Python 3.10, which has no ModelOpt. WORKSTATION_PYTHON then runs the early stages."""
+        if python := os.environ.get("WORKSTATION_PYTHON"):
+            shell(python, "-m", "pipeline.stages.precision", cwd=self.root, TRT_PIPELINE_FROZEN="")
+            monkeypatch.setenv("TRT_PIPELINE_FROZEN", "1")
 
     def entry(self, name="e"):
         self.update()

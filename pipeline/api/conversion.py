@@ -11,7 +11,7 @@ from pipeline import __version__, paths, sources
 from pipeline.api.request import Request
 from pipeline.checks.comparator import Comparator
 from pipeline.config import locations
-from pipeline.config.engine import Engine
+from pipeline.config.engine import Engine as EngineSettings
 from pipeline.data import folders, holdout, ranges
 from pipeline.data.feeds import Dataset
 from pipeline.data.store import Reference
@@ -20,7 +20,7 @@ from pipeline.files import hash_json, with_replaced_files
 from pipeline.graph import files
 from pipeline.paths.base import BuildInputs
 from pipeline.paths.build_spec import BuildSpec
-from pipeline.plan import provenance, stamps, support
+from pipeline.plan import provenance, stamps
 from pipeline.plan.host import Host
 from pipeline.plan.job_settings import JobSettings
 from pipeline.plan.memo import Memo
@@ -40,17 +40,17 @@ def convert(request: Request, scratch: Path) -> tuple[Path, Verdict]:
     host = Host.without_project()
     request = replace(request, engine=_buildable(request.engine, host))
     _check_files(request)
-    named = JobSettings(
+    job = JobSettings(  # a model's settings cover its data too
         source=request.model, data=request.model, build=request.engine, tolerances=request.engine.tolerances
     )
-    with code.project_context(Path.cwd(), named.user_code()):
+    with code.project_context(Path.cwd(), job.user_code()):
         return _run(request, host, scratch)
 
 
-def _buildable(wanted: Engine, host: Host) -> Engine:
+def _buildable(wanted: EngineSettings, host: Host) -> EngineSettings:
     """Choose the backend, and refuse before any work what this machine cannot build."""
     engine = host.with_backend(wanted)
-    if refusal := support.refusal(engine, engine.backend, host.gpu):
+    if refusal := host.refusal(engine):
         raise refusal
     if obstacle := host.obstacle(engine, engine.precision, engine.repairs_engines):
         raise PipelineError(f"The engine cannot be built here: {obstacle}.")
@@ -80,7 +80,7 @@ def _check_files(request: Request) -> None:
 
 def _run(request: Request, host: Host, scratch: Path) -> tuple[Path, Verdict]:
     model, engine, name = request.model, request.engine, request.engine.model
-    steps = "save", "reference", "cases", "export", "simplify", "precision", "build"
+    steps = "save", "reference", "preprocessed", "export", "simplify", "precision", "build"
     folder = {step: scratch / step for step in steps}
     for path in folder.values():
         path.mkdir()
@@ -90,17 +90,25 @@ def _run(request: Request, host: Host, scratch: Path) -> tuple[Path, Verdict]:
     framework = sources.named(model.framework).framework()
     source = framework.load(model) if request.model_object is None else framework.adopt(request.model_object, model)
     interface = save(name, source, model, data, folder["save"])
-    snapshot = functools.partial(source.restore, folder["save"], interface)
+    restore_source = functools.partial(source.restore, folder["save"], interface)
 
     sizes, profiles = ranges.resolve(interface, model.dims), engine.build.profiles
-    reference = record_reference(name, snapshot(), data, interface, sizes, folder["reference"], None, profiles)
-    own = reference  # the engine's inputs differ from the model's only with `preprocess`
+    source_reference = record_reference(
+        name, restore_source(), data, interface, sizes, folder["reference"], None, profiles
+    )
+    engine_reference = source_reference  # the engine's inputs differ from the model's only with `preprocess`
     if engine.preprocess:
-        own = record_reference(name, snapshot(), data, interface, sizes, folder["cases"], engine.preprocess, profiles)
+        engine_reference = record_reference(
+            name, restore_source(), data, interface, sizes, folder["preprocessed"], engine.preprocess, profiles
+        )
     tolerances = engine.tolerances.with_defaults(engine.precision)
-    comparator = Comparator(own, tolerances, compare=request.compare)
-    spec = _traced(
-        BuildSpec.of(name, engine.precision, engine, own, host.gpu), request, host, folder["save"], reference
+    comparator = Comparator(engine_reference, tolerances, compare=request.compare)
+    spec = _with_provenance(
+        BuildSpec.of(name, engine.precision, engine, engine_reference, host.gpu),
+        request,
+        host,
+        folder["save"],
+        source_reference,
     )
 
     history = History(BuildResult())
@@ -108,32 +116,37 @@ def _run(request: Request, host: Host, scratch: Path) -> tuple[Path, Verdict]:
         history = History(
             history.build,
             graphs,
-            export(name, snapshot(), folder["save"], model, folder["export"]),
-            simplify(name, graphs["export"], reference, folder["simplify"]),
-            convert_precision(name, graphs["simplify"], own, engine, comparator, spec, folder["precision"]),
+            export(name, restore_source(), folder["save"], model, folder["export"]),
+            simplify(name, graphs["export"], source_reference, folder["simplify"]),
+            convert_precision(
+                name, graphs["simplify"], engine_reference, engine, comparator, spec, folder["precision"]
+            ),
         )
-    inputs = BuildInputs(folder["save"], graphs["precision"], snapshot, lambda: comparator)
+    inputs = BuildInputs(folder["save"], graphs["precision"], restore_source, lambda: comparator)
     history = replace(history, build=build(spec, inputs, folder["build"]))
-    comparator = Comparator(own, tolerances, holdout.load_seen(folder["precision"]), request.compare)
+    # Only now is it known which samples calibration and repair have seen.
+    comparator = Comparator(engine_reference, tolerances, holdout.load_seen(folder["precision"]), request.compare)
     return folder["build"], validate(name, folder["build"], comparator, history, host.gpu)
 
 
-def _traced(spec: BuildSpec, request: Request, host: Host, saved: Path, reference: Reference) -> BuildSpec:
+def _with_provenance(spec: BuildSpec, request: Request, host: Host, saved: Path, reference: Reference) -> BuildSpec:
     """Add the provenance. Files go by their names alone, so that no path of this machine reaches the manifest."""
     named, memo = _named_files(request), Memo.in_user_cache()
     model = request.model.model_copy(update={key: Path(os.path.abspath(path)).name for key, path in named.items()})  # noqa: PTH100
     hashes = {getattr(model, key): memo.digest(Path(path)) for key, path in named.items() if Path(path).exists()}
-    source, path = sources.named(model.framework), paths.named(spec.settings.path)
-    libraries = {"numpy", *source.run_libraries, *path.libraries(spec.settings.backend)}
-    if path.uses_onnx:
+    source, build_path = sources.named(model.framework), paths.named(spec.settings.path)
+    libraries = {"numpy", *source.run_libraries, *build_path.libraries(spec.settings.backend)}
+    if build_path.uses_onnx:
         libraries |= {"onnx", "onnx_ir", "onnxruntime", "onnxsim", *source.export_libraries}
     traced = provenance.trace(
-        Provenance(source=model.source, revision=model.revision, weights=model.weights, data=model.data, files=hashes),
-        hashes,
-        with_replaced_files(saved, stamps.hash_contents(saved)),
-        reference,
-        [part.model_dump(mode="json", exclude_defaults=True) for part in (model, request.engine)],
-        {name: host.version(name) for name in sorted(libraries)},
-        __version__,
+        origin=Provenance(
+            source=model.source, revision=model.revision, weights=model.weights, data=model.data, files=hashes
+        ),
+        model_files=hashes,
+        saved=with_replaced_files(saved, stamps.hash_contents(saved)),
+        reference=reference,
+        settings=[part.model_dump(mode="json", exclude_defaults=True) for part in (model, request.engine)],
+        libraries={name: host.version(name) for name in sorted(libraries)},
+        code=__version__,
     )
     return replace(spec, hashes={"plan": hash_json(traced.hashes), **traced.hashes}, provenance=traced.names)

@@ -73,6 +73,7 @@ def optimize(
         model: A PyTorch module, a Keras model, an `onnx.ModelProto`, the path of a model file, or `hf://owner/name`.
             It is left as it is.
         samples: An iterable of feeds, each a dict of arrays by input name, or one array for a model with one input.
+            A `DataLoader` of (inputs, labels) pairs works too.
             A path is read as `data` is in params.yaml. Without samples, the inputs are random.
         output_dir: The folder for the engine, its manifest and its verdict. An engine that is there is replaced, and
             other files stay. By default it is a folder in the cache.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 Release = tuple[int, ...]
@@ -13,6 +14,15 @@ ContextFactory = Callable[[], Any]
 def release(version: str) -> Release:
     """Return the major and minor number of a version or a compute capability."""
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+@dataclass(frozen=True)
+class Parser:
+    """How one release reads ONNX."""
+
+    rewrites: tuple[str, ...] = ()  # the passes of `graph/catalogue.py` that it needs, in order
+    newest_opset: int | None = None  # it takes later ones too, and silently ignores what they have added
+    ignored_attributes: Mapping[str, str] = field(default_factory=dict)  # by operator
 
 
 class BackendSpec(Protocol):
@@ -36,6 +46,20 @@ class BackendSpec(Protocol):
         return f"pip install {self.module.replace('_', '-')}" + (f"=={version}" if version else "")
 
     def least_compute_capability(self, version: str) -> Release: ...
+
+    def runs_on(self, version: str, compute_capability: str) -> bool:
+        return release(compute_capability) >= self.least_compute_capability(version)
+
+    def is_last_resort(self, version: str) -> bool:
+        """Whether `backend: auto` takes this release only where no other backend can run."""
+        return False
+
+    def lacks(self, version: str) -> Mapping[str, str]:
+        """Return the precisions and `build:` options that only later releases have, each with the first that does."""
+        return {}
+
+    def parser(self, version: str) -> Parser:
+        return Parser()
 
     def why_gpu(self, precision: str, options: Mapping[str, object], version: str | None) -> str | None:
         """Return why a build with these `build:` options needs a GPU, or None if it needs none."""

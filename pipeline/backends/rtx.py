@@ -29,6 +29,10 @@ class Rtx(BackendSpec):
     def least_compute_capability(self, version: str) -> Release:
         return (7, 5)
 
+    def runs_on(self, version: str, compute_capability: str) -> bool:
+        refuses = compute_capability == "9.0" and release(version) >= (1, 7)
+        return not refuses and super().runs_on(version, compute_capability)
+
     def why_gpu(self, precision: str, options: Mapping[str, object], version: str | None) -> str | None:
         if options.get("refit") or options.get("strip_weights"):
             return "TensorRT-RTX builds refittable and stripped engines only on a GPU"

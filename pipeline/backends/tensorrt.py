@@ -1,4 +1,4 @@
-"""TensorRT 10 and 11, for data-centre GPUs and Jetson."""
+"""TensorRT 8.6, 10 and 11, for data-centre GPUs and Jetson."""
 
 from __future__ import annotations
 
@@ -6,7 +6,21 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from pipeline.backends.base import BackendSpec, ContextFactory, Release, release
+from pipeline.backends.base import BackendSpec, ContextFactory, Parser, Release, release
+
+_FIRST_WITH = {"bf16": "10.0", "fp8": "10.0", "strip_weights": "10.0", "weight_streaming": "10.1"}
+_PARSER_OF_8 = Parser(
+    rewrites=("opset-17", "shape-slices", "layer-norm-bias", "quantizer-defaults"),
+    newest_opset=17,
+    ignored_attributes={
+        **dict.fromkeys(("GRU", "LSTM", "RNN"), "layout"),
+        **dict.fromkeys(("ScatterElements", "ScatterND"), "reduction"),
+    },
+)
+
+
+def _is_8(version: str) -> bool:
+    return release(version) < (10, 0)
 
 
 class TensorRT(BackendSpec):
@@ -15,7 +29,7 @@ class TensorRT(BackendSpec):
     module = "tensorrt"
     lean_module = "tensorrt_lean"
     torch_tensorrt_package = "torch-tensorrt"
-    oldest = (10, 0)
+    oldest = (8, 6)
     own_options = ("hardware_compatibility", "version_compatible", "dla", "timing_cache", "sparsity")
     portable = False
     times_tactics = True
@@ -24,7 +38,16 @@ class TensorRT(BackendSpec):
     served_by_triton = True
 
     def least_compute_capability(self, version: str) -> Release:
-        return (7, 0) if release(version) < (10, 5) else (7, 5)
+        return (6, 0) if _is_8(version) else (7, 0) if release(version) < (10, 5) else (7, 5)
+
+    def is_last_resort(self, version: str) -> bool:
+        return _is_8(version)
+
+    def lacks(self, version: str) -> Mapping[str, str]:
+        return {name: first for name, first in _FIRST_WITH.items() if release(version) < release(first)}
+
+    def parser(self, version: str) -> Parser:
+        return _PARSER_OF_8 if _is_8(version) else Parser()
 
     def why_gpu(self, precision: str, options: Mapping[str, object], version: str | None) -> str | None:
         return "TensorRT, unlike `backend: rtx`, builds only on a GPU"
@@ -34,6 +57,8 @@ class TensorRT(BackendSpec):
             api.init_libnvinfer_plugins(logger, "")
 
     def context_factory(self, api: Any, engine: Any) -> tuple[ContextFactory, Any]:
+        if _is_8(api.__version__):
+            return engine.create_execution_context_without_device_memory, None
         strategy = api.ExecutionContextAllocationStrategy.USER_MANAGED
         return functools.partial(engine.create_execution_context, strategy), None
 

@@ -17,7 +17,7 @@ _ARGUMENTS = {
     "bisect": ("params", "engine", "cpu", "json"),
     "fleet": ("params", "address", "jobs", "wait"),
     "doctor": ("files", "full", "json"),
-    "inspect": ("path", "backend", "device", "json"),
+    "inspect": ("path", "backend", "device", "json", "allowHostCode"),
 }
 
 

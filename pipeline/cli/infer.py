@@ -35,12 +35,12 @@ def run(options: Namespace) -> None:
         options.output.suffix != ".npz" or options.output.resolve() in map(Path.resolve, options.input)
     ):
         raise SettingsError("--output takes the name of an .npz file, other than the input.")
-    manifest = locate(path, options.device)[1]
+    manifest = locate(path, options.device, options.allowHostCode)[1]
     feed, origin = samples.read(manifest, options)
     batches = list(samples.in_batches(manifest, feed)) if options.input else [(feed, None)]
     first, signature = batches[0][0], Signature(manifest)
     signature.profile(signature.call(first))  # a wrong shape is refused before the engine loads
-    with Engine.load(path, options.device) as engine:
+    with Engine.load(path, options.device, allow_host_code=options.allowHostCode) as engine:
         outputs = _joined([(engine(batch), batch, rows) for batch, rows in batches])
         latency = asdict(timing.latency(functools.partial(engine, first), options.seconds))
         if engine.has_device_time:

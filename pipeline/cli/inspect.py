@@ -26,13 +26,13 @@ from pipeline.runtime.engine import locate
 _SHOWN_LAYERS = 20
 
 
-def run(path: Path, backend: str, device: int, as_json: bool) -> None:
+def run(path: Path, backend: str, device: int, as_json: bool, allow_host_code: bool = False) -> None:
     if not path.exists():
         raise SettingsError(f"{path} does not exist. Give an .onnx file, an engine, or an engine's folder.")
     if path.suffix.lower() == ".onnx" or legacy.migration(path):
         found, lines = _of_model(path, trt.load(host.usable_backend(backend))), _model_lines
     else:
-        found, lines = _of_engine(path, device), _engine_lines
+        found, lines = _of_engine(path, device, allow_host_code), _engine_lines
     say(json.dumps(found, indent=2) if as_json else "\n".join(lines(found)))
 
 
@@ -72,7 +72,7 @@ def _refused(model: ir.Model, backend: trt.Backend) -> list[str]:
         try:
             lint.refuse_training_mode(model)
             builder = Builder(backend)
-            parser.parse(backend, builder.network, graph)
+            parser.parse(builder, graph)
         except EngineError:
             raise
         except PipelineError as error:
@@ -80,11 +80,11 @@ def _refused(model: ir.Model, backend: trt.Backend) -> list[str]:
     return []
 
 
-def _of_engine(path: Path, device: int) -> dict[str, Any]:
-    manifest = locate(path, device)[1]
+def _of_engine(path: Path, device: int, allow_host_code: bool) -> dict[str, Any]:
+    manifest = locate(path, device, allow_host_code)[1]
     found = {"kind": "engine", **asdict(manifest), "runs_here": True, "reason": None, "layers": []}
     try:
-        with Engine.load(path, device) as engine:
+        with Engine.load(path, device, allow_host_code=allow_host_code) as engine:
             engine(samples.random(manifest, {}))
             return found | {"layers": engine.layers()}
     except EngineError as error:

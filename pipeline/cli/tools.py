@@ -105,6 +105,7 @@ def _infer(add: Add) -> argparse.ArgumentParser:
         "--seconds", type=_positive, default=0.5, help="the most time to spend on timing (default: 0.5)"
     )
     parser.add_argument("--device", type=int, default=0, metavar="N", help="the GPU's number")
+    _add_host_code_option(parser)
     return parser
 
 
@@ -113,4 +114,10 @@ def _inspect(add: Add) -> argparse.ArgumentParser:
     parser.add_argument("path", type=Path, metavar="PATH", help="an .onnx file, or an engine's file or folder")
     _backend(parser)
     parser.add_argument("--device", type=int, default=0, metavar="N", help="the GPU to try an engine on")
+    _add_host_code_option(parser)
     return parser
+
+
+def _add_host_code_option(parser: argparse.ArgumentParser) -> None:
+    about = "trust another tool's version-compatible engine, which holds code"
+    parser.add_argument("--allowHostCode", action="store_true", help=about)

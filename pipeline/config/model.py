@@ -92,7 +92,7 @@ class Images(Section):
     pad: Annotated[Integer, Field(ge=0, le=255)] = 114
     """With `resize: letterbox`, the pixel value of the bars."""
 
-    NEEDED: ClassVar = ("size", "resize", "layout", "scale")
+    NEEDED: ClassVar[tuple[str, ...]] = ("size", "resize", "layout", "scale")
 
     @classmethod
     def described(cls, keys: Iterable[str]) -> str:

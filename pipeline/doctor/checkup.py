@@ -44,7 +44,8 @@ def _cases(facts: Facts, full: bool) -> dict[str, tuple[str, dict[str, Any]]]:
     own = next((gpu["compute_capability"] for gpu in facts.driver.get("gpus", ())), "8.9")
     for option, value in OPTIONS.items():
         build = {option: own if value is None else value}
-        cases[f"build.{option}"] = "convolutions", {"build": build, "precision": "fp16" if option == "dla" else "fp32"}
+        for_dla = {"precision": "fp16", "dims": {"batch": 8}} if option == "dla" else {}
+        cases[f"build.{option}"] = "convolutions", {"build": build, **for_dla}
     return cases if full else {TINY: cases[TINY]}
 
 

@@ -106,7 +106,7 @@ def _gpu(facts: Facts) -> Iterator[Problem]:
         if trt.release(library.version) < backend.oldest:
             oldest = ".".join(map(str, backend.oldest))
             upgrade = f'{_PIP} install --upgrade "{library.package}>={oldest}"'
-            upgrade = "Upgrade to JetPack 6.1 or later." if facts.jetson else upgrade
+            upgrade = "Upgrade to JetPack 6 or later." if facts.jetson else upgrade
             fix = f"{upgrade}\nThen rebuild each engine: trt-pipeline convert model.onnx -o model.trt"
             yield Problem(ERROR, f"{title} {library.version} is too old; {oldest} or later is needed.", fix)
             continue
@@ -115,7 +115,9 @@ def _gpu(facts: Facts) -> Iterator[Problem]:
             if (capability := trt.release(gpu["compute_capability"])) < least:
                 what = f"{title} {library.version} does not support {gpu['name']} ({gpu['compute_capability']})."
                 volta = f'{_PIP} install "tensorrt-cu12==10.4.*" "cuda-bindings==12.*"'
-                yield Problem(ERROR, what, volta if capability >= (7, 0) else "No TensorRT 10 does. Use a newer GPU.")
+                pascal = f'{_PIP} install "tensorrt==8.6.*" "cuda-bindings==12.*"'
+                fix = volta if capability >= (7, 0) else pascal if capability >= (6, 0) else "Use a newer GPU."
+                yield Problem(ERROR, what, fix)
 
 
 def _cuda_flavours(facts: Facts) -> Iterator[Problem]:

@@ -15,7 +15,6 @@ from pipeline.api import conversion
 from pipeline.api.request import Request
 from pipeline.config.engine import Engine
 from pipeline.errors import SettingsError
-from pipeline.plan import support
 from pipeline.plan.host import Host
 from pipeline.plan.layout import Layout
 from pipeline.plan.memo import Memo
@@ -35,9 +34,9 @@ _MODELS = {
 
 
 def _obstacle(host: Host, settings: dict[str, Any]) -> str | None:
-    engine = Engine.model_validate({"model": "trial", **settings})
-    refusal = support.refusal(engine, engine.backend, host.gpu)
-    return refusal.problem if refusal else host.obstacle(host.with_backend(engine), engine.precision)
+    engine = host.with_backend(Engine.model_validate({"model": "trial", **settings}))
+    refusal = host.refusal(engine)
+    return refusal.problem if refusal else host.obstacle(engine, engine.precision)
 
 
 def abilities(backend: str, folder: str) -> dict[str, Any]:

@@ -3,29 +3,47 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 from pipeline.config.engine import Build
 from pipeline.console import warn
-from pipeline.engine import progress, timing_cache
+from pipeline.engine import progress, timing_cache, weak_typing
 from pipeline.engine.options import configure, needs_weak_typing
-from pipeline.errors import PipelineError
+from pipeline.errors import BadSetting, PipelineError
 from pipeline.runtime.manifest import Profile, Tensor
 from pipeline.runtime.trt import Backend
 
-# Said of every graph with an int64 input, which the runtime does bind as int64; and of weight streaming with no GPU.
-_HARMLESS = ("has Int64 binding", "Unable to determine GPU memory usage")
+_HARMLESS = (
+    "has Int64 binding",  # the runtime does bind it as int64
+    "Unable to determine GPU memory usage",  # weight streaming, built with no GPU
+    # TensorRT 8.6 says these of nearly every model. Validation shows whether the rounding matters.
+    "generated with INT64 weights",
+    "outside the range of INT32 was clamped",
+    "issues when converting weights",
+    "If this is not the desired behavior",
+    "Check verbose logs for the list of affected weights",
+    "weights are affected by this issue",
+    "Calibrator won't be used",
+    "Tensor DataType is determined at build time",
+)
 
 
 class Builder:
-    """A strongly typed network to fill, and its build. Precision comes from the graph's own types."""
+    """A network to fill, and its build. Precision comes from the graph's own types, under weak typing too."""
 
     def __init__(self, backend: Backend, options: Build | None = None) -> None:
         self.backend = backend
         self._builder = backend.create_builder()
-        self.network = backend.create_network(self._builder, not (options and needs_weak_typing(backend, options)))
+        self.weakly_typed = needs_weak_typing(backend, options)
+        self.network = backend.create_network(self._builder, not self.weakly_typed)
+        self._fp16 = False
+
+    def allow_fp16(self, kept: Collection[str], named: Collection[str]) -> None:
+        """Let a weakly typed network of float32 layers use fp16, but for the nodes whose outputs are in `kept`."""
+        self._fp16 = True
+        weak_typing.pin_to_fp32(self.backend, self.network, kept, named)
 
     def _inputs(self) -> list[Any]:
         return [self.network.get_input(index) for index in range(self.network.num_inputs)]
@@ -51,18 +69,24 @@ class Builder:
         for layer in map(self.network.get_layer, range(self.network.num_layers)):
             if layer.num_outputs and layer.type.name != "CONSTANT" and (output := layer.get_output(0)) is not None:
                 dtype = self.backend.dtype_name(output.dtype) or output.dtype.name.lower()
+                if self._fp16 and dtype == "float32" and not layer.precision_is_set:
+                    dtype = "float16"
                 counts.setdefault(dtype, Counter())[layer.type.name.lower()] += 1
         return {dtype: dict(kinds.most_common()) for dtype, kinds in counts.items()}
 
     def build(self, options: Build, profiles: Sequence[Profile], title: str) -> Any:
         """Return the engine, as a buffer."""
+        if options.dla and not all(profile.exact for profile in profiles):
+            problem = "a DLA takes only fixed shapes, so all of this engine would run on the GPU."
+            raise BadSetting(("build", "dla"), f"{problem} Give each axis one size, as in `dims: {{batch: 1}}`.")
         config = configure(self.backend, self._builder, options)
+        if self.weakly_typed:
+            weak_typing.allow_precisions(self.backend, self.network, config, self._fp16, bool(options.dla))
         for profile in profiles if self.network.num_inputs else ():
             self._add_profile(config, profile)
         times_layers = self.backend.spec.times_tactics and options.timing_cache is not False
         timings = timing_cache.kept(self.backend, config, options.hardware_compatibility)
-        with timings if times_layers else nullcontext(), progress.monitor(self.backend, title) as monitor:
-            config.progress_monitor = monitor
+        with timings if times_layers else nullcontext(), progress.monitor(self.backend, config, title):
             engine = self._builder.build_serialized_network(self.network, config)
         for message in self.backend.take_warnings():
             if not any(text in message for text in _HARMLESS):

@@ -19,6 +19,8 @@ def _member(backend: Backend, option: str, enum: str, name: str) -> Any:
 
 def configure(backend: Backend, builder: Any, options: Build) -> Any:
     api, config = backend.api, builder.create_builder_config()
+    if backend.profile_sharing is not None:
+        config.set_preview_feature(backend.profile_sharing, True)
     if options.workspace is not None:
         config.set_memory_pool_limit(api.MemoryPoolType.WORKSPACE, options.workspace)
     if options.optimization_level is not None:
@@ -55,9 +57,9 @@ def configure(backend: Backend, builder: Any, options: Build) -> Any:
     return config
 
 
-def needs_weak_typing(backend: Backend, options: Build) -> bool:
-    """TensorRT 10 puts only weakly typed networks on a DLA."""
-    return options.dla is not None and hasattr(backend.api.BuilderFlag, "FP16")
+def needs_weak_typing(backend: Backend, options: Build | None) -> bool:
+    """TensorRT 8.6 has no strong typing, and 10 puts only weakly typed networks on a DLA."""
+    return not backend.has_strong_typing or bool(options and options.dla and hasattr(backend.api.BuilderFlag, "FP16"))
 
 
 def _use_dla(backend: Backend, builder: Any, config: Any, options: Build) -> None:
@@ -68,5 +70,3 @@ def _use_dla(backend: Backend, builder: Any, config: Any, options: Build) -> Non
     config.default_device_type, config.DLA_core = backend.api.DeviceType.DLA, options.dla.core
     if options.dla.gpu_fallback:
         config.set_flag(backend.api.BuilderFlag.GPU_FALLBACK)
-    if needs_weak_typing(backend, options):
-        config.set_flag(backend.api.BuilderFlag.FP16)

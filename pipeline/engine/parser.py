@@ -1,6 +1,7 @@
 """Turn an ONNX file into a TensorRT network, or list every node that stands in the way."""
 
 import re
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,10 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from pipeline.backends.base import Parser
+from pipeline.engine.builder import Builder
 from pipeline.errors import PipelineError
-from pipeline.graph import edit, files, lint
+from pipeline.graph import catalogue, edit, files, lint, opset17, upcast
 from pipeline.runtime.trt import Backend, clean_message
 
 
@@ -36,6 +39,8 @@ def refuse_operators(backend: Backend, nodes: Sequence[ir.Node], or_plugins: boo
     With `or_plugins`, a name that ONNX does not define is let through, as it may be one of TensorRT's own plugins.
     """
     nodes = [node for node in nodes if not or_plugins or onnx.defs.has(node.op_type)]
+    if opset := backend.spec.parser(backend.version).newest_opset:
+        nodes = [node for node in nodes if not opset17.is_expanded(node, opset)]
     builder = backend.create_builder()
     network = backend.create_network(builder)
     parser = backend.api.OnnxParser(network, backend.logger)
@@ -43,8 +48,48 @@ def refuse_operators(backend: Backend, nodes: Sequence[ir.Node], or_plugins: boo
         raise _refusal(backend, [f"{edit.label(node)}: not supported. {lint.way_out(node)}" for node in lacking])
 
 
-def parse(backend: Backend, network: Any, path: Path) -> Any:
-    """Fill the network. Return the parser, which owns the weights and must outlive the build."""
+def parse(builder: Builder, path: Path) -> Any:
+    """Fill the builder's network. Return the parser, which owns the weights and must outlive the build."""
+    backend = builder.backend
+    needs = backend.spec.parser(backend.version)
+    if not (needs.rewrites or builder.weakly_typed):
+        return _parse(backend, builder.network, path)
+    edit.infer_types(model := files.load(path))
+    for name in needs.rewrites:
+        catalogue.PASSES[name]().apply(model)
+    if faults := [fault for node in model.graph.all_nodes() if (fault := _misread(needs, node))]:
+        raise _refusal(backend, faults)
+    to_float = upcast.UpcastGraph()
+    had_fp16 = builder.weakly_typed and to_float.apply(model).modified
+    with tempfile.TemporaryDirectory() as folder:
+        files.save(model, adapted := Path(folder, files.MODEL))
+        parser = _parse(backend, builder.network, adapted)
+    if had_fp16:
+        builder.allow_fp16(to_float.kept, {str(value.name) for value in edit.values(model)})
+    return parser
+
+
+def _misread(needs: Parser, node: ir.Node) -> str | None:
+    """Describe a node that the parser would take, and build wrongly."""
+    if node.domain or not (needs.newest_opset and onnx.defs.has(node.op_type, needs.newest_opset)):
+        return None
+    known, latest = onnx.defs.get_schema(node.op_type, needs.newest_opset), onnx.defs.get_schema(node.op_type)
+    unread = [
+        name
+        for name, attribute in node.attributes.items()
+        if name in latest.attributes
+        and (name not in known.attributes or name == needs.ignored_attributes.get(node.op_type))
+        and not opset17.has_no_effect(attribute, latest)
+    ]
+    unread += [
+        p.name for p, v in zip(latest.inputs[known.max_input :], node.inputs[known.max_input :], strict=False) if v
+    ]
+    if not unread:
+        return None
+    return f"{edit.label(node)}: its `{unread[0]}` would be ignored. Install a later TensorRT, or write it another way."
+
+
+def _parse(backend: Backend, network: Any, path: Path) -> Any:
     nodes, inputs = _outline(path)
     if not backend.spec.has_plugin_layers:
         _refuse_plugin_layers(backend, nodes)
@@ -53,7 +98,7 @@ def parse(backend: Backend, network: Any, path: Path) -> Any:
     errors = [parser.get_error(index) for index in range(0 if parsed else parser.num_errors)]
     reasons: dict[str, str] = {}
     for error in errors:
-        reasons.setdefault(error.node_name(), _reason(error.desc()))
+        reasons.setdefault(_node_name(error, nodes), _reason(error.desc()))
     # The parser stops at its first fault, so each operator is asked about too.
     faults = []
     for node in nodes:
@@ -71,10 +116,17 @@ def parse(backend: Backend, network: Any, path: Path) -> Any:
     return parser
 
 
+def _node_name(error: Any, nodes: list[ir.Node]) -> str:
+    """TensorRT 8.6 gives only a position in the main graph, whose nodes come first."""
+    if hasattr(error, "node_name"):
+        return str(error.node_name())
+    return str(nodes[error.node()].name) if 0 <= error.node() < len(nodes) else ""
+
+
 def _outline(path: Path) -> tuple[list[ir.Node], list[str]]:
     """Return bare nodes and the inputs' names, so that the weights are not held while TensorRT reads them."""
     graph = files.load(path).graph
-    nodes = [ir.Node(n.domain, n.op_type, [], name=n.name) for n in graph.all_nodes()]
+    nodes = [ir.Node(n.domain, n.op_type, [], name=n.name) for n in dict.fromkeys([*graph, *graph.all_nodes()])]
     return nodes, [str(value.name) for value in graph.inputs if not value.is_initializer()]
 
 

@@ -8,15 +8,20 @@ from typing import Any
 
 from rich.progress import TaskID
 
-from pipeline.console import progress_bar
+from pipeline.console import progress_bar, say
 from pipeline.runtime.trt import Backend
 
 _DEEPEST = 3
 
 
 @contextmanager
-def monitor(backend: Backend, title: str) -> Iterator[Any]:
-    """Yield an `IProgressMonitor`. With an empty title it shows nothing."""
+def monitor(backend: Backend, config: Any, title: str) -> Iterator[None]:
+    """Show the progress of the build in this block. With an empty title it shows nothing."""
+    if not hasattr(backend.api, "IProgressMonitor"):
+        if title:
+            say(f"{title}. {backend} shows no progress, and can take minutes.")
+        yield
+        return
     bar = progress_bar()
     tasks: dict[str, TaskID] = {}
     depths: dict[str | None, int] = {None: -1}
@@ -46,7 +51,8 @@ def monitor(backend: Backend, title: str) -> Iterator[Any]:
     before = signal.signal(signal.SIGINT, lambda *_: interrupted.set()) if in_main_thread else None
     try:
         with bar if title else nullcontext():
-            yield Monitor()
+            config.progress_monitor = _held = Monitor()
+            yield
     finally:
         if before is not None:
             signal.signal(signal.SIGINT, before)

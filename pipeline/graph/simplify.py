@@ -1,31 +1,20 @@
 """Simplify a graph with onnxsim, keeping its inputs, outputs and dynamic axes."""
 
 import contextlib
-import importlib
+import inspect
 import io
-import sys
-from typing import Any
 
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from pipeline.errors import import_without
 from pipeline.graph import attention, edit, files, large_initializers, rewrite
 
 _OLDEST_OPSET = 13
 _UPGRADED_OPSET = 17
 # These suit ONNX Runtime: some write its own operators, and some hide the patterns that TensorRT fuses.
 _SKIPPED = ["fuse_attention", "fuse_gqa", "fuse_rope", "fuse_qkv", "fuse_matmul_add_bias_into_gemm_batched"]
-
-
-def _onnxsim() -> Any:
-    """Import onnxsim. Left alone, it spends seconds importing PyTorch for a feature that is not used here."""
-    hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
-    try:
-        return importlib.import_module("onnxsim")
-    finally:
-        if hidden:
-            del sys.modules["torch"]
 
 
 def prepare(model: ir.Model) -> list[str]:
@@ -45,12 +34,12 @@ def simplified(model: ir.Model) -> ir.Model:
     proto = ir.to_proto(model)
     if model.opset_imports.get("", _OLDEST_OPSET) < _OLDEST_OPSET:
         proto = onnx.version_converter.convert_version(proto, _UPGRADED_OPSET)
+    simplify = import_without("onnxsim", hidden="torch").simplify  # PyTorch takes seconds, and is not used here
+    unproved = {"certify": False} if "certify" in inspect.signature(simplify).parameters else {}  # from 0.8 on
     # onnxsim's own check runs at batch 1 only, so the stage does the checking. Folding is bounded so that
     # a Tile or Expand does not become a huge constant.
     with contextlib.redirect_stdout(io.StringIO()):
-        proto, _ = _onnxsim().simplify(
-            proto, check_n=0, certify=False, skipped_optimizers=_SKIPPED, tensor_size_threshold="256MB"
-        )
+        proto, _ = simplify(proto, check_n=0, skipped_optimizers=_SKIPPED, tensor_size_threshold="256MB", **unproved)
     result = ir.serde.deserialize_model(proto)
     if (
         added := {node.domain for node in result.graph.all_nodes()}

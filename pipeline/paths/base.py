@@ -55,6 +55,7 @@ class PathSpec(Protocol):
     precisions: tuple[str, ...]
     options: frozenset[str] = frozenset(Build.model_fields)  # the `build:` options that it can apply
     takes_plugins: bool = False
+    first_gpu_only: bool = False  # its engines load on device 0 alone
     own_settings: tuple[str, ...] = ()  # the engine settings that only this path reads
     validate_again_after_jit: bool = False  # a backend's run-time compilation goes on in the background
 

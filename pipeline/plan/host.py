@@ -12,9 +12,11 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from pipeline import backends, paths, registry, renamed
-from pipeline.config.engine import BuildSettings
+from pipeline.config.engine import BuildSettings, Engine
 from pipeline.console import is_set
+from pipeline.errors import BadSetting
 from pipeline.files import hash_json, visible_files
+from pipeline.plan import support
 from pipeline.plan.libraries import Libraries
 from pipeline.plan.memo import Memo
 from pipeline.runtime.manifest import Gpu
@@ -58,8 +60,19 @@ class Host:
         """Resolve `backend: auto`."""
         if wanted != registry.AUTO:
             return wanted
-        *preferred, last = registry.BACKENDS
-        return next((name for name in preferred if not self.cannot_build(name)), last)
+        specs = sorted(backends.every(), key=lambda spec: spec.is_last_resort(self.version(spec.module) or "99"))
+        usable = (spec.name for spec in specs if self.can_run(spec.name) and not self.cannot_build(spec.name))
+        return next(usable, list(registry.BACKENDS)[-1])
+
+    def can_run(self, backend: str) -> bool:
+        """Whether this machine has a GPU, and a release of the backend that supports it."""
+        version = self.version((spec := backends.named(backend)).module)
+        return bool(version and self.gpu and spec.runs_on(version, self.gpu.compute_capability))
+
+    def refusal(self, engine: Engine) -> BadSetting | None:
+        """Return the fault in asking this machine for an engine. The backend must have been chosen."""
+        in_use = (module := backends.named(engine.backend).module) in paths.named(engine.path).libraries(engine.backend)
+        return support.refusal(engine, engine.backend, self.gpu, self.version(module) if in_use else None)
 
     def with_backend(self, settings: B) -> B:
         """Return the settings with the backend that this machine would build with."""

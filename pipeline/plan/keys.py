@@ -10,7 +10,7 @@ from pipeline.config import deploy, locations
 from pipeline.config.engine import BuildSettings, Engine, PrecisionSettings
 from pipeline.config.model import Model
 from pipeline.config.precision import QUANTIZED
-from pipeline.errors import BadSetting
+from pipeline.console import warn
 from pipeline.files import hash_json
 from pipeline.plan import revisions, support, targets
 from pipeline.plan.host import Host
@@ -68,7 +68,7 @@ class Keys:
     def of_engine(self, name: str, model_code: Uses, compare_code: Uses, build_code: Uses) -> Iterator[Key]:
         """The arguments hold the user's code behind the model, behind `validate.compare`, and behind the build."""
         engine, gpu = self._with_backend(name), self._host.gpu
-        refusal = support.refusal(engine, engine.backend, gpu)
+        refusal = self._host.refusal(engine)
         obstacle = self._host.obstacle(engine, engine.precision, engine.repairs_engines)
         if engine.optional and (reason := str(refusal or obstacle or "").rstrip(".")):
             yield from self.skipped(name, reason)
@@ -76,7 +76,7 @@ class Keys:
         if refusal:
             raise refusal
         if obstacle and engine.precision in QUANTIZED and not Key.recorded(self._layout, "build", name):
-            raise BadSetting(("precision",), f"{obstacle}.")  # now, and not after a calibration
+            warn(f"{name} can be calibrated here, but not built: {obstacle}. `dvc repro precision` stops before that.")
 
         comparing = _comparing(engine, compare_code)
         runtime = _libraries(*paths.named(engine.path).libraries(engine.backend))
@@ -98,9 +98,19 @@ class Keys:
         if wanted.backend != registry.AUTO or not recorded or not recorded.settings.build:
             return engine
         unable = self._host.obstacle(engine, engine.precision) or support.refusal(engine, engine.backend, None)
-        if self._host.frozen or unable:
+        if self._keeps_build(recorded) or unable:
             return self._host.with_backend(wanted.model_copy(update={"backend": recorded.settings.build.backend}))
         return engine
+
+    def _keeps_build(self, recorded: Key) -> bool:
+        """A frozen machine keeps a recorded build, unless it has a GPU on which that engine could never run."""
+        build, gpu = recorded.settings.build, self._host.gpu
+        if not (self._host.frozen and build and gpu):
+            return self._host.frozen
+        backend = backends.named(build.backend)
+        if backend.module not in recorded.libraries:  # another interpreter has it
+            return True
+        return self._host.can_run(backend.name) and (backend.portable or recorded.gpu == gpu)
 
     def _cases(self, name: str, engine: Engine, model_code: Uses) -> Key:
         if not (engine.dims or engine.preprocess or engine.build.profiles):
@@ -201,6 +211,8 @@ class Keys:
         recorded = Key.recorded(self._layout, stage, name)
         known = {lib: v for lib, v in (recorded.libraries if recorded else {}).items() if v and lib in installed}
         frozen = self._host.frozen and stage not in _NEVER_FROZEN
+        if frozen and recorded and stage == "build" and not self._keeps_build(recorded):
+            known = {library: version for library, version in known.items() if not installed[library]}
         if recorded and (frozen or any(not installed[library] for library in known)):
             return {lib: known.get(lib, v) for lib, v in installed.items() if lib in known or lib in uses.libraries}
         # An import that nothing provides may be optional, or never reached.

@@ -29,7 +29,7 @@ def check(key: Key, layout: Layout, memo: Memo) -> None:
             f"its engine was made on {target}, and the output is missing or altered here. Fetch it with "
             "`dvc repro --pull`, or run `dvc repro` on that GPU."
         )
-    _check_host(key, host)
+    check_host(key, host)
     _check_libraries(key, host)
     if key.gpu and key.gpu != host.gpu:
         raise PipelineError(f"it was planned for {key.gpu.name}, which this machine does not have. {_REPLAN}")
@@ -42,7 +42,7 @@ def check(key: Key, layout: Layout, memo: Memo) -> None:
             raise PipelineError(f"the output of {stage}@{name} is missing or out of date. {_REPLAN}")
 
 
-def _check_host(key: Key, host: Host) -> None:
+def check_host(key: Key, host: Host) -> None:
     """Refuse a job that builds engines, where none can be built."""
     settings, build = key.settings, key.settings.build
     if not build:

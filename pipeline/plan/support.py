@@ -10,9 +10,17 @@ from pipeline.runtime.manifest import Gpu
 _LEAST_CAPABILITY = {"fp32": (0,), "fp16": (0,), "bf16": (8, 0), "int8": (0,), "fp8": (8, 9)}
 
 
-def refusal(engine: Engine, backend: str, gpu: Gpu | None) -> BadSetting | None:
-    """Return the fault in asking this of a backend, on a machine with this GPU."""
+def refusal(engine: Engine, backend: str, gpu: Gpu | None, version: str | None = None) -> BadSetting | None:
+    """Return the fault in asking this of a backend, on a machine with this GPU and this version of it."""
     chosen = backends.named(backend)
+    for name, first in chosen.lacks(version).items() if version else ():
+        if name == engine.precision or getattr(engine.build, name, None):
+            setting, instead = (
+                (("precision",), "use fp16") if name == engine.precision else (("build", name), "remove it")
+            )
+            return BadSetting(
+                setting, f"{chosen.title} {version} has no {name}. Install {first} or later, or {instead}."
+            )
     for other in backends.every():
         for option in other.own_options:
             if getattr(engine.build, option) and option not in chosen.own_options:

@@ -34,7 +34,7 @@ from pipeline.results import KeptNode, PrecisionResult, RepairResult
 from pipeline.runtime.manifest import Arrays
 
 _MOSTLY = 0.5
-_FULL_OPSET = {"fp16": 19, "bf16": 22}  # from which Q/DQ nodes take fp16, and convolutions bf16
+_FULL_OPSET = {"fp16": 19, "bf16": 22}  # the first opset in which Q/DQ accepts fp16, and Conv accepts bf16
 
 
 @dataclass
@@ -116,22 +116,29 @@ def convert(
     settings: PrecisionSettings,
     reference: Reference,
     comparator: Comparator | None,
-    opener: repair.Opener,
+    open_runner: repair.Opener,
 ) -> ConvertedGraph:
-    """This may change `source`. Repair needs the comparator, and runs each variant that it tries with `opener`."""
+    """Return `source` in low precision. This may modify it.
+
+    Given a comparator, also repair the result: search for nodes to keep in higher precision until the tolerance is
+    met. `open_runner` runs each variant that the search tries.
+    """
     precision, quantized = settings.precision, settings.precision in QUANTIZED
-    chosen = holdout.choose(reference.facts.samples, settings.calibration)
+    calibration_samples = holdout.choose(reference.facts.samples, settings.calibration)
     pinned = keep_fp32.find(source, settings.keep_fp32)
     edit.infer_types(source)
-    costs = _costs(source, settings, next(holdout.samples(reference, chosen)).inputs)
-    if quantized and (own := quantize.own_precision(source)):
+    costs = _costs(source, settings, next(holdout.samples(reference, calibration_samples)).inputs)
+    if quantized and (trained_in := quantize.own_precision(source)):
         if pinned:
             raise BadSetting(("keep_fp32",), "the model is quantized already, and is taken as it is. Remove this.")
-        return _as_trained(ConvertedGraph(source, precision, costs), own)
+        return _as_trained(ConvertedGraph(source, precision, costs), trained_in)
 
     def feeds() -> Iterator[Arrays]:
-        # Ranges only ever keep a node in fp32, so fp16 may take them from every sample.
-        return (batch.inputs for batch in (holdout.samples(reference, chosen) if quantized else reference.distinct()))
+        # Measured ranges can only move nodes to fp32, so fp16 may use held-out samples too.
+        return (
+            batch.inputs
+            for batch in (holdout.samples(reference, calibration_samples) if quantized else reference.distinct())
+        )
 
     attention.ClampMaskConstants().apply(source)
     base = quantize.calibrate(source, precision, settings.calibration.method, feeds) if quantized else source
@@ -142,7 +149,7 @@ def convert(
         in_fp32 |= overflow.beyond_fp16(base, activation_ranges.measure(base, feeds))
     variants = _Variants(base, settings, in_fp32 | pinned)
     converted = ConvertedGraph(
-        variants(frozenset()), precision, costs, variants.reasons, chosen if quantized else frozenset()
+        variants(frozenset()), precision, costs, variants.reasons, calibration_samples if quantized else frozenset()
     )
     for node in base.graph if quantized else ():
         if node.op_type in edit.MATMULS_AND_CONVS and not higher_precision.is_quantized(node):
@@ -152,10 +159,10 @@ def convert(
         with tempfile.TemporaryDirectory() as folder:
             # Compared with the fp32 graph, as no choice of precision fixes a fault of the export.
             every_shape = settings.repair == "engine"
-            own_samples = holdout.record(
-                reference, chosen, cpu.faithful_runner(source.clone()), every_shape, Path(folder)
+            fp32_reference = holdout.record(
+                reference, calibration_samples, cpu.faithful_runner(source.clone()), every_shape, Path(folder)
             )
-            _repair(converted, variants, settings, comparator.on(own_samples), opener, chosen)
+            _repair(converted, variants, settings, comparator.on(fp32_reference), open_runner, calibration_samples)
     if not flops.is_countable(converted.model):
         converted.warnings.append(f"Matmuls in loops or branches stay in fp32, so little may be in {precision}.")
     if converted.seen and reference.facts.samples < 2:
@@ -175,21 +182,23 @@ def _costs(source: ir.Model, settings: PrecisionSettings, feed: Arrays) -> dict[
 
 def _at_a_fitting_opset(model: ir.Model, precision: str) -> ir.Model:
     """Raise the opset, if that lets more nodes take this precision."""
-    own, full = model.opset_imports.get("", 1), _FULL_OPSET[precision]
+    current, full = model.opset_imports.get("", 1), _FULL_OPSET[precision]
 
     def converts(node: ir.Node, opset: int) -> bool:
         return not isinstance(half_operators.signature(node, opset, precision), str)
 
     on_floats = (n for n in model.graph if any(v is not None and v.dtype == ir.DataType.FLOAT for v in n.inputs))
-    gains = own < full and any(converts(node, full) and not converts(node, own) for node in on_floats)
+    gains = current < full and any(converts(node, full) and not converts(node, current) for node in on_floats)
     return opsets.raised(model, full) if gains else model
 
 
-def _as_trained(converted: ConvertedGraph, own: str) -> ConvertedGraph:
-    if own != converted.precision:
-        raise BadSetting(("precision",), f"the model is quantized in {own} already. Ask for that, or for fp32 or fp16.")
+def _as_trained(converted: ConvertedGraph, trained_in: str) -> ConvertedGraph:
+    if trained_in != converted.precision:
+        raise BadSetting(
+            ("precision",), f"the model is quantized in {trained_in} already. Ask for that, or for fp32 or fp16."
+        )
     converted.warnings.append(
-        f"The model is quantized already, and keeps its own {own} scales. The rest stays in fp32."
+        f"The model is quantized already, and keeps its own {trained_in} scales. The rest stays in fp32."
     )
     return converted
 
@@ -199,19 +208,19 @@ def _repair(
     variants: _Variants,
     settings: PrecisionSettings,
     comparator: Comparator,
-    opener: repair.Opener,
-    chosen: frozenset[int],
+    open_runner: repair.Opener,
+    calibration_samples: frozenset[int],
 ) -> None:
     total = max(sum(converted.costs.values()), 1)
     shares = {name: converted.costs.get(name, 0) / total for name in converted.low_nodes()}
     allowance = sum(shares.values()) - settings.search.min_share
     with progress_bar() as bar:
         title = f"Meeting the tolerance in {settings.precision}"
-        trials = repair.Trials(variants, opener, comparator, settings.search.time_limit, bar, title)
+        trials = repair.Trials(variants, open_runner, comparator, settings.search.time_limit, bar, title)
         outcome = search.Searcher(shares, allowance, trials, settings.search).run()
         trials.finish()
     if kept := frozenset(outcome.kept):
-        converted.model, converted.seen = variants(kept), chosen
+        converted.model, converted.seen = variants(kept), calibration_samples
     for name, sensitivity in outcome.kept.items():
         effect = (
             "gives NaN, infinity or a wrong shape"

@@ -49,9 +49,9 @@ class ConvertToHalf(Rewrite):
                 for position in plan.outputs:
                     node.outputs[position].type = ir.TensorType(self._half)
                 yield node.name
-        for position, value in enumerate(graph.outputs):
+        for value in list(graph.outputs):
             if value in floats and value.dtype != (dtype := self._half if self._half_io else _FLOAT):
-                graph.outputs[position] = self._cast_output(value, dtype, graph)
+                edit.cast_output(graph, value, dtype)
         passes.RemoveUnusedNodesPass()(model)
 
     def _plan(self, node: ir.Node, opset: int) -> half_operators.HalfSignature | None:
@@ -83,14 +83,6 @@ class ConvertToHalf(Rewrite):
                 twin, twin.shape = cast.outputs[0], value.shape
             self._twins[value] = twin
         return self._twins[value]
-
-    def _cast_output(self, value: ir.Value, dtype: ir.DataType, graph: ir.Graph) -> ir.Value:
-        name = str(value.name)
-        cast = edit.cast(value, dtype, f"{name}/output")
-        graph.append(cast)
-        value.name = f"{name}/inner"
-        cast.outputs[0].name, cast.outputs[0].shape = name, value.shape
-        return cast.outputs[0]
 
 
 def _with_subgraphs(node: ir.Node) -> Iterator[ir.Node]:

@@ -52,10 +52,11 @@ def signature(node: ir.Node, opset: int, precision: str) -> HalfSignature | str:
     """Return how a node with float32 inputs runs in half precision, or the reason that it cannot."""
     if node.op_type in _CONTROL_FLOW:
         return "it is a loop or a branch"
-    if not (schema := None if node.domain else _schema(node.op_type, opset, precision)):
-        return "it is a custom operator"
     if not all(isinstance(v.type, ir.TensorType) for v in (*node.inputs, *node.outputs) if v is not None and v.name):
         return "it works on sequences, or on tensors of unknown type"
+    if not (schema := None if node.domain else _schema(node.op_type, opset, precision)):
+        # A plugin is taken to have both forms. `keep_fp32` names one that does not.
+        return HalfSignature(tuple(_floats(tuple(node.inputs), ["T"])), tuple(_floats(tuple(node.outputs), ["T"])))
     if node.op_type in _FP32_IN_TENSORRT[precision]:
         return f"TensorRT has no {precision} form of {node.op_type}"
     if node.op_type == "LSTM" and any(value is not None for value in node.inputs[4:5]):

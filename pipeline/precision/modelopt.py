@@ -1,13 +1,13 @@
 """Import a part of ModelOpt, and keep its notices out of the log."""
 
-import importlib
 import io
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any
 
-from pipeline.errors import PipelineError, summary
+from pipeline.errors import PipelineError, import_without, summary
 
 
 @contextmanager
@@ -17,12 +17,15 @@ def quietly(part: str, precision: str) -> Iterator[Any]:
     logging.disable(logging.ERROR)
     try:
         try:
-            library = importlib.import_module(f"modelopt.onnx.{part}")
+            # With TensorRT, it takes the operators that are plugins there, such as RoiAlign, for custom ones.
+            library = import_without(f"modelopt.onnx.{part}", hidden="tensorrt")
         except ImportError as error:
             raise PipelineError(
                 f"{precision} needs ModelOpt, which cannot be imported ({summary(error)}). "
-                "Install trt-pipeline again with its dependencies, on Python 3.11 or later."
+                "It needs Python 3.11 to 3.14: calibrate on such a machine with `dvc repro precision`."
             ) from None
+        if lief := sys.modules.get("lief"):  # it would list its objects at exit, where we skip the last collection
+            lief.disable_leak_warning()
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
             yield library
     finally:

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from pipeline import backends
+from pipeline import backends, paths
 from pipeline.files import is_worth_linking, link_or_keep
 from pipeline.runtime import compatibility
 from pipeline.runtime import manifest as manifests
@@ -15,6 +15,7 @@ from pipeline.runtime.manifest import Manifest, Tensor
 _VERSION = "1"
 _NATIVE, _PYTHON = "tensorrt", "python"  # Triton's backends
 _TYPES = {"float16": "FP16", "float32": "FP32", "float64": "FP64"}  # the others are NumPy's names in capitals
+_ALLOCATION = '"execution_context_allocation_strategy"'
 _OUR_RUNTIME_ONLY = {"strip_weights", "weight_streaming", "version_compatible", "dla"}
 
 
@@ -63,7 +64,16 @@ def config(manifest: Manifest, batch: str | None) -> str:
             sets_shape = backend == _NATIVE and tensor.name in manifest.profiles[-1].values
             lines += [f"{side} {{", *(f"  {line}" for line in _fields(manifest, tensor, most > 0, sets_shape)), "}"]
     profiles = ", ".join(f'"{number}"' for number in range(len(manifest.profiles)))
-    lines.append("instance_group { kind: KIND_GPU" + (f" profile: [{profiles}]" if backend == _NATIVE else "") + " }")
+    placed = (
+        f" profile: [{profiles}]"
+        if backend == _NATIVE
+        else " gpus: [0]"
+        if paths.named(manifest.path).first_gpu_only
+        else ""
+    )
+    lines.append(f"instance_group {{ kind: KIND_GPU{placed} }}")
+    if backend == _NATIVE and len(manifest.profiles) > 1:  # or each profile gets the scratch memory of the largest
+        lines.append(f"parameters {{ key: {_ALLOCATION} value {{ string_value: {_quoted('ON_PROFILE_CHANGE')} }} }}")
     if most:
         tuned = [size for size in manifest.dims[str(batch)].opt if size > 1]
         lines.append(f"dynamic_batching {{ preferred_batch_size: {tuned} }}" if tuned else "dynamic_batching { }")

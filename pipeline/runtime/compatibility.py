@@ -12,6 +12,8 @@ from pipeline.runtime import cuda, trt
 from pipeline.runtime.cuda import Gpu
 from pipeline.runtime.manifest import Manifest, sidecar
 
+_AGAIN = "with `dvc repro`, `optimize` or `convert`"
+
 
 def this_platform() -> str:
     return f"{sys.platform}-{platform.machine().lower()}"
@@ -47,7 +49,7 @@ def load_backend(manifest: Manifest) -> trt.Backend:
         raise EngineError(
             f"Engine '{manifest.name}' was built with {trt.TITLES[backend.name]} {built_with}, and this is {backend}. "
             f"An engine runs only on the version that built it: `{trt.install_command(backend.name, built_with)}`, "
-            "or rebuild it here with `dvc repro`."
+            f"or build it again here, {_AGAIN}."
         )
     return backend
 
@@ -67,7 +69,7 @@ def check_target(manifest: Manifest, gpu: Gpu) -> None:
     if target.gpu is None:
         return
     built_for = f"Engine '{manifest.name}' was built for {target.gpu}"
-    rebuild = "Rebuild it on this machine with `dvc repro`."
+    rebuild = f"Build it again on this machine, {_AGAIN}."
     if target.platform != this_platform():
         raise EngineError(f"{built_for} on {target.platform}, and this is {this_platform()}. {rebuild}")
     level = manifest.options.get("hardware_compatibility")
@@ -85,6 +87,6 @@ def refusal(backend: trt.Backend, manifest: Manifest, gpu: Gpu) -> EngineError:
     if not (advice := backend.spec.unsupported_gpu_advice(cause, gpu.compute_capability)):
         return EngineError(f"{backend} cannot load engine '{manifest.name}' on {gpu}: {cause}")
     return EngineError(
-        f"{backend} does not run on {gpu}. {advice}. Then run `dvc repro` again. "
+        f"{backend} does not run on {gpu}. {advice}. Then build the engine again. "
         "To build and check on the CPU alone, set CUDA_VISIBLE_DEVICES to an empty value."
     )

@@ -7,14 +7,14 @@ from pipeline.runtime.execution_context import ExecutionContext
 from pipeline.runtime.loaded_engine import LoadedEngine
 from pipeline.runtime.signature import Call, Signature
 
-# Each cost is paid once a shape has been used often enough to have earned it back. A graph takes about 2 ms to
-# capture, and saves half a millisecond a call. A context takes over 100 ms to make, and saves a change of shape,
-# which costs RTX about 10 ms on a transformer.
+# A shape gets a CUDA graph, and then a context of its own, only after enough calls to repay the cost. A graph takes
+# about 2 ms to capture, and saves half a millisecond a call. A context takes over 100 ms to make, and saves a change
+# of shape, which costs RTX about 10 ms on a transformer. These three count calls.
 CAPTURE_AFTER = 8
 PROMOTE_AFTER = 16
 REPLACE_AFTER = 1024  # far more, or many frequent shapes would push each other out for ever
 _COUNTED_SHAPES = 4096
-_COMPILING_SECONDS = 0.5
+_SAVE_KERNELS_AFTER_SECONDS = 0.5
 
 
 class ContextPool:
@@ -22,35 +22,36 @@ class ContextPool:
         self._loaded = loaded
         self._signature = signature
         self._max_graphs = max_graphs
-        self._tuned: dict[Call, ExecutionContext] = {}
+        self._exact: dict[Call, ExecutionContext] = {}  # for the profiles whose min equals their max
         self._frequent: OrderedDict[Call, ExecutionContext] = OrderedDict()
         self._shared: dict[int, ExecutionContext] = {}  # by profile
         self._uses: Counter[Call] = Counter()
-        self._started: float | None = None
-        self._unsaved = False
+        self._new_shape_since: float | None = None
+        self._kernels_unsaved = False
 
-    def __getitem__(self, call: Call) -> ExecutionContext:
-        if context := self._tuned.get(call):
+    def context_for(self, call: Call) -> ExecutionContext:
+        """Return a context that is bound to these input shapes. This may create one, or evict another."""
+        if context := self._exact.get(call):
             return context
         if context := self._frequent.get(call):
             self._frequent.move_to_end(call)
             return context
         for profile, context in self._shared.items():
             if context.call == call:
-                return self._count(call, profile)
+                return self._use_and_promote(call, profile)
         profile = self._signature.profile(call)
-        self._started, self._unsaved = time.perf_counter(), True
+        self._new_shape_since, self._kernels_unsaved = time.perf_counter(), True
         if self._loaded.manifest.profiles[profile].exact:
             context = ExecutionContext(self._loaded, profile, capture_after=1)
             context.bind(call)
-            self._tuned[call] = context
+            self._exact[call] = context
             return context
         if profile not in self._shared:
             self._shared[profile] = ExecutionContext(self._loaded, profile, CAPTURE_AFTER)
         self._shared[profile].bind(call)
-        return self._count(call, profile)
+        return self._use_and_promote(call, profile)
 
-    def _count(self, call: Call, profile: int) -> ExecutionContext:
+    def _use_and_promote(self, call: Call, profile: int) -> ExecutionContext:
         """Return a profile's shared context, and hand it over to a shape that has become frequent."""
         context = self._shared[profile]
         if len(self._uses) >= _COUNTED_SHAPES:
@@ -70,19 +71,19 @@ class ContextPool:
     def run(self, context: ExecutionContext) -> None:
         """Queue a context's work. Kernels that were slow to compile are saved at once: a server may never close."""
         context.run()
-        if self._started is not None:
-            if time.perf_counter() - self._started > _COMPILING_SECONDS:
+        if self._new_shape_since is not None:
+            if time.perf_counter() - self._new_shape_since > _SAVE_KERNELS_AFTER_SECONDS:
                 self._loaded.save_kernels()
-                self._unsaved = False
-            self._started = None
+                self._kernels_unsaved = False
+            self._new_shape_since = None
 
     def graph_count(self) -> int:
-        contexts = [*self._tuned.values(), *self._frequent.values(), *self._shared.values()]
+        contexts = [*self._exact.values(), *self._frequent.values(), *self._shared.values()]
         return sum(1 for context in contexts if context.graph)
 
     def close(self) -> None:
-        if self._unsaved:
+        if self._kernels_unsaved:
             self._loaded.save_kernels()
-        self._tuned.clear()
+        self._exact.clear()
         self._frequent.clear()
         self._shared.clear()

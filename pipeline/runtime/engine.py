@@ -11,17 +11,13 @@ import numpy as np
 
 from pipeline.errors import EngineError, InputError, suggest
 from pipeline.files import read_json_object
-from pipeline.runtime import (
-    cuda,
-    introspect,
-    native_engine,
-)
+from pipeline.runtime import cuda, introspect, native_engine
 from pipeline.runtime.framework_engine import FrameworkEngine
 from pipeline.runtime.manifest import FILE_NAME, Arrays, Manifest, sidecar
 from pipeline.runtime.native_engine import NativeEngine
 
 
-def locate(path: str | Path, device: int = 0) -> tuple[Path, Manifest]:
+def locate(path: str | Path, device: int = 0, allow_host_code: bool = False) -> tuple[Path, Manifest]:
     """Return the folder and the manifest of an engine. TensorRT describes a file that has none, on the GPU."""
     path = Path(path)
     if not path.is_file():
@@ -35,7 +31,7 @@ def locate(path: str | Path, device: int = 0) -> tuple[Path, Manifest]:
         manifest = Manifest.load(path.parent)
         if path.name in (manifest.file, *manifest.files) or path.suffix == ".json":
             return path.parent, manifest
-    return path.parent, introspect.describe(path, device)
+    return path.parent, introspect.describe(path, device, allow_host_code)
 
 
 class Engine:
@@ -55,15 +51,17 @@ class Engine:
         max_graphs: int = 4,
         cache: bool = True,
         weights: str | Path | None = None,
+        allow_host_code: bool = False,
     ) -> Engine:
         """Load an engine's folder or file, after checking its hash, TensorRT version and GPU against its manifest.
 
-        A file with no manifest is loaded unchecked.
+        A file with no manifest is loaded unchecked. If it is version-compatible, it holds code for the host, and
+        loads only with `allow_host_code`.
 
         Every `opt` shape gets a CUDA graph. `max_graphs` bounds how many other shapes keep one. `cache` keeps the
         kernels that RTX compiles on disk. `weights` is an ONNX file to refit an engine built with `refit` from.
         """
-        folder, manifest = locate(path, device)
+        folder, manifest = locate(path, device, allow_host_code)
         if weights and not manifest.options.get("refit"):
             raise EngineError(
                 f"Engine '{manifest.name}' takes no other weights. Build it with `build: {{refit: true}}`."

@@ -30,7 +30,7 @@ class Executor:
 
     def prepare(self, feed: Mapping[str, Any]) -> tuple[ExecutionContext, Arrays]:
         arrays = {t.name: self.signature.host_array(t, feed[t.name]) for t in self.loaded.manifest.inputs}
-        return self.contexts[self.signature.call(arrays)], arrays
+        return self.contexts.context_for(self.signature.call(arrays)), arrays
 
     def start(self, feed: Mapping[str, Any]) -> ExecutionContext:
         """Queue the upload and the engine."""
@@ -66,7 +66,7 @@ class Executor:
             tensor.name: self._input(tensor, feed[tensor.name], library, stream) for tensor in loaded.manifest.inputs
         }
         targets = {name: library.view(array, stream, written=True) for name, array in out.items()}
-        context = self.contexts[self.signature.call(arrays)]
+        context = self.contexts.context_for(self.signature.call(arrays))
         # Memory that the library does not order on this stream may be reused as soon as the call returns.
         waits = library.waits or len(kinds) > 1
         with loaded.lent_to(stream), nvtx.span("compute"):

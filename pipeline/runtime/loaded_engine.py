@@ -73,7 +73,7 @@ class LoadedEngine:
 
     def create_context(self, profile: int) -> Any:
         context = self._new_context()
-        if context is None or (profile and not context.set_optimization_profile_async(profile, self.begin())):
+        if context is None or not self.backend.select_profile(context, profile, self.begin()):
             raise compatibility.refusal(self.backend, self.manifest, self._gpu)
         self.backend.set_scratch(context, self._scratch.address, self._scratch.size)
         return context

@@ -13,6 +13,7 @@ from pipeline.files import read_json, write_json
 FORMAT_VERSION = 2
 _READ_ON_LOAD = {"strip_weights", "weight_streaming", "dla", "version_compatible"}
 FILE_NAME = "manifest.json"
+UNKNOWN = "unknown"
 # The paths whose engines run inside a framework, each with the module of this package that holds its `Runner`.
 FRAMEWORK_RUNNERS = {"torch-tensorrt": "torch_runner", "tf-trt": "tf_runner"}
 
@@ -155,6 +156,11 @@ class Manifest:
     def hosted(self) -> bool:
         """Whether the file is a framework's own program, and no plain engine."""
         return self.path in FRAMEWORK_RUNNERS
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether another tool built the engine, so that this manifest only holds what TensorRT says of it."""
+        return self.precision == UNKNOWN
 
     def with_verdict(self, status: str, reason: str) -> Manifest:
         return replace(self, provenance={**self.provenance, "verdict": {"status": status, "reason": reason}})

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import InputError
-from pipeline.runtime import compatibility, device_arrays, inflight, plugins, profiling, refit
+from pipeline.runtime import compatibility, device_arrays, inflight, introspect, plugins, profiling, refit
 from pipeline.runtime.executor import Executor
 from pipeline.runtime.inflight import InflightRequest
 from pipeline.runtime.loaded_engine import LoadedEngine
@@ -31,7 +31,7 @@ def deserialize(
         try:
             backend = compatibility.load_backend(manifest)
         finally:
-            content = reading.result()
+            content = introspect.without_header(reading.result())
     with (context := starting.result()):
         for file in manifest.plugins:
             plugins.load(backend, folder / file)
@@ -43,6 +43,8 @@ class NativeEngine:
 
     def __init__(self, loaded: LoadedEngine, max_graphs: int) -> None:
         self.manifest, self.device = loaded.manifest, loaded.device
+        if self.manifest.is_foreign and loaded.backend.profile_sharing is not None:
+            max_graphs = 0  # a frequent shape takes a second context for its profile, which that engine may not allow
         self._open: Executor | None = Executor(loaded, max_graphs)
         self._signature = self._open.signature
         self._spare_requests: list[InflightRequest] = []

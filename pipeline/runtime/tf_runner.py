@@ -8,11 +8,11 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import EngineError, InputError
+from pipeline.errors import EngineError, InputError, summary
 from pipeline.runtime import tf_server
 from pipeline.runtime.manifest import Manifest
 
@@ -51,7 +51,8 @@ class Runner:
         self._process: subprocess.Popen[bytes] | None = None
         wanted, python = manifest.toolchain["tensorflow"], manifest.options["python"]
         if tensorflow_version(Path(sys.executable)) == wanted:
-            self._run = tf_server.load(str(folder / FOLDER), device)
+            with self._explained():
+                self._run = self._explained()(tf_server.load(str(folder / FOLDER), device))
             return
         if tensorflow_version(interpreter(python)) != wanted:
             raise EngineError(
@@ -68,6 +69,13 @@ class Runner:
         )
         self._run = self._ask
         self._ask(None)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise EngineError(f"Engine '{self._manifest.name}' failed in TensorFlow: {summary(error)}") from error
 
     def _ask(self, arrays: Sequence[Any] | None) -> list[Any]:
         assert self._process and self._process.stdin and self._process.stdout

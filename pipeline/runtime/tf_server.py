@@ -15,10 +15,13 @@ _LENGTH_BYTES = 8
 
 def load(folder: str, device: int) -> Callable[[Sequence[Any]], list[Any]]:
     """Return a function from the inputs to the outputs, both in the manifest's order."""
+    # Otherwise TensorFlow runs a segment itself when its engine fails, and says so only in its log.
+    os.environ["TF_TRT_ALLOW_ENGINE_NATIVE_SEGMENT_EXECUTION"] = "False"
     import tensorflow as tf
 
-    place = f"/GPU:{device}" if tf.config.list_physical_devices("GPU") else "/CPU:0"
-    with tf.device(place):
+    if device >= len(tf.config.list_physical_devices("GPU")):
+        raise RuntimeError(f"it sees no GPU {device}, so no TensorRT would run. Check its CUDA libraries.")
+    with tf.device(place := f"/GPU:{device}"):
         model = tf.saved_model.load(folder)
 
     def run(arrays: Sequence[Any]) -> list[Any]:
@@ -49,7 +52,11 @@ def receive(pipe: IO[bytes]) -> tuple[list[Any], str]:
 def _serve(folder: str, device: str) -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever TensorFlow prints stays out of the answers
-    run = load(folder, int(device))
+    try:
+        run = load(folder, int(device))
+    except Exception as error:
+        send(answers, [], str(error))
+        return
     send(answers, [])
     while True:
         try:

@@ -92,7 +92,8 @@ class Backend:
 
     def dtype(self, name: str) -> Any:
         """Return the TensorRT type that NumPy calls so."""
-        return getattr(self.api.DataType, {numpy: own for own, numpy in _DTYPES.items()}[name])
+        own = {numpy: own for own, numpy in _DTYPES.items()}[name]
+        return getattr(self.api.DataType, own, self.api.DataType.INT32)  # TensorRT 8.6 has no int64
 
     def create_builder(self) -> Any:
         self.spec.register_plugins(self.api, self.logger)
@@ -101,10 +102,37 @@ class Backend:
         except (TypeError, RuntimeError):  # the bindings' report of a null builder
             raise EngineError(f"{self} cannot start its builder here: {self.take_errors()}") from None
 
+    @property
+    def has_strong_typing(self) -> bool:
+        flags = self.api.NetworkDefinitionCreationFlag
+        return hasattr(flags, "STRONGLY_TYPED") or not hasattr(flags, "EXPLICIT_PRECISION")
+
     def create_network(self, builder: Any, strongly_typed: bool = True) -> Any:
         """Create a network. The value of the flag for strong types differs by release, and is the default in some."""
-        flag = getattr(self.api.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
+        flags = self.api.NetworkDefinitionCreationFlag
+        if not self.has_strong_typing:  # such a release has an implicit batch axis by default
+            return builder.create_network(1 << int(flags.EXPLICIT_BATCH))
+        flag = getattr(flags, "STRONGLY_TYPED", None)
         return builder.create_network(1 << int(flag) if strongly_typed and flag is not None else 0)
+
+    @property
+    def profile_sharing(self) -> Any:
+        """The preview feature without which only one execution context can use a profile; None from TensorRT 10 on."""
+        return None if self.has_strong_typing else self.api.PreviewFeature.PROFILE_SHARING_0806
+
+    def select_profile(self, context: Any, profile: int, stream: int) -> bool:
+        """Some releases report a failure with False, and others raise."""
+        try:
+            return context.active_optimization_profile == profile or bool(
+                context.set_optimization_profile_async(profile, stream)
+            )
+        except RuntimeError:
+            return False
+
+    def profile_values(self, engine: Any, profile: int, name: str) -> Any:
+        """Return the min, opt and max values of an input that sets a shape."""
+        get = getattr(engine, "get_tensor_profile_values", None) or engine.get_profile_shape_input
+        return get(profile, name)
 
     def create_runtime(self, options: Mapping[str, Any]) -> Any:
         """Create a runtime for an engine that was built with these options."""
@@ -121,8 +149,6 @@ class Backend:
 
     def stream_weights(self, engine: Any, budget: int) -> None:
         """Keep only so many bytes of the weights on the GPU. No context may exist yet."""
-        if not hasattr(engine, "weight_streaming_budget_v2"):
-            raise EngineError(f"Weight streaming needs TensorRT 10.1 or later, and this is {self}.")
         engine.weight_streaming_budget_v2 = min(budget, engine.streamable_weights_size)
 
     def context_factory(self, engine: Any) -> tuple[Callable[[], Any], Any]:
@@ -137,7 +163,7 @@ class Backend:
     def set_scratch(self, context: Any, address: int, size: int) -> None:
         if hasattr(context, "set_device_memory"):
             context.set_device_memory(address, size)
-        else:  # TensorRT 10.0
+        else:  # up to TensorRT 10.0
             context.device_memory = address
 
     def can_capture(self, context: Any, stream: int) -> bool:

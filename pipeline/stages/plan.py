@@ -13,7 +13,7 @@ def run(path: Path) -> None:
     settings = params.load(path)
     plan = planner.make(settings, check_dvc=True)
     changed = planner.write(plan, Layout(settings.root))
-    say(f"Planned {len(plan)} jobs; {len(changed) or 'none'} are new or changed.")
+    say(f"Planned {len(plan)} jobs; new or changed: {len(changed) or 'none'}.")
 
 
 if __name__ == "__main__":

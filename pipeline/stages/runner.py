@@ -18,6 +18,7 @@ from pipeline.errors import BadSetting, PipelineError, SettingsError, suggest
 from pipeline.files import cache_folder, replacing, write_json
 from pipeline.plan import params as settings
 from pipeline.plan import planner, preconditions, stamps
+from pipeline.plan.host import Host
 from pipeline.plan.key import JobId, Key
 from pipeline.plan.layout import ALL, STAGES, Layout
 from pipeline.plan.memo import Memo
@@ -176,6 +177,7 @@ def _run_stale(params: Path, plan: planner.Plan, wanted: set[JobId], run: Run) -
         if job in wanted:
             wanted.update(key.reads())
     keys = [key for job, key in plan.items() if job in wanted]
+    _refuse_hopeless_builds(keys, layout)
     before = {key: stamps.version(layout.output(key.stage, key.name)) for key in keys}
     ran = []
     for position, key in enumerate(keys):
@@ -194,6 +196,21 @@ def _run_stale(params: Path, plan: planner.Plan, wanted: set[JobId], run: Run) -
             run_in_subprocess(params, *job, then=_with_the_same_model(key, keys[position + 1 :]))
         ran.append(job)
     return ran
+
+
+def _refuse_hopeless_builds(keys: Sequence[Key], layout: Layout) -> None:
+    """Fail before the export and the calibration, if this machine cannot build what they are for."""
+    host = Host(Memo(layout))
+    for key in keys:
+        if (
+            key.stage == "build"
+            and not key.settings.target
+            and not stamps.made_by(layout.output("build", key.name), key)
+        ):
+            try:
+                preconditions.check_host(key, host)
+            except PipelineError as error:
+                raise PipelineError(f"{key}: {error}") from None
 
 
 def _with_the_same_model(key: Key, later: Sequence[Key]) -> list[str]:

@@ -10,7 +10,7 @@ from pipeline.runtime import EngineError, tf_runner
 
 pytestmark = pytest.mark.slow
 EXAMPLES = sorted(path.parent.name for path in REPOSITORY.glob("examples/*/params.yaml"))
-OWN_TESTS = ("paths", "t5", "tf-trt")
+OWN_TESTS = ("paths", "plugin", "t5", "tf-trt")
 
 
 def copy(name, folder):
@@ -64,14 +64,10 @@ def test_tf_trt_makes_a_real_engine_op_and_fails_on_none(tmp_path, monkeypatch):
     assert (entry["status"], entry["tensorrt_segments"], entry["toolchain"]["tensorflow"]) == (GOOD, 2, "2.14.1")
     assert b"TRTEngineOp" in (folder / manifest.file).read_bytes()
 
-    # TensorFlow's process serves the converted model only on a GPU, and the snapshot anywhere.
     monkeypatch.chdir(project.root)
-    example, saved = np.zeros((2, 8, 8, 1), np.float32), project.root / "artifacts/save/digits-keras"
-    runner = tf_runner.Runner(saved, manifest, 0)
-    assert runner.run([example], {})[0].shape == (2, 10)
-    with pytest.raises(EngineError, match="failed in TensorFlow"):
-        runner.run([example[0]], {})
-    runner.close()
+    example = np.zeros((2, 8, 8, 1), np.float32)
+    with pytest.raises(EngineError, match="sees no GPU 0, so no TensorRT would run"):
+        tf_runner.Runner(folder, b"", manifest, 0)
 
     project.write(
         "models/net.py", "import tensorflow as tf\ndef build(): return tf.function(lambda x: tf.math.digamma(x))"

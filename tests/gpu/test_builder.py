@@ -3,13 +3,14 @@
 import onnx
 import pytest
 from integration.test_builder import wide
-from support import assert_close, dense
+from support import BACKEND, RELEASE, assert_close, dense
 
 from pipeline.errors import EngineError
 from pipeline.runtime import Engine
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(BACKEND.name == "tensorrt" and RELEASE < (10, 0), reason="TensorRT 8.6 strips no weights")
 def test_a_stripped_engine_is_smaller_and_refitted_on_load(project):
     model, feed, want = wide()
     project.single("onnx", model, feed)

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import psutil
 import pytest
-from support import Project, assert_close, dense, graph, normal
+from support import BACKEND, Project, assert_close, dense, graph, normal
 
 from pipeline.files import cache_folder
 from pipeline.runtime import (
@@ -312,6 +312,10 @@ def test_memory_stays_flat(folder, tmp_path, monkeypatch):
     with Engine.load(folder) as engine:
         calls = growth(lambda: [engine(given) for given in feeds], 1000, 33_334)
     loads = growth(load, 10, 100)
+    if BACKEND.name != "rtx":
+        print("MiB gained on the host and the GPU:", calls, loads)
+        assert (calls < [30, 8]).all() and (loads < [30, 8]).all()
+        return
     backend, compiled = trt.load("rtx"), next((cache_folder() / "kernels").iterdir()).read_bytes()[32:]
     with (device := cuda.Device(0)):
         stream, memory = cuda.Stream(device), cuda.DeviceMemory(device, 1 << 20)

@@ -178,10 +178,10 @@ def test_a_comment_in_the_users_model_or_in_our_code_changes_no_key(project, tmp
     (ours / "files.py").write_text("# A comment.\n" + (ours / "files.py").read_text("utf-8"), "utf-8")
     with_source(project, "'A docstring.'  # and a comment")
     path = os.pathsep.join(filter(None, [str(ours.parent), os.environ.get("PYTHONPATH")]))
-    assert "none are new or changed" in project.stage("plan", PYTHONPATH=path)
+    assert "new or changed: none" in project.stage("plan", PYTHONPATH=path)
     revisions = json.loads((ours / "plan/revisions.json").read_text())
     (ours / "plan/revisions.json").write_text(json.dumps(revisions | {"pipeline.stages.build": "next"}))
-    assert "; 4 are new or changed" in project.stage("plan", PYTHONPATH=path), "build, report, gate and package"
+    assert "new or changed: 4." in project.stage("plan", PYTHONPATH=path), "build, report, gate and package"
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,8 @@ def gpu(capability):
         ({"driver": {"cuda": "12.4"}}, "error", "need CUDA 13", 'reinstall tensorrt-rtx-cu12 "cuda-bindings==12.*"'),
         ({"driver": {"cuda": "13.0", "error": "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH"}}, "error", "MISMATCH", "Restart"),
         ({"driver": gpu("7.0")}, "error", "does not support an old card", "tensorrt-cu12==10.4.*"),
-        ({"driver": gpu("6.1")}, "error", "does not support an old card", "newer GPU"),
+        ({"driver": gpu("6.1")}, "error", "does not support an old card", "tensorrt==8.6.*"),
+        ({"driver": gpu("5.2")}, "error", "does not support an old card", "newer GPU"),
         (
             {"packages": {"nvidia-cudnn-cu12": "9", "nvidia-cudnn-cu13": "9"}},
             "error",
@@ -53,7 +54,7 @@ def gpu(capability):
         (broken("Could not locate zlibwapi.dll"), "error", "zlibwapi", "zlib-wapi"),
         (broken("Could not find: nvinfer_10.dll"), "error", "nvinfer", "tensorrt-cu13"),
         (broken("libnvinfer.so.10", jetson=True), "error", "nvinfer", "apt install --reinstall tensorrt"),
-        ({"libraries": {"TensorRT": Library("tensorrt", "x", True, "8.6.1")}}, "error", "8.6.1 is too old", "convert"),
+        ({"libraries": {"TensorRT": Library("tensorrt", "x", True, "8.5.3")}}, "error", "8.5.3 is too old", "convert"),
         ({"libraries": {}}, "error", "No TensorRT", "install tensorrt-rtx"),
         ({"libraries": {**RTX, "PyCUDA": Library("pycuda", "arrays")}}, "note", "cuda.h", "CUDA_ROOT"),
         ({"prefix_on_path": "/usr"}, "warning", "is that of /usr", 'PATH="/env/bin:$PATH"'),

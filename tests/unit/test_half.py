@@ -62,11 +62,11 @@ def test_sizes_are_computed_in_float32():
     assert cpu.faithful_runner(model)({"x": normal(1, 1, 2049)})["y"].shape == (1, 1, 2049)
 
 
-def test_a_custom_operator_stays_in_float32_between_converted_nodes():
+def test_a_custom_operator_is_converted_with_its_neighbours():
     proto = graph("(float[4] x) => (float[4] y) <float[4] b> { a = Relu(x) b = mine.Twice(a) y = Neg(b) }")
     proto.opset_import.append(onnx.helper.make_opsetid("mine", 1))
     model, unable = converted(proto, "fp16")
-    assert (in_half(model), unable) == ({"Relu_0", "Neg_2"}, {"Twice_1": "it is a custom operator"})
+    assert (in_half(model), unable) == ({"Relu_0", "Twice_1", "Neg_2"}, {})
 
 
 def test_an_epsilon_does_not_become_zero_nor_a_large_weight_infinite():

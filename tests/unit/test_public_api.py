@@ -19,7 +19,9 @@ PUBLIC = {
 SIGNATURES = {
     "pipeline:optimize": "(model, samples=None, *, output_dir=None, verbose=False, **settings)",
     "pipeline:Result.load": "(self, device=0, **options)",
-    "pipeline.runtime:Engine.load": "(path, device=0, *, graphs=True, max_graphs=4, cache=True, weights=None)",
+    "pipeline.runtime:Engine.load": (
+        "(path, device=0, *, graphs=True, max_graphs=4, cache=True, weights=None, allow_host_code=False)"
+    ),
     "pipeline.runtime:Engine.__call__": "(self, feed, *, out=None)",
     "pipeline.runtime:Engine.map": "(self, feeds)",
     "pipeline.runtime:Engine.pinned_inputs": "(self, **sizes)",

@@ -32,7 +32,7 @@ def write(spec: BuildSpec, graph: Path, options: Build, folder: Path, title: str
     """Build a graph into a folder, with options that may differ from the spec's. An empty title hides the bar."""
     backend = native.start(spec)
     builder = Builder(backend, options)
-    holds_weights = parser.parse(backend, builder.network, graph)
+    holds_weights = parser.parse(builder, graph)
     built = native.finish(builder, spec.interface, spec.ranges, options, spec.title if title is None else title)
     del holds_weights, builder
     if options.strip_weights:

@@ -44,7 +44,7 @@ def _write(model: ir.Model, feed: Arrays, constants: frozenset[str], settings: B
     backend = native.start(spec)
     files.save(_fixed(model.clone(), feed, constants), graph := folder / files.MODEL)
     builder = Builder(backend, settings.build)
-    holds_weights = parser.parse(backend, builder.network, graph)
+    holds_weights = parser.parse(builder, graph)
     graph.unlink()
     if sets_shapes := builder.shape_inputs():
         return _write(model, feed, constants.union(sets_shapes), settings, folder)

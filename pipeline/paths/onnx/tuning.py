@@ -51,6 +51,8 @@ def tune(make: Make, graph: Path, options: Build, comparator: Comparator, output
     with tempfile.TemporaryDirectory(dir=output.parent) as scratch:
         for number, candidate in enumerate(CANDIDATES):
             (folder := Path(scratch, str(number))).mkdir()
+            if candidate.rewrite and options.refit:  # a rewrite makes new weights, which no other graph would fit
+                continue
             changed = _rewritten(graph, candidate, Path(scratch, f"{number}.onnx"))
             if changed is None or candidate.options.keys() & stated:
                 continue

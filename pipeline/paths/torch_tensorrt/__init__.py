@@ -17,6 +17,7 @@ class TorchTensorRT(PathSpec):
     name = "torch-tensorrt"
     framework = "torch"
     uses_source = True
+    first_gpu_only = True
     precisions = ("fp32", "fp16", "bf16")
     options = frozenset(("workspace", "optimization_level", "tf32", "aux_streams", "sparsity"))
     own_settings = ("require_full",)

@@ -1,0 +1,174 @@
+"""What only full TensorRT builds. These run on 8.6, 10 and 11 alike."""
+
+import json
+import os
+import shutil
+import time
+
+import numpy as np
+import onnx
+import pytest
+from integration.test_precision import MLP
+from support import RELEASE, REPOSITORY, Project, assert_close, dense, graph, needs_tensorrt, normal, shell
+
+from pipeline.errors import EngineError, InputError, PipelineError
+from pipeline.runtime import Engine, trt
+
+pytestmark = [pytest.mark.gpu, needs_tensorrt]
+CONVS = """(float[batch, 32, 16, 16] x) => (float[batch, 32, 16, 16] y) {
+    h = Conv<pads=[1, 1, 1, 1]>(x, a) r = Relu(h) y = Conv<pads=[1, 1, 1, 1]>(r, b) }"""
+KERNELS = {name: normal(32, 32, 3, 3, seed=seed) / 17 for seed, name in enumerate("ab")}
+IMAGES = {"x": normal(8, 32, 16, 16)}
+ON_TENSORRT = {"backend": "tensorrt", "dims": {"batch": 8}}
+
+
+def verbose_build(project, monkeypatch, capfd):
+    """Return TensorRT's own log of the build."""
+    project.update("precision")
+    with monkeypatch.context() as patch:
+        patch.setenv("TRT_PIPELINE_VERBOSE", "1")
+        project.update("build")
+    return capfd.readouterr().err
+
+
+def test_int8_by_calibration_runs_int8_kernels(project, monkeypatch, capfd):
+    project.single("onnx", graph(CONVS, **KERNELS), IMAGES, {**ON_TENSORRT, "precision": "int8"})
+    project.prepare_elsewhere(monkeypatch)
+    log, entry = verbose_build(project, monkeypatch, capfd), project.entry()
+    assert (entry["status"], entry["low_precision_share"] > 0.99) == ("passed", True), entry["reason"]
+    assert 0.002 < entry["error"] < 0.05
+    assert any("Layer(" in line and "Conv" in line and "int8" in line.lower() for line in log.splitlines())
+
+
+@pytest.mark.parametrize("stored_as_int8", [False, True])
+def test_a_model_from_quantization_aware_training_keeps_its_scales(project, stored_as_int8):
+    kernel, scales = KERNELS["a"], np.abs(KERNELS["a"]).max(axis=(1, 2, 3)) / np.float32(127)
+    quantized = np.round(kernel / scales[:, None, None, None]).astype(np.int8)
+    text = f"""(float[batch, 32, 16, 16] x) => (float[batch, 32, 14, 14] y) {{
+        q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z)
+        {"" if stored_as_int8 else "wq = QuantizeLinear<axis=0>(w, ws, wz)"}
+        wd = DequantizeLinear<axis=0>(wq, ws, wz) y = Conv(d, wd) }}"""
+    weights = {"wq": quantized} if stored_as_int8 else {"w": kernel}
+    model = graph(text, s=np.float32(0.25), z=np.int8(0), ws=scales, wz=np.zeros(32, np.int8), **weights)
+    project.single("onnx", model, IMAGES, {**ON_TENSORRT, "precision": "int8"})
+    entry = project.entry()
+    assert entry["status"] == "passed" and entry["error"] < 1e-3, entry  # a step of 0.25 alone would give 0.07
+
+
+def test_outputs_whose_size_depends_on_the_data(project):
+    text = """(float[1, 64, 4] boxes, float[1, 2, 64] scores) => (int64[n, 3] kept, int64[3, m] high) {
+        kept = NonMaxSuppression<center_point_box=1>(boxes, scores, most, iou, least)
+        above = Greater(scores, least) high = NonZero(above) }"""
+    model = graph(text, most=np.int64([64]), iou=np.float32([0.4]), least=np.float32([0.6]))
+    draw = np.random.default_rng(0)
+    feed = {"boxes": draw.uniform(1, 6, (1, 64, 4)).astype("f"), "scores": draw.uniform(0, 1, (1, 2, 64)).astype("f")}
+    feed["scores"][:, 1] /= 2  # TensorRT orders the boxes of all classes by score, and ONNX class by class
+    project.single("onnx", model, feed, {"backend": "tensorrt"})
+    entry = project.entry()
+    assert entry["status"] == "passed", entry["reason"]
+    with Engine.load(project.engine_folder()) as engine, pytest.warns(match="depends on the data"):
+        for factor in (1, 0.8, 0, 1.5):
+            scores = feed["scores"] * np.float32(factor)
+            outputs = engine({**feed, "scores": scores})
+            assert np.array_equal(outputs["high"], np.nonzero(scores > 0.6))
+            assert len(outputs["kept"]) <= outputs["high"].shape[1] and bool(factor) == bool(len(outputs["kept"]))
+
+
+def test_int64_inputs_are_taken_and_their_range_is_checked(project):
+    table, ids = normal(50, 8), np.arange(12).reshape(4, 3)
+    text = "(int64[batch, 3] ids) => (float[batch, 3, 8] y) { y = Gather(table, ids) }"
+    project.single("onnx", graph(text, table=table), {"ids": ids})
+    project.expect({"ids": ids}, y=table[ids])
+    if RELEASE < (10, 0):
+        with pytest.raises(InputError, match="do not fit the engine's int32"):
+            project.outputs({"ids": ids + 2**32})
+
+
+def test_nodes_kept_in_fp32_stay_there(project):
+    """Between the first matmul and the last, values are far beyond fp16's range."""
+    factors = {"w0": 1e3, "w1": 1e3, "w2": 1e-3, "w3": 1e-3}
+    weights = {name: normal(256, 256, seed=n) * np.float32(k / 16) for n, (name, k) in enumerate(factors.items())}
+    engine = {"precision": "fp16", "dims": {"batch": 512}, "search": {"min_share": 0}}
+    project.single("onnx", graph(MLP.replace("32", "256"), **weights), {"x": normal(512, 256)}, engine)
+    entry = project.entry()
+    assert entry["status"] == "passed" and 0 < entry["low_precision_share"] < 1, entry["reason"]
+    assert project.manifest().network.keys() >= {"float16", "float32"}
+
+
+def test_a_second_build_times_no_kernel_again(project, monkeypatch, capfd, tmp_path):
+    monkeypatch.setenv("TRT_PIPELINE_CACHE", str(tmp_path / "cache"))
+    project.single("onnx", graph(CONVS, **KERNELS), IMAGES, {**ON_TENSORRT, "precision": "fp16"})
+    timed = []
+    for _ in range(2):
+        shutil.rmtree(project.engine_folder(), ignore_errors=True)
+        start = time.perf_counter()
+        timed.append(verbose_build(project, monkeypatch, capfd).count(" Time: "))
+        with capfd.disabled():
+            print(f"build: {time.perf_counter() - start:.1f} s, {timed[-1]} timings")
+    assert timed[0] > 20 and timed[1] < timed[0] / 10
+    assert project.entry()["status"] == "passed"
+
+
+def test_weights_that_are_2_4_sparse_are_offered_sparse_kernels(project, monkeypatch, capfd):
+    sparse = {name: kernel * np.float32([1, 1, 0, 0] * 8)[:, None, None] for name, kernel in KERNELS.items()}
+    engine = {**ON_TENSORRT, "precision": "fp16", "build": {"sparsity": True}}
+    project.single("onnx", graph(CONVS, **sparse), IMAGES, engine)
+    log = verbose_build(project, monkeypatch, capfd)
+    assert any("(Sparsity)" in line and "eligible" in line and "Conv_0" in line for line in log.splitlines())
+    assert project.entry()["status"] == "passed"
+
+
+def test_a_dla_refuses_dynamic_shapes(project):
+    project.single("onnx", dense(), {"x": normal(8, 8)}, {"precision": "fp16", "build": {"dla": True}})
+    with pytest.raises(PipelineError, match="a DLA takes only fixed shapes"):
+        project.update()
+
+
+def test_engines_of_other_tools_with_a_header_or_with_host_code(tmp_path):
+    backend = trt.load("tensorrt")
+    builder, feed = backend.create_builder(), {"x": normal(3, 8)}
+    network, config, profile = (
+        backend.create_network(builder),
+        builder.create_builder_config(),
+        builder.create_optimization_profile(),
+    )
+    parser = backend.api.OnnxParser(network, backend.logger)
+    assert parser.parse(dense().SerializeToString())
+    profile.set_shape("x", (1, 8), (2, 8), (4, 8))
+    config.add_optimization_profile(profile)
+    header, file = json.dumps({"names": {0: "person"}}).encode(), tmp_path / "m.engine"
+    file.write_bytes(len(header).to_bytes(4, "little") + header + builder.build_serialized_network(network, config))
+    with Engine.load(file) as engine:
+        for size in (*[3] * 20, 2, 3):
+            assert_close(engine({"x": feed["x"][:size]})["y"], np.tanh(feed["x"][:size] @ normal(8, 4)))
+        assert engine.layer_times(feed)
+    config.set_flag(backend.api.BuilderFlag.VERSION_COMPATIBLE)
+    file.write_bytes(builder.build_serialized_network(network, config))
+    with pytest.raises(EngineError, match="allow_host_code=True"):
+        Engine.load(file)
+    with Engine.load(file, allow_host_code=True) as engine:
+        assert_close(engine(feed)["y"], np.tanh(feed["x"] @ normal(8, 4)))
+    del parser
+
+
+@pytest.mark.skipif(
+    "TENSORRT_INCLUDE" not in os.environ, reason="needs nvcc, and TensorRT's headers in TENSORRT_INCLUDE"
+)
+def test_the_plugin_example_passes_in_fp32_and_fp16(tmp_path, monkeypatch):
+    project = Project(shutil.copytree(REPOSITORY / "examples/plugin", tmp_path / "plugin"))
+    (command,) = (line for line in (REPOSITORY / "examples/README.md").read_text().splitlines() if "nvcc " in line)
+    shell("sh", "-c", command, cwd=project.root)
+    project.prepare_elsewhere(monkeypatch)
+    project.stage("report")
+    assert [(e["precision"], e["status"]) for e in project.metrics["engines"].values()] == [
+        ("fp32", "passed"),
+        ("fp16", "passed"),
+    ]
+    converted = onnx.load(project.root / "artifacts/precision/mlp-fp16/model.onnx").graph
+    (custom,) = (node for node in converted.node if node.op_type == "SquaredRelu")
+    assert {v.name: v.type.tensor_type.elem_type for v in converted.value_info}[
+        custom.output[0]
+    ] == onnx.TensorProto.FLOAT16
+    with Engine.load(project.engine_folder("mlp-fp16")) as engine:
+        print(engine.layers())
+        assert engine({"input": normal(5, 64)})["output"].shape == (5, 16)
