@@ -96,6 +96,7 @@ def _supervise(cases: list[Any], waiting: queue.SimpleQueue[int | None], cache: 
             else ("wrong", f"TensorRT gives no answer in {_SECONDS} s" if process.is_alive() else "TensorRT crashes")
         )
         record["tests"][cases[number].name] = [_operator(cases[number]), *result]
+        print(cases[number].name, *result, flush=True)
         if result[1].startswith("TensorRT ") or "CUDA" in result[1].upper():
             process.kill()
             process = None
