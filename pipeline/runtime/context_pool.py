@@ -15,6 +15,7 @@ PROMOTE_AFTER = 16
 REPLACE_AFTER = 1024  # far more, or many frequent shapes would push each other out for ever
 _COUNTED_SHAPES = 4096
 _SAVE_KERNELS_AFTER_SECONDS = 0.5
+_Family = tuple[int, tuple[bool, ...]]  # the calls that share a context: a profile, and which axes have size 1
 
 
 class ContextPool:
@@ -24,7 +25,7 @@ class ContextPool:
         self._max_graphs = max_graphs
         self._exact: dict[Call, ExecutionContext] = {}  # for the profiles whose min equals their max
         self._frequent: OrderedDict[Call, ExecutionContext] = OrderedDict()
-        self._shared: dict[int, ExecutionContext] = {}  # by profile
+        self._shared: dict[_Family, ExecutionContext] = {}
         self._uses: Counter[Call] = Counter()
         self._new_shape_since: float | None = None
         self._kernels_unsaved = False
@@ -36,9 +37,9 @@ class ContextPool:
         if context := self._frequent.get(call):
             self._frequent.move_to_end(call)
             return context
-        for profile, context in self._shared.items():
+        for family, context in self._shared.items():
             if context.call == call:
-                return self._use_and_promote(call, profile)
+                return self._use_and_promote(call, family)
         profile = self._signature.profile(call)
         self._new_shape_since, self._kernels_unsaved = time.perf_counter(), True
         if self._loaded.manifest.profiles[profile].exact:
@@ -46,14 +47,24 @@ class ContextPool:
             context.bind(call)
             self._exact[call] = context
             return context
-        if profile not in self._shared:
-            self._shared[profile] = ExecutionContext(self._loaded, profile, CAPTURE_AFTER)
-        self._shared[profile].bind(call)
-        return self._use_and_promote(call, profile)
+        family = profile, self._unit_axes(call)
+        if family not in self._shared:
+            self._shared[family] = ExecutionContext(self._loaded, profile, CAPTURE_AFTER)
+        self._shared[family].bind(call)
+        return self._use_and_promote(call, family)
 
-    def _use_and_promote(self, call: Call, profile: int) -> ExecutionContext:
-        """Return a profile's shared context, and hand it over to a shape that has become frequent."""
-        context = self._shared[profile]
+    def _unit_axes(self, call: Call) -> tuple[bool, ...]:
+        """Mark the axes of size 1. Calls that differ in these never share a context that compiles its kernels.
+
+        On TensorRT-RTX 1.4, a context that has begun at batch 1 gives wrong fp32 matmuls at larger batches.
+        """
+        if not self._loaded.backend.spec.compiles_at_run_time:
+            return ()
+        return tuple(size == 1 for shape in (*call.shapes, *call.values) for size in shape)
+
+    def _use_and_promote(self, call: Call, family: _Family) -> ExecutionContext:
+        """Return a shared context, and hand it over to a shape that has become frequent."""
+        context = self._shared[family]
         if len(self._uses) >= _COUNTED_SHAPES:
             self._uses.clear()
         self._uses[call] += 1
@@ -65,7 +76,7 @@ class ContextPool:
                 self._uses.clear()
             self._uses.pop(call, None)
             context.capture_after = 1
-            self._frequent[call] = self._shared.pop(profile)
+            self._frequent[call] = self._shared.pop(family)
         return context
 
     def run(self, context: ExecutionContext) -> None:

@@ -342,3 +342,16 @@ def test_an_engine_from_a_damaged_graph_fails_on_the_gpu_alone(project):
     assert (entry["status"], entry["first_difference"]) == ("failed", "engine")
     with pytest.raises(AssertionError):
         assert_close(project.outputs({"x": normal(8, 8)})["y"], np.tanh(normal(8, 8) @ normal(8, 4)))
+
+
+@pytest.mark.parametrize("batches", [(1, 8, 2, 32), (8, 1, 3, 1, 32), (2, 1, 17), (*[1] * 20, 5, *[5] * 20, 1, 9)])
+def test_results_do_not_depend_on_the_order_of_batch_sizes(run, tmp_path, batches):
+    weight, bias = normal(256, 100), normal(100)
+    onnx.save(graph("(float[n, 256] x) => (float[n, 100] y) { y = Gemm(x, w, b) }", w=weight, b=bias), "m.onnx")
+    run("convert", "m.onnx", "-o", "m.trt", "--minShapes=x:1x256", "--optShapes=x:8x256", "--maxShapes=x:32x256")
+    (bare := tmp_path / "bare.engine").write_bytes((tmp_path / "m.trt").read_bytes())
+    for _ in range(2):  # the second time with the kernels that the first has kept
+        with Engine.load(bare) as engine:
+            for batch in batches:
+                x = normal(batch, 256)
+                assert_close(engine({"x": x})["y"], x @ weight + bias)
