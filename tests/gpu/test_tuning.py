@@ -6,10 +6,11 @@ import sys
 import numpy as np
 import onnx_ir as ir
 import pytest
-from support import dense, graph, normal, shell
+from support import assert_close, dense, graph, normal, shell
 
 from pipeline.graph.passes import Rewrite
 from pipeline.paths.onnx import tuning
+from pipeline.runtime import Engine
 
 
 @pytest.mark.gpu
@@ -31,6 +32,20 @@ def test_tuning_keeps_a_faster_candidate_only_if_it_passes(project, monkeypatch)
     project.single("onnx", model, {"x": x}, engine={"build": {"tune": True, "optimization_level": 0}})
     entry = project.expect({"x": x}, y=np.einsum("nchawb,ocab->nohw", x.reshape(4, 3, 4, 2, 4, 2), k))
     assert [trial["outcome"].partition(":")[0] for trial in entry["tuning"]] == ["kept", "fails", "kept"]
+
+
+@pytest.mark.gpu
+def test_a_tuned_engine_can_still_be_refitted(project, monkeypatch):
+    times = iter([8.0, 4.0, 2.0])
+    monkeypatch.setattr(tuning, "CANDIDATES", tuning.CANDIDATES[:1])
+    monkeypatch.setattr(tuning, "_milliseconds", lambda engine, comparator: next(times))
+    x, k = normal(4, 3, 8, 8), normal(5, 3, 2, 2)
+    text = "(float[batch, 3, 8, 8] x) => (float[batch, 5, 4, 4] y) { y = Conv<strides=[2, 2]>(x, k) }"
+    project.single("onnx", graph(text, k=k), {"x": x}, engine={"build": {"tune": True, "refit": True}})
+    want = np.einsum("nchawb,ocab->nohw", x.reshape(4, 3, 4, 2, 4, 2), k)
+    project.expect({"x": x}, y=want)
+    with Engine.load(project.engine_folder(), weights=project.write("other.onnx", graph(text, k=-k))) as engine:
+        assert_close(engine({"x": x})["y"], -want)
 
 
 @pytest.mark.gpu

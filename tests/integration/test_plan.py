@@ -39,6 +39,12 @@ def pretend_versions(monkeypatch, **versions):
     monkeypatch.setattr(libraries.Libraries, "version", lambda self, name: versions.get(name, real(self, name)))
 
 
+def pretend_target(monkeypatch, capability, **versions):
+    pretend_versions(monkeypatch, **versions)
+    monkeypatch.setattr(host.Host, "gpu", Gpu("A card", capability))
+    monkeypatch.setattr(host, "_probe", lambda backend: None)
+
+
 OPTIONS = {
     "precision": (["fp32", "fp16"], {"precision", "build", "validate"}),
     "build": ([{}, {"optimization_level": 0}, {"tf32": False}, {"workspace": "1GiB"}], {"build"}),
@@ -261,6 +267,38 @@ def test_auto_takes_tensorrt_only_where_it_is_usable(project, monkeypatch, versi
     project.single("onnx", dense())
     key = keys(project)["build", "e"]
     assert (key.settings.build.backend, key.gpu) == (chosen, card if chosen == "tensorrt" else None)
+
+
+@pytest.mark.parametrize(
+    ("capability", "rtx", "chosen"),
+    [("8.9", "1.7.1", "rtx"), ("6.1", "1.7.1", "tensorrt"), ("9.0", "1.7.1", "tensorrt"), ("8.7", None, "tensorrt")],
+)
+def test_auto_takes_tensorrt_8_only_where_rtx_cannot_run(project, monkeypatch, capability, rtx, chosen):
+    pretend_target(monkeypatch, capability, tensorrt="8.6.2", tensorrt_rtx=rtx)
+    project.single("onnx", dense())
+    assert keys(project)["build", "e"].settings.build.backend == chosen
+
+
+@pytest.mark.parametrize("engine", [{"precision": "bf16"}, {"build": {"weight_streaming": True}}])
+def test_what_tensorrt_8_lacks_is_refused_by_the_plan(project, monkeypatch, engine):
+    pretend_target(monkeypatch, "8.7", tensorrt="8.6.2")
+    project.single("onnx", dense(), engine={"backend": "tensorrt", **engine})
+    with pytest.raises(PipelineError, match=r"params.yaml.*10\.[01]"):
+        keys(project)
+
+
+def test_a_frozen_target_keeps_the_prepared_graph_and_builds_with_its_own_tensorrt(project, monkeypatch):
+    project.single("onnx", dense(), {"x": normal(8, 8)}, {"precision": "fp16"})
+    project.update("precision")
+    before = keys(project)
+    pretend_target(monkeypatch, "8.7", tensorrt="8.6.2", tensorrt_rtx=None, numpy="1.26.4", onnxsim="0.7.3")
+    monkeypatch.setenv("TRT_PIPELINE_FROZEN", "1")
+    after = keys(project)
+    assert changed(before, after) == {"build@e", "validate@e", "benchmark@e"}
+    assert (after["build", "e"].settings.build.backend, after["build", "e"].libraries["tensorrt"]) == (
+        "tensorrt",
+        "8.6.2",
+    )
 
 
 def test_an_engine_that_cannot_be_built_here_fails_or_is_skipped_if_optional(project, monkeypatch):

@@ -1,7 +1,9 @@
 """Lower precisions, budgets and repair. With a GPU these judge real engines, and without one their graphs."""
 
 import json
+import os
 import re
+import sys
 
 import numpy as np
 import onnx
@@ -195,6 +197,19 @@ def test_int8_repair_takes_the_sensitive_product_back_to_fp16(project):
     record = converted(project)
     assert (kept(record, "fp16"), record["repair"]["outcome"]) == ({"MatMul_4"}, "met")
     assert record["repair"]["error_before"] > 0.5 and record["low_precision_share"] == pytest.approx(0.73, abs=0.01)
+
+
+def test_calibration_does_not_parse_the_graph_with_an_installed_tensorrt(project):
+    """ModelOpt would, and then takes the operators that are plugins there for custom ones that the CPU lacks."""
+    project.write("site/tensorrt.py", "raise SystemExit('TensorRT was imported')")
+    text = """(float[batch, 32] x) => (float[batch, 32] y) {
+        a = MatMul(x, w0) order = ArgMax<axis=1>(a) mean = ReduceMean<axes=[1]>(a)
+        b = ScatterElements<axis=1>(a, order, mean) y = MatMul(b, w1) }"""
+    model = graph(text, w0=WEIGHTS["w0"], w1=WEIGHTS["w1"])
+    project.single("onnx", model, {"x": X}, {"precision": "int8", "backend": "rtx", "repair": False})
+    project.stage("precision", PYTHONPATH=os.pathsep.join([str(project.root / "site"), *sys.path]))
+    nodes = onnx.load(project.root / "artifacts/precision/e/model.onnx").graph.node
+    assert {"QuantizeLinear", "ScatterElements"} <= {node.op_type for node in nodes}
 
 
 def test_a_dead_channel_gets_a_scale_that_fp16_can_divide_by(project):

@@ -42,3 +42,16 @@ def test_dims_and_batching_follow_the_shapes(shape, sizes, backend, most, dims):
 def test_any_name_stays_one_name(name, dtype):
     config = parsed(triton.config(dataclasses.replace(PLAIN, inputs=(Tensor(name, dtype, (1,)),)), None))
     assert [tensor.name for tensor in config.input] == [name]
+
+
+@pytest.mark.parametrize(("path", "gpus"), [("onnx", []), ("torch-tensorrt", [0])])
+def test_a_model_that_runs_only_on_the_first_gpu_is_loaded_only_there(path, gpus):
+    (group,) = parsed(triton.config(dataclasses.replace(PLAIN, path=path), None)).instance_group
+    assert list(group.gpus) == gpus
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_several_profiles_do_not_each_get_the_largest_scratch(count):
+    config = parsed(triton.config(dataclasses.replace(PLAIN, profiles=PLAIN.profiles[-1:] * count), None))
+    chosen = {name: value.string_value for name, value in config.parameters.items()}
+    assert chosen == ({"execution_context_allocation_strategy": "ON_PROFILE_CHANGE"} if count > 1 else {})
