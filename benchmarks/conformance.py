@@ -42,10 +42,10 @@ def _array(value: Any) -> Any:
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 
-def _outcome(case: Any) -> Result:
+def _outcome(case: Any, options: dict[str, Any]) -> Result:
     for inputs, expected in case.data_sets:
         try:
-            outputs = backend.prepare(case.model, tf32=False).run(list(map(_array, inputs)))
+            outputs = backend.prepare(case.model, tf32=False, **options).run(list(map(_array, inputs)))
         except PipelineError as error:
             return "refused", " ".join(str(error).split())
         except Exception as error:
@@ -70,12 +70,12 @@ def _difference(wanted: list[Any], outputs: tuple[Any, ...]) -> str:
     return f"error {max(errors):.1e}"
 
 
-def _serve(cases: list[Any], pipe: Connection, cache: str) -> None:
+def _serve(cases: list[Any], pipe: Connection, cache: str, options: dict[str, Any]) -> None:
     os.environ["TRT_PIPELINE_CACHE"] = str(Path(cache, str(os.getpid())))
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     pipe.send([str(cuda.describe()), str(trt.load(host.usable_backend("auto")))])
     while True:
-        pipe.send(_outcome(cases[pipe.recv()]))
+        pipe.send(_outcome(cases[pipe.recv()], options))
 
 
 def _supervise(cases: list[Any], waiting: queue.SimpleQueue[int | None], cache: str, record: dict[str, Any]) -> None:
@@ -85,7 +85,9 @@ def _supervise(cases: list[Any], waiting: queue.SimpleQueue[int | None], cache: 
         if process is None:
             with _forking:
                 pipe, theirs = multiprocessing.Pipe()
-                process = multiprocessing.get_context("fork").Process(target=_serve, args=(cases, theirs, cache))
+                process = multiprocessing.get_context("fork").Process(
+                    target=_serve, args=(cases, theirs, cache, record["options"])
+                )
                 process.start()
             record["gpu"], record["backend"] = pipe.recv()
         pipe.send(number)
@@ -123,6 +125,7 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--slice", default="1/1", metavar="K/N")
     parser.add_argument("--per-operator", type=int, metavar="N")
+    parser.add_argument("--optimization-level", type=int, help="0 saves most of full TensorRT's time")
     options = parser.parse_args()
     part, parts = map(int, options.slice.split("/"))
     warnings.simplefilter("ignore")
@@ -132,6 +135,7 @@ def main() -> None:
     for number in (*range(len(cases)), *[None] * options.jobs):
         waiting.put(number)
     record: dict[str, Any] = {"onnx": onnx.__version__, "gpu": None, "backend": None, "tests": {}}
+    record["options"] = {} if (level := options.optimization_level) is None else {"optimization_level": level}
     with tempfile.TemporaryDirectory() as cache, ThreadPoolExecutor(options.jobs) as pool:
         list(pool.map(lambda _: _supervise(cases, waiting, cache, record), range(options.jobs)))
     print(dict(Counter(result for _, result, _ in record["tests"].values())))

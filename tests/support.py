@@ -64,7 +64,7 @@ def shell(*command, cwd, ok=True, **environment):
         env={**os.environ, **environment},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        text=True,
+        encoding="utf-8",
     )
     assert (result.returncode == 0) == ok, result.stdout
     return result.stdout

@@ -10,7 +10,7 @@ from pipeline.runtime.trt import Backend
 # These compute nothing, or have types of their own.
 _NEVER_PINNED = frozenset(
     (
-        *("CONSTANT", "SHAPE", "QUANTIZE", "DEQUANTIZE", "ASSERTION"),
+        *("SHAPE", "QUANTIZE", "DEQUANTIZE", "ASSERTION"),
         *(
             "CONDITION",
             "CONDITIONAL_INPUT",
@@ -40,19 +40,27 @@ def pin_to_fp32(backend: Backend, network: Any, kept: Collection[str], named: Co
     """Keep in fp32 all layers of the nodes whose outputs are in `kept`. `named` holds every tensor of the graph.
 
     The parser makes several layers of one node, and names only the last one's output after the graph's tensor. So
-    a node's layers are those between its output and the tensors that have names.
+    a node's layers are those between its output and the tensors that have names. Its constants are pinned too, or
+    they would be rounded. So is an activation right after it: TensorRT 8.6 fuses the two, and then has no kernel.
     """
     fp32, wanted = backend.api.DataType.FLOAT, set(kept)
-    for layer in reversed(list(_layers(network))):
+    layers = list(_layers(network))
+    constants = {layer.get_output(0).name for layer in layers if layer.type.name == "CONSTANT"}
+    fused = [layer for layer in layers if layer.type.name == "ACTIVATION" and layer.get_input(0).name in wanted]
+    wanted.update(layer.get_output(0).name for layer in fused)
+    for layer in reversed(layers):
         if not any(tensor.name in wanted for tensor in _outputs(layer)):
             continue
-        wanted.update(tensor.name for tensor in _inputs(layer) if tensor.name not in named)
-        if layer.type.name in _NEVER_PINNED:
-            continue
-        floats = [index for index, tensor in enumerate(_outputs(layer)) if tensor.dtype == fp32]
-        if floats:
-            layer.precision = fp32
-        for index in floats:
+        wanted.update(t.name for t in _inputs(layer) if t.name not in named or t.name in constants)
+        if layer.type.name not in _NEVER_PINNED:
+            _pin(layer, fp32)
+
+
+def _pin(layer: Any, fp32: Any) -> None:
+    if any(tensor.dtype == fp32 for tensor in (*_inputs(layer), *_outputs(layer))):
+        layer.precision = fp32
+    for index, tensor in enumerate(_outputs(layer)):
+        if tensor.dtype == fp32:
             layer.set_output_type(index, fp32)
 
 

@@ -7,5 +7,6 @@ PASSES: dict[str, type[Rewrite]] = {
     "opset-17": opset17.LowerToOpset17,
     "shape-slices": explicit.SliceShapes,
     "layer-norm-bias": explicit.AddLayerNormBias,
+    "kernel-shapes": explicit.StateKernelShapes,
     "quantizer-defaults": explicit.StateQuantizerDefaults,
 }

@@ -39,6 +39,18 @@ class AddLayerNormBias(Rewrite):
                 yield node.name
 
 
+class StateKernelShapes(Rewrite):
+    """Give `kernel_shape` to a convolution. Without it, weights that come from a DequantizeLinear are refused."""
+
+    def rewrite(self, model: ir.Model) -> Iterator[str | None]:
+        for node in model.graph.all_nodes():
+            if node.op_type in ("Conv", "ConvTranspose") and "kernel_shape" not in node.attributes:
+                kernel = node.inputs[1]
+                if kernel is not None and kernel.shape is not None and kernel.shape.is_static():
+                    node.attributes["kernel_shape"] = ir.AttrInt64s("kernel_shape", kernel.shape.numpy()[2:])
+                    yield node.name
+
+
 class StateQuantizerDefaults(Rewrite):
     """Give each int8 Q/DQ node its zero point, and one that works by channel its axis."""
 

@@ -41,12 +41,15 @@ def _body(node: ir.Node, opset: int) -> bytes | None:
 
 def expand(model: ir.Model, nodes: Sequence[ir.Node]) -> list[ir.Node]:
     """Replace nodes with their function bodies, and return those that were. Types must have been inferred."""
-    opset, expanded = model.opset_imports[""], []
+    opset, expanded = model.opset_imports.get("", 1), []
     for number, node in enumerate(nodes):
         if serialized := _body(node, opset):
             body = onnx.FunctionProto.FromString(serialized)
             body.domain, body.name = _DOMAIN, f"{node.op_type}_{number}"
             del body.output[len(node.outputs) :]
+            made = {name for inner in body.node for name in inner.output}
+            left_out = [name for name in body.output if name not in made]  # before one that is wanted
+            body.node.extend(onnx.helper.make_node("Constant", [], [name], value_int=0) for name in left_out)
             function = ir.serde.deserialize_function(body)
             function.opset_imports[""] = opset
             model.functions[function.identifier()] = function

@@ -56,11 +56,7 @@ class UpcastGraph(Rewrite):
         if not (halves := [value for value in edit.values(model) if value.dtype == half]):
             return
         half_outputs = [value for value in graph.outputs if value.dtype == half and value.producer()]
-        in_fp32 = [
-            node
-            for node in graph.all_nodes()
-            if any(value.dtype == full for value in node.outputs) and not _changes_precision(node)
-        ]
+        in_fp32 = list(filter(_computes_in_fp32, graph.all_nodes()))
         for node in graph.all_nodes():
             if _changes_precision(node):
                 node.op_type = "Identity"
@@ -93,6 +89,13 @@ def _changes_precision(node: ir.Node) -> bool:
     floats = (ir.DataType.FLOAT16, ir.DataType.FLOAT)
     source = node.inputs[0] if node.op_type == "Cast" else None
     return source is not None and source.dtype in floats and node.attributes.get_int("to") in floats
+
+
+def _computes_in_fp32(node: ir.Node) -> bool:
+    """A comparison or a cast to an integer does so too, if its input is float32."""
+    touched = (*node.outputs, *(node.inputs if node.op_type not in ("Shape", "Size") else ()))
+    types = {value.dtype for value in touched if value is not None}
+    return ir.DataType.FLOAT in types and ir.DataType.FLOAT16 not in types and not _changes_precision(node)
 
 
 def _widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:

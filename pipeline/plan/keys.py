@@ -132,7 +132,9 @@ class Keys:
             settings = JobSettings(conversion=PrecisionSettings())
             return self._key("precision", name, engine.model, settings, _libraries("onnx_ir"))
         quantizers = ("modelopt", "onnx_graphsurgeon") if engine.precision in QUANTIZED else ()
-        settings, uses = JobSettings(conversion=engine), _libraries(*_GRAPH_LIBRARIES, *quantizers)
+        # A model that is quantized already needs no quantizer, so these may be missing.
+        uses = _libraries(*_GRAPH_LIBRARIES) | Uses(imported=frozenset(quantizers))
+        settings = JobSettings(conversion=engine)
         if engine.repair:
             settings = settings.changed(tolerances=engine.tolerances.with_defaults(engine.precision))
             uses |= comparing

@@ -2,7 +2,9 @@
 
 import time
 from collections import Counter, OrderedDict
+from typing import Any
 
+from pipeline.runtime import cuda
 from pipeline.runtime.execution_context import ExecutionContext
 from pipeline.runtime.loaded_engine import LoadedEngine
 from pipeline.runtime.signature import Call, Signature
@@ -15,7 +17,10 @@ PROMOTE_AFTER = 16
 REPLACE_AFTER = 1024  # far more, or many frequent shapes would push each other out for ever
 _COUNTED_SHAPES = 4096
 _SAVE_KERNELS_AFTER_SECONDS = 0.5
-_Family = tuple[int, tuple[bool, ...]]  # the calls that share a context: a profile, and which axes have size 1
+
+
+def _sizes(call: Call) -> list[int]:
+    return [size for shape in (*call.shapes, *call.values) for size in shape]
 
 
 class ContextPool:
@@ -25,7 +30,8 @@ class ContextPool:
         self._max_graphs = max_graphs
         self._exact: dict[Call, ExecutionContext] = {}  # for the profiles whose min equals their max
         self._frequent: OrderedDict[Call, ExecutionContext] = OrderedDict()
-        self._shared: dict[_Family, ExecutionContext] = {}
+        self._shared: dict[int, ExecutionContext] = {}  # by profile
+        self._started: set[int] = set()  # the profiles that have run
         self._uses: Counter[Call] = Counter()
         self._new_shape_since: float | None = None
         self._kernels_unsaved = False
@@ -37,9 +43,9 @@ class ContextPool:
         if context := self._frequent.get(call):
             self._frequent.move_to_end(call)
             return context
-        for family, context in self._shared.items():
+        for profile, context in self._shared.items():
             if context.call == call:
-                return self._use_and_promote(call, family)
+                return self._use_and_promote(call, profile)
         profile = self._signature.profile(call)
         self._new_shape_since, self._kernels_unsaved = time.perf_counter(), True
         if self._loaded.manifest.profiles[profile].exact:
@@ -47,24 +53,37 @@ class ContextPool:
             context.bind(call)
             self._exact[call] = context
             return context
-        family = profile, self._unit_axes(call)
-        if family not in self._shared:
-            self._shared[family] = ExecutionContext(self._loaded, profile, CAPTURE_AFTER)
-        self._shared[family].bind(call)
-        return self._use_and_promote(call, family)
+        if profile not in self._shared:
+            self._shared[profile] = ExecutionContext(self._loaded, profile, CAPTURE_AFTER)
+        if profile not in self._started and self._loaded.backend.spec.compiles_at_run_time:
+            self._start_above_size_one(self._shared[profile], profile, call)
+            self._started.add(profile)
+        self._shared[profile].bind(call)
+        return self._use_and_promote(call, profile)
 
-    def _unit_axes(self, call: Call) -> tuple[bool, ...]:
-        """Mark the axes of size 1. Calls that differ in these never share a context that compiles its kernels.
+    def _start_above_size_one(self, context: ExecutionContext, profile: int, call: Call) -> None:
+        """If a profile's first call has a dynamic axis of size 1, run a larger shape on zeros before it.
 
-        On TensorRT-RTX 1.4, a context that has begun at batch 1 gives wrong fp32 matmuls at larger batches.
+        TensorRT-RTX 1.4 compiles the kernels for all sizes from the first shape that it meets. From batch 1, those
+        of an fp32 dense layer are wrong at every larger batch, in all of the engine's contexts.
         """
-        if not self._loaded.backend.spec.compiles_at_run_time:
-            return ()
-        return tuple(size == 1 for shape in (*call.shapes, *call.values) for size in shape)
+        smallest, tuned, largest = (self._signature.call_at(profile, end) for end in ("min", "opt", "max"))
 
-    def _use_and_promote(self, call: Call, family: _Family) -> ExecutionContext:
-        """Return a shared context, and hand it over to a shape that has become frequent."""
-        context = self._shared[family]
+        def has_size_one(shapes: Call) -> bool:
+            return any(
+                low != high and size == 1
+                for low, size, high in zip(*map(_sizes, (smallest, shapes, largest)), strict=True)
+            )
+
+        if has_size_one(call):
+            context.bind(largest if has_size_one(tuned) else tuned)
+            for binding in context.uploads:
+                cuda.fill_with_zeros(binding.address, binding.size, self._loaded.begin())
+            context.run()
+
+    def _use_and_promote(self, call: Call, profile: int) -> ExecutionContext:
+        """Return a profile's shared context, and hand it over to a shape that has become frequent."""
+        context = self._shared[profile]
         if len(self._uses) >= _COUNTED_SHAPES:
             self._uses.clear()
         self._uses[call] += 1
@@ -76,7 +95,7 @@ class ContextPool:
                 self._uses.clear()
             self._uses.pop(call, None)
             context.capture_after = 1
-            self._frequent[call] = self._shared.pop(family)
+            self._frequent[call] = self._shared.pop(profile)
         return context
 
     def run(self, context: ExecutionContext) -> None:
@@ -87,6 +106,13 @@ class ContextPool:
                 self._loaded.save_kernels()
                 self._kernels_unsaved = False
             self._new_shape_since = None
+
+    def discard(self, context: ExecutionContext) -> None:
+        """Hand out this context no more."""
+        pools: tuple[dict[Any, ExecutionContext], ...] = self._exact, self._frequent, self._shared
+        for pool in pools:
+            for key in [key for key, own in pool.items() if own is context]:
+                del pool[key]
 
     def graph_count(self) -> int:
         contexts = [*self._exact.values(), *self._frequent.values(), *self._shared.values()]

@@ -112,6 +112,11 @@ def copy(target: int, source: int, size: int, stream: int) -> None:
         check(driver.cuMemcpyAsync(target, source, size, stream))
 
 
+def fill_with_zeros(address: int, size: int, stream: int) -> None:
+    if size:
+        check(driver.cuMemsetD8Async(address, 0, size, stream))
+
+
 def copy_now(target: int, source: int, size: int) -> None:
     if size:
         check(driver.cuMemcpy(target, source, size))

@@ -1,12 +1,12 @@
 """Look inside an engine on the GPU: its layers, and its time as a whole and layer by layer."""
 
 import json
+import sys
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from pipeline.runtime import cuda
-from pipeline.runtime.execution_context import ExecutionContext
 from pipeline.runtime.executor import Executor
 from pipeline.runtime.loaded_engine import LoadedEngine
 
@@ -36,23 +36,19 @@ def device_time(executor: Executor, feed: Mapping[str, Any], runs: int) -> float
 
 
 def layer_times(executor: Executor, feed: Mapping[str, Any], runs: int) -> dict[str, float]:
-    """Use a context of its own, because a profiler cannot be taken off one again."""
-    loaded, served = executor.loaded, executor.start(feed)
+    """The context is not used again, because a profiler cannot be taken off it. Layers that never ran are left out."""
+    loaded, context = executor.loaded, executor.start(feed)
     totals: Counter[str] = Counter()
 
     class Profiler(loaded.backend.api.IProfiler):  # type: ignore[misc,name-defined]
         def report_layer_time(self, name: str, milliseconds: Any) -> None:
             totals[name] += milliseconds
 
-    assert served.call
-    context = ExecutionContext(loaded, executor.signature.profile(served.call), capture_after=runs + 2)
-    context.bind(served.call)
-    for own, filled in zip(context.uploads, served.uploads, strict=True):
-        cuda.copy(own.address, filled.address, own.size, loaded.stream.address)
-    context.run()
     loaded.stream.synchronize()
+    executor.contexts.discard(context)
+    context.graph, context.capture_after = None, sys.maxsize
     context.trt_context.profiler = Profiler()
     for _ in range(runs):
         context.run()
         loaded.stream.synchronize()
-    return {name: total / runs for name, total in totals.items()}
+    return {name: total / runs for name, total in totals.items() if total}

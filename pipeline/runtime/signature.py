@@ -53,6 +53,14 @@ class Signature:
             tuple([tuple(arrays[name].ravel().tolist()) for name in self.shape_inputs]),
         )
 
+    def call_at(self, profile: int, end: str) -> Call:
+        """Return the call at a profile's `min`, `opt` or `max`."""
+        bounds = self._manifest.profiles[profile]
+        return Call(
+            tuple(getattr(bounds.shapes[name], end) for name in self.dtypes),
+            tuple(getattr(bounds.values[name], end) for name in self.shape_inputs),
+        )
+
     def profile(self, call: Call) -> int:
         """Return the index of the profile for a call. Exact profiles come first, so they win."""
         self.check_shapes(call.shapes)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
+import math
 import re
 import sys
 from collections import deque
@@ -131,8 +132,12 @@ class Backend:
 
     def profile_values(self, engine: Any, profile: int, name: str) -> Any:
         """Return the min, opt and max values of an input that sets a shape."""
-        get = getattr(engine, "get_tensor_profile_values", None) or engine.get_profile_shape_input
-        return get(profile, name)
+        if hasattr(engine, "get_tensor_profile_values"):
+            return engine.get_tensor_profile_values(profile, name)
+        # TensorRT 8.6's bindings give only the first value of each. It checks the others itself, on each call.
+        low, tuned, high = map(list, engine.get_profile_shape_input(profile, name))
+        lacking = math.prod(engine.get_tensor_shape(name)) - len(low)
+        return low + [0] * lacking, tuned + tuned[-1:] * lacking, high + [2**31 - 1] * lacking
 
     def create_runtime(self, options: Mapping[str, Any]) -> Any:
         """Create a runtime for an engine that was built with these options."""

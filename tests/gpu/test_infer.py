@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from PIL import Image
-from support import assert_close, dense, graph, normal
+from support import BACKEND, assert_close, dense, graph, normal
 
 from pipeline.runtime import Engine, InputError, trt
 
@@ -27,7 +27,7 @@ def test_it_saves_and_times_the_outputs_for_arrays_and_images(run, means_engine,
 
 @pytest.mark.gpu
 def test_an_engine_from_tensorrts_own_api_loads_with_its_profiles(run):
-    backend = trt.load("rtx")
+    backend = trt.load(BACKEND.name)
     builder = backend.create_builder()
     network, config = backend.create_network(builder), builder.create_builder_config()
     parser = backend.api.OnnxParser(network, backend.logger)

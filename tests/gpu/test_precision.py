@@ -10,9 +10,11 @@ from support import graph, normal
 def test_repair_by_engine_scores_real_engines(project):
     """The second product is too small for fp16, which no range shows and no fusion hides."""
     factors = {"w0": 1e-4, "w1": 1e-4, "w2": 1e4, "w3": 1e4}
-    weights = {name: normal(128, 128, seed=n) * np.float32(k / 8) for n, (name, k) in enumerate(factors.items())}
-    engine = {"precision": "fp16", "repair": "engine", "dims": {"batch": 8}, "search": {"min_share": 0.2}}
-    project.single("onnx", graph(MLP.replace("32", "128"), **weights), {"x": normal(16, 128)}, engine)
+    weights = {name: normal(512, 512, seed=n) * np.float32(k / 16) for n, (name, k) in enumerate(factors.items())}
+    engine = {"precision": "fp16", "repair": "engine", "dims": {"batch": 2048}, "search": {"min_share": 0.2}}
+    # A weakly typed builder takes fp16 only where that is faster: on large matmuls, without TF32.
+    engine["build"] = {"tf32": False, "optimization_level": 1}
+    project.single("onnx", graph(MLP.replace("32", "512"), **weights), {"x": normal(4096, 512)}, engine)
     entry = project.entry()
     assert (entry["status"], entry["repair"]["scored_on"], entry["repair"]["outcome"]) == ("passed", "engine", "met")
     assert "MatMul_4" in kept(entry) and entry["repair"]["error_before"] > 0.1

@@ -88,8 +88,8 @@ def test_nodes_kept_in_fp32_stay_there(project):
     """Between the first matmul and the last, values are far beyond fp16's range."""
     factors = {"w0": 1e3, "w1": 1e3, "w2": 1e-3, "w3": 1e-3}
     weights = {name: normal(256, 256, seed=n) * np.float32(k / 16) for n, (name, k) in enumerate(factors.items())}
-    engine = {"precision": "fp16", "dims": {"batch": 512}, "search": {"min_share": 0}}
-    project.single("onnx", graph(MLP.replace("32", "256"), **weights), {"x": normal(512, 256)}, engine)
+    engine = {"precision": "fp16", "dims": {"batch": 2048}, "search": {"min_share": 0}, "build": {"tf32": False}}
+    project.single("onnx", graph(MLP.replace("32", "256"), **weights), {"x": normal(2048, 256)}, engine)
     entry = project.entry()
     assert entry["status"] == "passed" and 0 < entry["low_precision_share"] < 1, entry["reason"]
     assert project.manifest().network.keys() >= {"float16", "float32"}
