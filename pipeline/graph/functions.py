@@ -50,6 +50,8 @@ def expand(model: ir.Model, nodes: Sequence[ir.Node]) -> list[ir.Node]:
             made = {name for inner in body.node for name in inner.output}
             left_out = [name for name in body.output if name not in made]  # before one that is wanted
             body.node.extend(onnx.helper.make_node("Constant", [], [name], value_int=0) for name in left_out)
+            for position, value in enumerate(node.outputs):
+                value.name = value.name or f"{node.name}/unused_{position}"
             function = ir.serde.deserialize_function(body)
             function.opset_imports[""] = opset
             model.functions[function.identifier()] = function

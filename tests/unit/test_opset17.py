@@ -55,6 +55,7 @@ def adapted(body, opset):
         ("y = GroupNormalization<num_groups=2>(x, gain, shift)", 21),
         ("t = Transpose<perm=[0, 2, 3, 1]>(x) y = RMSNormalization(t, gain)", 23),
         ("y = Attention(x, x, x)", 23),
+        ('y, "", "", scores = Attention(x, x, x)', 23),
         ("t = Transpose<perm=[0, 2, 3, 1]>(x) y = LayerNormalization(t, gain)", 17),
         ("s = Shape<start=1, end=-1>(x) y = Cast<to=1>(s)", 17),
         ("q = QuantizeLinear<output_dtype=3>(x, steps) y = DequantizeLinear(q, steps)", 21),
