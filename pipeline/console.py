@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pipeline.errors import printable
+
 if TYPE_CHECKING:
     from rich.progress import Progress
 
@@ -17,11 +19,11 @@ VERBOSE = "TRT_PIPELINE_VERBOSE"
 
 
 def say(message: str) -> None:
-    print(message, flush=True)
+    print(printable(message), flush=True)
 
 
 def warn(message: str) -> None:
-    print(f"warning: {message}", file=sys.stderr, flush=True)
+    print(printable(f"warning: {message}"), file=sys.stderr, flush=True)
 
 
 def is_verbose() -> bool:

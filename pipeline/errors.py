@@ -6,12 +6,16 @@ import gc
 import importlib
 import io
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import NoReturn
 
 __all__ = ["BadSetting", "EngineError", "InputError", "PipelineError", "SettingsError", "ShapeError"]
+
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class PipelineError(Exception):
@@ -62,6 +66,21 @@ def summary(error: BaseException, lines: int = 6) -> str:
     return f"{type(error).__name__}: " + "\n".join(text[:lines])
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Each library says this in its own words, and few raise MemoryError."""
+    return bool(
+        re.search(
+            r"(?i)MemoryError|bad.?alloc|out of memory|(unable|failed) to allocate|can't allocate|OOM when",
+            summary(error),
+        )
+    )
+
+
+def printable(text: str) -> str:
+    """Spell out the control characters in text from a model or a file, which a terminal would act on."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional library, or say how to install it."""
     try:
@@ -97,7 +116,7 @@ def run_command(command: Callable[[], None]) -> NoReturn:
     except (PipelineError, OSError) as error:
         if os.environ.get("TRT_PIPELINE_DEBUG"):
             raise
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         sys.exit(getattr(error, "exit_code", 1))
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

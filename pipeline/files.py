@@ -10,6 +10,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from pipeline.errors import PipelineError
+
+_LFS_POINTER = b"version https://git-lfs"
 _CHECKSUM_BYTES = 32
 _HASH_SUFFIX = ".sha256"
 LINKED_BYTES = 16 << 20  # a smaller file is stored again
@@ -49,6 +52,14 @@ def with_replaced_files(folder: Path, hashes: Mapping[str, str]) -> dict[str, st
 def hash_json(value: Any) -> str:
     """Return the SHA-256 of a value's JSON form."""
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    """Git leaves a few lines of text in place of a large file that it has not fetched."""
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise PipelineError(f"{path} is a Git LFS pointer, and not the file itself. Run `git lfs pull`.")
 
 
 def is_visible(name: str) -> bool:

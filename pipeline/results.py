@@ -11,6 +11,7 @@ from pipeline.files import read_json, write_json
 
 R = TypeVar("R", bound="Record")
 Status = Literal["passed", "unverified", "skipped", "failed"]
+VERDICT = "verdict.json"
 PASSED: Status = "passed"
 UNVERIFIED: Status = "unverified"
 SKIPPED: Status = "skipped"
@@ -77,7 +78,15 @@ class TuningTrial(Record):
     outcome: str
 
 
+class ParsedShapes(Record):
+    """The shapes that TensorRT infers for the outputs at one point of the range. -1 is unknown."""
+
+    sizes: dict[str, int]
+    outputs: dict[str, list[int]]
+
+
 class BuildResult(StepResult):
+    parsed_shapes: list[ParsedShapes] = Field(default_factory=list)  # for validation alone
     tensorrt_segments: int | None = None
     fallback_operators: dict[str, int] = Field(default_factory=dict)
     tuning: list[TuningTrial] = Field(default_factory=list)
@@ -97,6 +106,14 @@ class Provenance(Record):
     files: dict[str, str] = Field(default_factory=dict)
 
 
+class EngineInterface(Record):
+    """What callers rely on: each tensor as `float32[batch, 3]`, and each dynamic axis's min, max and step."""
+
+    inputs: dict[str, str] | None  # None in the metrics of release 0.1
+    outputs: dict[str, str | None]
+    dims: dict[str, tuple[int, int, int]]
+
+
 class Outcome(Record):
     status: Status
     reason: str
@@ -110,6 +127,7 @@ class Verdict(BuildResult, PrecisionResult, ExportResult, Outcome):
     gpu: str | None = None
     ran: bool = False
     first_difference: str | None = None
+    failed_checks: list[str] = Field(default_factory=list)
     accuracy: float | None = None
     source_accuracy: float | None = None
     agreement: float | None = None
@@ -128,6 +146,7 @@ class Verdict(BuildResult, PrecisionResult, ExportResult, Outcome):
     toolchain: dict[str, str] = Field(default_factory=dict)
     hashes: dict[str, str] = Field(default_factory=dict)
     provenance: Provenance | None = None
+    interface: EngineInterface | None = None
 
 
 class LayerTime(Record):
@@ -161,6 +180,28 @@ class PlannedEngine(Record):
     precision: str
     deploy: bool = False
     target: str | None = None
+
+
+class Released(Record):
+    """What an engine is compared by, between two revisions of a project."""
+
+    model: str
+    precision: str
+    status: Status
+    deploy: bool = False
+    target: str | None = None
+    error: float | None = None
+    accuracy: float | None = None
+    gpu: str | None = None
+    data: str | None = None  # the hash of its samples
+    engine: str | None = None  # the hash of its file
+    timings: dict[str, Timing] = Field(default_factory=dict)
+    interface: EngineInterface | None = None
+
+
+class Baseline(Record):
+    revision: str
+    engines: dict[str, Released]
 
 
 class EngineMetrics(BenchmarkResult, PlannedEngine, Verdict):

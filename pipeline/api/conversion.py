@@ -31,7 +31,7 @@ from pipeline.steps.precision import convert_precision
 from pipeline.steps.reference import record_reference
 from pipeline.steps.save import save
 from pipeline.steps.simplify import simplify
-from pipeline.steps.validate import History, validate
+from pipeline.steps.validate import History, validate, write_validated
 from pipeline.user import code
 
 
@@ -126,7 +126,9 @@ def _run(request: Request, host: Host, scratch: Path) -> tuple[Path, Verdict]:
     history = replace(history, build=build(spec, inputs, folder["build"]))
     # Only now is it known which samples calibration and repair have seen.
     comparator = Comparator(engine_reference, tolerances, holdout.load_seen(folder["precision"]), request.compare)
-    return folder["build"], validate(name, folder["build"], comparator, history, host.gpu)
+    verdict = validate(name, folder["build"], comparator, history, host.gpu)
+    write_validated(folder["build"], verdict, folder["build"])
+    return folder["build"], verdict
 
 
 def _with_provenance(spec: BuildSpec, request: Request, host: Host, saved: Path, reference: Reference) -> BuildSpec:

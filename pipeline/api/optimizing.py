@@ -16,13 +16,11 @@ from pipeline.api.request import Request
 from pipeline.console import verbosity
 from pipeline.errors import EngineError, PipelineError, SettingsError
 from pipeline.files import cache_folder, copy_file, visible_files
-from pipeline.results import Status, Verdict
+from pipeline.results import VERDICT, Status, Verdict
 from pipeline.runtime.manifest import FILE_NAME, Manifest
 
 if TYPE_CHECKING:
     from pipeline.runtime import Engine
-
-_VERDICT = "verdict.json"
 
 
 @dataclass(frozen=True)
@@ -95,7 +93,7 @@ def optimize(
         request = Request.parse(model, samples, settings, folder.name if folder else "model")
         built, verdict = conversion.convert(request, Path(scratch))
         folder = folder or cache_folder().absolute() / "engines" / verdict.hashes["plan"][:16]
-        _publish(built, verdict, folder)
+        _publish(built, folder)
     return Result(folder, verdict)
 
 
@@ -136,7 +134,7 @@ def _files_to_replace(folder: Path) -> list[str]:
     try:
         manifest = Manifest.load(folder)
     except EngineError:
-        names = FILE_NAME, _VERDICT, "model.engine", "model.pt2", "saved_model", "weights.onnx", "plugins"
+        names = FILE_NAME, VERDICT, "model.engine", "model.pt2", "saved_model", "weights.onnx", "plugins"
         if foreign := [name for name in names if (folder / name).exists()]:
             problem = f"{folder} holds {', '.join(foreign)}, and no manifest of ours says that it may be replaced."
             raise SettingsError(f"output_dir: {problem} Choose another folder, or remove it.") from None
@@ -144,10 +142,8 @@ def _files_to_replace(folder: Path) -> list[str]:
     return [manifest.file, *manifest.files]
 
 
-def _publish(built: Path, verdict: Verdict, folder: Path) -> None:
+def _publish(built: Path, folder: Path) -> None:
     """The manifest comes last. Until then, the old one's hashes keep a half-replaced engine from loading."""
-    verdict.save(built / _VERDICT)
-    Manifest.load(built).with_verdict(verdict.status, verdict.reason).save(built)
     old, new = _files_to_replace(folder), [file.relative_to(built).as_posix() for file in visible_files(built)]
     for name in sorted(new, key=lambda name: name == FILE_NAME):
         copy_file(built / name, folder / name)

@@ -12,7 +12,9 @@ from pipeline.runtime.manifest import Array
 
 __all__ = ["match"]
 
-LAYOUTS = ("yolov8", "yolov5", "detr")
+_FORMS = {"yolov8": "[4 + classes, N]", "yolov5": "[N, 5 + classes]", "detr": "`logits` and `pred_boxes`"}
+LAYOUTS = tuple(_FORMS)
+_SLACK = 1e-3  # a sigmoid that is approximated can leave its range by a rounding error
 
 
 class _Candidates(NamedTuple):
@@ -39,6 +41,7 @@ def match(
     """
     if layout not in LAYOUTS:
         raise BadSetting(("validate", "compare_args", "layout"), f"unknown layout. {suggest(layout, LAYOUTS)}")
+    _check_layout(reference, layout, output)
     shares = []
     for got, want in zip(_decode(outputs, layout, output), _decode(reference, layout, output), strict=True):
         matched = [
@@ -51,6 +54,36 @@ def match(
         if matched:
             shares.append(matched.count(False) / len(matched))
     return max(shares, default=None)
+
+
+def _check_layout(reference: Mapping[str, Array], layout: str, output: str | None) -> None:
+    """Refuse outputs that are not what the layout says. They would decode to boxes that match nothing."""
+    names = ["logits", "pred_boxes"] if layout == "detr" else [output or next(iter(reference))]
+    if missing := [name for name in names if name not in reference]:
+        fault = f"there is no output '{missing[0]}'"
+    elif not _has_the_axes([reference[name].shape for name in names], layout):
+        fault = "the axes do not fit"
+    elif any((found.corners[:, 2:] < found.corners[:, :2]).any() for found in _decode(reference, layout, output)):
+        fault = "some boxes would have a negative size"
+    elif any(
+        ((found.scores < -_SLACK) | (found.scores > 1 + _SLACK)).any() for found in _decode(reference, layout, output)
+    ):
+        fault = "the scores would not lie between 0 and 1"
+    else:
+        return
+    has = ", ".join(f"{name} {list(array.shape)}" for name, array in reference.items())
+    known = "; ".join(f"{name} is {form}" for name, form in _FORMS.items())
+    problem = f"the model gives {has}, which is not the layout {layout}: {fault}."
+    advice = f"Choose another ({known}), or write your own `compare`."
+    raise BadSetting(("validate", "compare_args", "layout"), f"{problem} {advice}")
+
+
+def _has_the_axes(shapes: list[tuple[int, ...]], layout: str) -> bool:
+    if min(map(len, shapes)) < 2:
+        return False
+    if layout == "detr":
+        return shapes[0][-1] > 1 and shapes[1] == (*shapes[0][:-1], 4)
+    return shapes[0][-2] > 4 if layout == "yolov8" else shapes[0][-1] > 5
 
 
 def _decode(outputs: Mapping[str, Array], layout: str, output: str | None) -> Iterator[_Candidates]:

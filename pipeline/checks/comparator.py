@@ -6,63 +6,25 @@ import copy
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from pipeline.checks import measures, top1
-from pipeline.checks.accuracy import Accuracy
+from pipeline.checks import measures, ties, top1
+from pipeline.checks.accuracy import Accuracy, ClearDrop
+from pipeline.checks.findings import Findings as Findings
 from pipeline.checks.measures import Gathered, Measures
-from pipeline.config.tolerances import OTHERS, Tolerances
+from pipeline.checks.variation import Variation
+from pipeline.config.tolerances import DEFAULT_ACCURACY_DROP, OTHERS, Tolerances
 from pipeline.data import batches
 from pipeline.data.batches import SAMPLES, Batch
 from pipeline.data.store import Reference
 from pipeline.errors import BadSetting, PipelineError, suggest
-from pipeline.runtime.manifest import Arrays
+from pipeline.runtime.manifest import Array, Arrays
 from pipeline.user import code
 
 Run = Callable[[Arrays], Arrays]
-_ROUNDING = 1e-15  # 1 - 0.9 is a little less than 0.1
-
-
-@dataclass
-class Findings:
-    error: float | None = None  # the worst of all outputs; None where nothing could be measured
-    outputs: dict[str, Measures] = field(default_factory=dict)
-    accuracy: float | None = None
-    source_accuracy: float | None = None  # on the same samples
-    agreement: float | None = None
-    usage: float = 0.0  # the greatest share of any tolerance that is used; above 1 it fails
-    batch_usage: list[float] = field(default_factory=list)  # the same for each batch, by its largest error
-    shapes: list[dict[str, int]] = field(default_factory=list)
-    crash: str | None = None
-    batch_independent: bool | None = None  # None where that could not be checked
-    latest: dict[str, float] = field(default_factory=dict)  # each output's error on the last batch
-    gathered: dict[str, Gathered] = field(default_factory=dict)
-    _problems: dict[tuple[str, str], tuple[float, str]] = field(default_factory=dict)
-
-    def fail(self, kind: tuple[str, str], text: str, size: float = math.inf) -> None:
-        """Keep the worst problem of each kind."""
-        self.usage = max(self.usage, size)
-        if size > self._problems.get(kind, (-math.inf, ""))[0]:
-            self._problems[kind] = size, text
-
-    def spend(self, kind: tuple[str, str], used: float, limit: float, text: str) -> None:
-        """Use up part of a tolerance, and fail beyond it."""
-        share = used / (limit + _ROUNDING)
-        self.usage = max(self.usage, share)
-        if share > 1:
-            self.fail(kind, text, share)
-
-    @property
-    def problems(self) -> list[str]:
-        return [text for _, text in self._problems.values()]
-
-    @property
-    def failing_outputs(self) -> list[str]:
-        return list(dict.fromkeys(name for name, _ in self._problems if name))
 
 
 class Comparator:
@@ -84,7 +46,7 @@ class Comparator:
         self._top1 = top1.outputs_checked(reference, tolerances)
         self._unbounded: set[str] = set()  # a top-1 tolerance takes the place of a limit that does not name the output
         if isinstance(tolerances.max_error, dict):
-            self._unbounded = set(self._top1) - tolerances.max_error.keys()
+            self._unbounded = set(self._top1 if tolerances.bounds_top1 else ()) - tolerances.max_error.keys()
             for name in sorted(tolerances.max_error.keys() - {OTHERS, *reference.facts.outputs}):
                 problem = f"the model has no output '{name}'. {suggest(name, reference.facts.outputs)}"
                 raise BadSetting(("validate", "max_error", name), problem)
@@ -93,6 +55,7 @@ class Comparator:
         """Return the same comparator for other batches."""
         other = copy.copy(self)
         other.reference, other._seen = reference, frozenset()
+        other.tolerances = self.tolerances.model_copy(update={"min_accuracy": None})  # no repair betters the source
         return other
 
     def __call__(self, run: Run, most_samples: int | None = None) -> Findings:
@@ -126,10 +89,12 @@ class Comparator:
         classes = [top1.Top1(self.reference, name, self.tolerances.top1_axis) for name in self._top1]
         interface, first = self.reference.interface, 0
         largest: tuple[Batch, Arrays] | None = None
-        ends = top1.Ends()
+        ends, facts = top1.Ends(), self.reference.facts.outputs
+        drop = ClearDrop(facts, self.tolerances)
+        variations = {name: Variation(facts[name]) for name in facts if self._variation_limit(name)}
         for batch in self.reference.batches(most_samples):
             where = batches.describe(batch, interface)
-            outputs = _attempt(run, batch.inputs, where, findings)
+            outputs = attempt(run, batch.inputs, where, findings)
             if outputs is None:
                 return findings, None
             findings.batch_usage.append(self.check(outputs, batch.outputs, where, findings))
@@ -141,8 +106,11 @@ class Comparator:
                 first += batch.rows
                 source.add(batch, batch.outputs, unseen)
                 accuracy.add(batch, outputs, unseen)
-                for counter in classes:
-                    counter.add(batch, outputs, unseen)
+                drop.add(batch, outputs, unseen)
+                for counted in classes:
+                    counted.add(batch, outputs, unseen)
+                for name, variation in variations.items():
+                    variation.add(outputs[name], batch.outputs[name], batch.rows)
             if (point := batches.point_of(batch.inputs, interface)) not in findings.shapes:
                 findings.shapes.append(point)
             if largest is None or batch.rows > largest[0].rows:
@@ -150,12 +118,32 @@ class Comparator:
         findings.accuracy, findings.source_accuracy = accuracy.value, source.value
         for counted in classes:
             self._check_top1(counted, findings)
+        if not (self.tolerances.bounds_top1 or self._compare):
+            limit = f"the default max_accuracy_drop {DEFAULT_ACCURACY_DROP:g}"
+            text = f"accuracy drops by {drop.value:.4f}, near-ties aside, above {limit}"
+            findings.spend(("", "accuracy"), drop.value, DEFAULT_ACCURACY_DROP, text)
+        for name, variation in variations.items():
+            self._check_variation(name, variation, findings)
         for name, error, allowed, where in ends.beside_samples(self.tolerances):
             text = (
                 f"'{name}' has error {error:.3g} on {where}, far above that of the samples, which top-1 is measured on"
             )
             findings.spend((name, "ends"), error, allowed, text)
         return findings, largest
+
+    def _variation_limit(self, name: str) -> float:
+        """What replaces `max_error` also replaces this check's default."""
+        replaced = (self._compare or name in self._unbounded) and self.tolerances.max_variation_error is None
+        return 0 if replaced else self.tolerances.variation_limit(name)
+
+    def _check_variation(self, name: str, variation: Variation, findings: Findings) -> None:
+        (error, part), most = variation.worst(self.tolerances.limit(name)), self._variation_limit(name)
+        if name not in findings.failing_outputs:  # or it would only repeat a plainer finding
+            text = (
+                f"{part}'{name}' does not follow the input: its error is {error:.0%} of its variation over the "
+                f"samples, above max_variation_error {most:g}"
+            )
+            findings.spend((name, "variation"), error, most, text)
 
     def _check_top1(self, counted: top1.Top1, findings: Findings) -> None:
         limits, name, missed, drop = self.tolerances, counted.name, counted.disagreement, counted.accuracy_drop
@@ -165,10 +153,16 @@ class Comparator:
         if (least := limits.min_agreement) is not None:
             text = f"'{name}' agrees on {1 - missed:.2%} of top-1 classes, below min_agreement {least:g}"
             findings.spend((name, "agreement"), missed, 1 - least, text)
-        if (most := limits.max_accuracy_drop) is not None:
-            if drop is None:
+        for setting in ("max_accuracy_drop", "min_accuracy"):
+            if getattr(limits, setting) is not None and drop is None:
                 problem = f"the data has no `labels` with one class index for each of '{name}'. Add them."
-                raise BadSetting(("validate", "max_accuracy_drop"), problem)
+                raise BadSetting(("validate", setting), problem)
+        if (own := counted.accuracy) is not None and own < (limits.min_accuracy or 0):
+            findings.fail(
+                (name, "min_accuracy"),
+                f"the accuracy of '{name}' is {own:.2%}, below min_accuracy {limits.min_accuracy:g}",
+            )
+        if (most := limits.max_accuracy_drop) is not None and drop is not None:
             text = f"the accuracy of '{name}' drops by {drop:.4f}, above max_accuracy_drop {most:g}"
             findings.spend((name, "accuracy"), drop, most, text)
 
@@ -188,6 +182,7 @@ class Comparator:
                     usage = math.inf
             else:
                 facts = self.reference.facts.outputs[name]
+                got = self._without_near_ties(got, want, wanted)
                 across = Measures(small_error=findings.gathered.setdefault(name, Gathered(facts)).add(got, want))
                 found = measures.measure(got, want, facts).worst(across)
                 self._check_values(name, found, where, findings)
@@ -198,6 +193,20 @@ class Comparator:
         if self._compare:
             self._check_with_function(outputs, wanted, where, findings)
         return usage
+
+    def check_same(self, outputs: Arrays, earlier: Arrays, where: str, findings: Findings) -> None:
+        """Check two results of one engine against each other. No top-1 tolerance excuses a difference between them."""
+        strict = copy.copy(self)
+        strict._unbounded = set()
+        strict.check(outputs, earlier, where, findings)
+
+    def _without_near_ties(self, got: Array, want: Array, wanted: Arrays) -> Array:
+        """An index that another output's scores explain may differ where those nearly tie."""
+        for name, scores in wanted.items() if want.dtype.kind in "iu" else ():
+            if scores.dtype.kind == "f" and not np.array_equal(got, want):
+                scale = self.reference.facts.outputs[name].scale
+                got = ties.without_near_ties(got, want, scores, scale, self.tolerances.limit(name))
+        return got
 
     def _check_values(self, name: str, found: Measures, where: str, findings: Findings) -> None:
         findings.outputs[name] = found.worst(findings.outputs.get(name, Measures()))
@@ -244,6 +253,11 @@ class Comparator:
         limit = self.tolerances.limit()
         findings.spend(("", "compare"), size, limit, f"{name} gives {size:.3g}, above max_error {limit:g}, on {where}")
 
+    def fault_of_the_reference(self) -> Findings:
+        """Compare the source model's outputs with themselves. What fails then is no fault of an engine."""
+        stored = self.reference.batches()
+        return self.score(lambda _: next(stored).outputs)
+
     def _check_independence(self, run: Run, batch: Batch, outputs: Arrays, findings: Findings) -> None:
         """Run the first and last sample of the largest batch again, without the others."""
         interface, facts = self.reference.interface, self.reference.facts.outputs
@@ -251,13 +265,12 @@ class Comparator:
         if not interface.batch or batch.rows < 2 or not axes or (self._compare and len(axes) < len(facts)):
             return
         least = self.reference.ranges[interface.batch].min
-        alone, strict = Findings(), copy.copy(self)
-        strict._unbounded = set()  # no top-1 tolerance excuses a sample that is moved by its neighbours
+        alone = Findings()
         for row in (0, batch.rows - 1):
             where = f"sample {row} alone, against its result in {batches.describe(batch, interface)}"
-            again = _attempt(run, batches.take_rows(batch.inputs, interface, [row] * least), where, alone)
+            again = attempt(run, batches.take_rows(batch.inputs, interface, [row] * least), where, alone)
             if again is not None:
-                strict.check(
+                self.check_same(
                     again, {n: np.take(outputs[n], [row] * least, axis) for n, axis in axes.items()}, where, alone
                 )
         findings.batch_independent = not alone.problems
@@ -269,7 +282,7 @@ class Comparator:
             )
 
 
-def _attempt(run: Run, inputs: Arrays, where: str, findings: Findings) -> Arrays | None:
+def attempt(run: Run, inputs: Arrays, where: str, findings: Findings) -> Arrays | None:
     try:
         return run(inputs)
     except PipelineError as error:

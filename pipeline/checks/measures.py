@@ -11,7 +11,7 @@ from pipeline.data.store import OutputFacts
 from pipeline.runtime.manifest import Array
 
 NEAR_ZERO_SHARE = 0.1  # of the output's typical size
-NEAR_ZERO = 1e-6
+NEAR_ZERO = 1e-6  # stands in for that where the output is always zero
 SMALL_SHARE = 1 / 8  # a channel below this share of the rest is small
 SMALL_FLOOR = 1e-4
 _ENOUGH_VALUES = 16  # fewer than this can be small by chance
@@ -77,10 +77,10 @@ def measure(got: Array, want: Array, facts: OutputFacts) -> Measures:
 
 def _measure(got: Array, want: Array, facts: OutputFacts) -> Measures:
     got_rows, want_rows = _rows(got, facts), _rows(want, facts)
-    floor = max(NEAR_ZERO_SHARE * facts.scale, NEAR_ZERO) * np.sqrt(want_rows.shape[1])
+    floor = (NEAR_ZERO_SHARE * facts.scale or NEAR_ZERO) * np.sqrt(want_rows.shape[1])
     got_norms, want_norms = np.linalg.norm(got_rows, axis=1), np.linalg.norm(want_rows, axis=1)
     errors = np.linalg.norm(got_rows - want_rows, axis=1) / np.maximum(want_norms, floor)
-    directed = want_norms > NEAR_ZERO
+    directed = want_norms > NEAR_ZERO * min(facts.scale or 1, 1)
     cosines = (got_rows * want_rows).sum(axis=1)[directed] / np.maximum((got_norms * want_norms)[directed], 1e-300)
     return Measures(float(errors.max()), _small_error(got, want, facts), float(cosines.min(initial=1.0)))
 

@@ -10,15 +10,15 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.checks.accuracy import Accuracy
+from pipeline.checks.accuracy import Accuracy, why_unusable
 from pipeline.config.engine import Preprocess
 from pipeline.console import warn
-from pipeline.data import batches, pixels, store
+from pipeline.data import batches, folders, pixels, store
 from pipeline.data.batches import SAMPLES, Batch
 from pipeline.data.feeds import Dataset
 from pipeline.data.interface import Interface
 from pipeline.data.ranges import Point, Ranges
-from pipeline.errors import PipelineError, ShapeError
+from pipeline.errors import BadSetting, PipelineError, ShapeError, is_out_of_memory
 from pipeline.runtime.manifest import Array, Arrays
 from pipeline.user import code
 
@@ -63,7 +63,9 @@ class _Output:
 
     def facts(self) -> store.OutputFacts:
         follows = [pair for pair, sizes in (self._followed or {}).items() if len(sizes) > 1]
-        return store.OutputFacts(self.batch_axis, statistics.median(self._scales) if self._scales else 0.0, follows)
+        return store.OutputFacts(
+            self.batch_axis, statistics.median(self._scales) if self._scales else 0.0, follows, self.weakness()
+        )
 
     def weakness(self) -> str | None:
         if not self._scales:
@@ -86,6 +88,7 @@ def record(
     outputs = {tensor.name: _Output() for tensor in interface.outputs}
     accuracy, samples, resized, digest = Accuracy(), 0, 0, hashlib.sha256()
     entries: list[dict[str, object]] = []
+    bad_labels = None
     stream = batches.with_range_ends(batches.samples(data, interface, ranges), interface, ranges, profiles)
     interface = pixels.engine_interface(interface, preprocess)
     for batch in stream:
@@ -96,6 +99,9 @@ def record(
             output.add(batch.outputs[name], rows, batch.role == SAMPLES)
             output.follow(batch.outputs[name], batches.point_of(batch.inputs, interface))
         accuracy.add(batch, batch.outputs)
+        bad_labels = bad_labels or why_unusable(batch)
+        if batch.labels is not None and batch.labels.dtype.kind not in "biuf":
+            batch = replace(batch, labels=None)
         samples += batch.rows * (batch.role == SAMPLES)
         resized += batch.rows * batch.resized
         for array in (*batch.inputs.values(), batch.labels) if batch.role == SAMPLES else ():
@@ -107,10 +113,17 @@ def record(
         for name, output in outputs.items()
         if (weakness := output.weakness())
     ]
+    if bad_labels:
+        warnings.append(f"The `labels` give no sound top-1 accuracy: {bad_labels}.")
+    if skipped := data.spooled is None and folders.left_out(data.settings):
+        warnings.append(skipped)
     if interface.random:
         warnings.append("There is no `data`, so the inputs are random. They rarely show overflow; add real samples.")
     if resized:
-        warnings.append(f"{resized} of {samples} samples lie outside `dims`, and were repeated or cropped to fit.")
+        warnings.append(
+            f"{resized} of {samples} samples lie outside `dims`, and were repeated or cropped to fit. "
+            "Any labels of theirs are not used."
+        )
     for text in warnings:
         warn(text)
     learnt = {name: output.facts() for name, output in outputs.items()}
@@ -125,6 +138,8 @@ def _outputs(run: Callable[[Arrays], Arrays], batch: Batch, interface: Interface
         with code.blaming("It"):
             outputs = run(pixels.to_model(batch.inputs, interface))
     except PipelineError as error:
+        if is_out_of_memory(error):
+            raise BadSetting(("dims",), f"the source model runs out of memory on {where}. Lower the `max`.") from error
         raise ShapeError(f"The source model cannot run {where}. {error}\n{_NARROW}") from error
     if list(outputs) != [tensor.name for tensor in interface.outputs]:
         raise ShapeError(f"The source model gives other outputs for {where}: {', '.join(outputs)}. Set `outputs`.")

@@ -15,7 +15,7 @@ from pipeline.runtime.manifest import Array
 
 def outputs_checked(reference: Reference, tolerances: Tolerances) -> list[str]:
     """Return the outputs that a top-1 tolerance covers: those named, else the first with scores, else with indices."""
-    if not tolerances.bounds_top1:
+    if not tolerances.bounds_top1 and tolerances.min_accuracy is None:
         return []
     axis, tensors = tolerances.top1_axis, reference.interface.outputs
     kinds = {tensor.name: np.dtype(tensor.dtype).kind for tensor in tensors}
@@ -36,7 +36,7 @@ class Top1:
     def __init__(self, reference: Reference, name: str, axis: int) -> None:
         self.name, self._axis = name, axis
         self._batch_axis = reference.facts.outputs[name].batch_axis
-        self._agreed = self._counted = self._lost = self._labelled = 0
+        self._agreed = self._counted = self._lost = self._right = self._labelled = 0
 
     def _classes(self, array: Array, rows: list[int]) -> Array:
         if array.dtype.kind == "f":
@@ -64,11 +64,16 @@ class Top1:
                 problem = f"a label is {labels.max()}, and '{self.name}' has {classes} classes. Number them from 0."
                 raise BadSetting(("data",), problem)
             self._lost += int((want == labels).sum()) - int((got == labels).sum())
+            self._right += int((got == labels).sum())
             self._labelled += int((labels >= 0).sum())  # a negative label marks padding
 
     @property
     def disagreement(self) -> float | None:
         return (self._counted - self._agreed) / self._counted if self._counted else None
+
+    @property
+    def accuracy(self) -> float | None:
+        return self._right / self._labelled if self._labelled else None
 
     @property
     def accuracy_drop(self) -> float | None:

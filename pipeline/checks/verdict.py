@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
 from pipeline import backends
-from pipeline.checks import graphs, timing
+from pipeline.checks import call_order, graphs, timing
 from pipeline.checks.comparator import Comparator, Findings
 from pipeline.checks.measures import rounded
+from pipeline.data import batches
 from pipeline.data.batches import without_repeats
 from pipeline.errors import EngineError
 from pipeline.files import hash_file
 from pipeline.graph import cpu
-from pipeline.results import FAILED, PASSED, UNVERIFIED, OutputError, Status, Verdict
+from pipeline.results import FAILED, PASSED, UNVERIFIED, OutputError, ParsedShapes, Status, Verdict
 from pipeline.runtime import Engine, compatibility
 from pipeline.runtime.manifest import Manifest
 
 
 def reach(
-    folder: Path, stages: Mapping[str, Path], comparator: Comparator, again_after_jit: bool, on_gpu: bool
+    folder: Path,
+    stages: Mapping[str, Path],
+    comparator: Comparator,
+    again_after_jit: bool,
+    on_gpu: bool,
+    parsed: Sequence[ParsedShapes] = (),
 ) -> Verdict:
     """Check the engine in a folder. `stages` holds the graphs that led to it, in order, if any did."""
     manifest, names = Manifest.load(folder), list(stages)
@@ -36,7 +42,12 @@ def reach(
             if again_after_jit and backends.named(manifest.backend).compiles_at_run_time and not findings.problems:
                 timing.wait_until_idle()  # later calls run the kernels that are being compiled now
                 findings = comparator(engine)
+            if not findings.problems:
+                call_order.check(folder, engine, comparator, findings)
         names.append("engine")
+    elif (findings := _misread_shapes(parsed, comparator)).problems:
+        reason = f"{'; '.join(findings.problems)}. The difference first appears at: engine."
+        return _verdict(FAILED, reason, first_difference="engine").model_copy(update={"failed_checks": ["shape"]})
     elif not names:
         reason = f"It is built, and nothing has checked it: {manifest.path} has no graph for the CPU."
         return _verdict(UNVERIFIED, reason)
@@ -48,6 +59,9 @@ def reach(
                 return _verdict(UNVERIFIED, "It is built, and nothing has checked it: its plugins need a GPU.")
             return _verdict(FAILED, f"Only a GPU can check this engine: ONNX Runtime cannot load its graph ({error}).")
     *earlier, last = names
+    if findings.problems and (own := comparator.fault_of_the_reference()).problems:
+        reason = f"The source model's own outputs fail, so no engine could pass: {'; '.join(own.problems)}."
+        return _verdict(FAILED, reason, "gpu" if on_gpu else "cpu", findings, "reference")
     if findings.problems:
         stage = graphs.first_difference({name: stages[name] for name in earlier}, comparator, last)
         reason = f"{'; '.join(findings.problems)}. The difference first appears at: {stage}."
@@ -55,6 +69,19 @@ def reach(
     if on_gpu:
         return _verdict(PASSED, "The engine met its tolerances on the GPU.", "gpu", findings)
     return _verdict(UNVERIFIED, "Its graph met the tolerances on the CPU; no GPU has run the engine.", "cpu", findings)
+
+
+def _misread_shapes(parsed: Sequence[ParsedShapes], comparator: Comparator) -> Findings:
+    """Compare the shapes that TensorRT has worked out with the source model's. That needs no GPU."""
+    findings, reference = Findings(), comparator.reference
+    for batch in reference.batches(most_samples=1):
+        point = batches.point_of(batch.inputs, reference.interface)
+        for name, shape in next((entry.outputs for entry in parsed if entry.sizes == point), {}).items():
+            want = list(batch.outputs[name].shape)
+            if len(shape) != len(want) or any(size not in (-1, other) for size, other in zip(shape, want, strict=True)):
+                where = batches.describe(batch, reference.interface)
+                findings.fail((name, "shape"), f"TensorRT gives '{name}' the shape {shape}, not {want}, on {where}")
+    return findings
 
 
 def _verdict(
@@ -76,6 +103,7 @@ def _verdict(
         checked_on=checked_on,
         ran=findings is not None and not found.crash,
         first_difference=first_difference,
+        failed_checks=found.failed_checks,
         accuracy=found.accuracy,
         source_accuracy=found.source_accuracy,
         agreement=found.agreement,

@@ -14,6 +14,8 @@ from pipeline.errors import run_command
 _ARGUMENTS = {
     "init": ("folder", "model", "large"),
     "status": ("params", "json"),
+    "diff": ("params", "revision", "md", "json"),
+    "resolve": ("params",),
     "bisect": ("params", "engine", "cpu", "json"),
     "fleet": ("params", "address", "jobs", "wait"),
     "doctor": ("files", "full", "json"),
@@ -33,6 +35,15 @@ def _add_project_commands(add: tools.Add) -> None:
     status.epilog = "Nothing is changed. The exit code is 0 only when all is current."
     add_params_option(status)
     status.add_argument("--json", action="store_true", help="print the jobs and their reasons as JSON")
+
+    diff = add("diff", "say what has changed for each engine since a git revision")
+    diff.add_argument("revision", metavar="REV", help="a tag, a branch or a commit that has reports/metrics.json")
+    add_params_option(diff)
+    form = diff.add_mutually_exclusive_group()
+    form.add_argument("--md", action="store_true", help="print a Markdown table, for a pull request")
+    form.add_argument("--json", action="store_true", help="print each engine before and after as JSON")
+
+    add_params_option(add("resolve", "settle a merge's conflicts in dvc.lock, stages/ and reports/, with no rebuild"))
 
     bisect = add("bisect", "name the first layer at which a failed engine leaves the reference")
     bisect.add_argument("engine", metavar="ENGINE", help="its name in params.yaml, or its folder")

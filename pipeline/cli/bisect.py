@@ -16,7 +16,7 @@ from pipeline.checks import graphs
 from pipeline.checks.comparator import Findings, Run
 from pipeline.console import say
 from pipeline.data import holdout
-from pipeline.errors import PipelineError, SettingsError, suggest
+from pipeline.errors import PipelineError, SettingsError, printable, suggest
 from pipeline.graph import attention, cpu, files
 from pipeline.paths.onnx import trial
 from pipeline.plan import params as settings
@@ -106,7 +106,7 @@ def _nothing(summary: str) -> dict[str, Any]:
 
 def _tell(probe: layer_bisect.Probe) -> None:
     measured = "" if probe.error is None else f", error {probe.error:.3g}"
-    print(f"  {probe.op_type} '{probe.node}': {probe.outcome}{measured}", file=sys.stderr, flush=True)
+    print(printable(f"  {probe.op_type} '{probe.node}': {probe.outcome}{measured}"), file=sys.stderr, flush=True)
 
 
 def _summary(found: layer_bisect.BisectResult, subject: str) -> str:

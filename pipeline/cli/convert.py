@@ -57,8 +57,22 @@ def run(options: Namespace) -> None:
         say(f"Wrote {options.text}.\n" * bool(options.text) + _summary(saved, manifest, verdict))
     if verdict.status == FAILED:
         kept = "" if saved else " It is not saved; --keepFailed saves it."
-        advice = "Try a higher precision, or raise --maxError." if options.data else "Check on real samples: --data."
-        raise PipelineError(f"The engine misses its tolerance.{kept} {advice}")
+        raise PipelineError(f"The engine misses its tolerance.{kept} {_advice(verdict, manifest, options)}".rstrip())
+
+
+def _advice(verdict: Verdict, manifest: Manifest, options: Namespace) -> str:
+    """Name the flags that can help. The verdict's reason has the rest."""
+    if verdict.first_difference not in ("precision", "engine") or {"shape", "run"} & set(verdict.failed_checks):
+        return ""
+    if not options.data:
+        return "Check on real samples: --data."
+    if "finite" in verdict.failed_checks:
+        return "No tolerance allows NaN or infinity." + " Try --bf16, which has float32's range." * (
+            manifest.precision == "fp16"
+        )
+    remedies = ["try a higher precision"] * (manifest.precision != "fp32")
+    remedies += ["raise --maxError"] * (set(verdict.failed_checks) <= {"error", "small"})
+    return f"You can {', or '.join(remedies)}." if remedies else ""
 
 
 def _source(options: Namespace) -> Path:
@@ -92,7 +106,7 @@ def _convert(source: Path, model: ir.Model, options: Namespace) -> tuple[Path | 
         with _errors_in_flags(random=not options.data), timing_cache.kept_in(options.timingCacheFile):
             request = Request.parse(source, options.data, {"framework": "onnx", **settings})
             folder, verdict = conversion.convert(request, Path(scratch))
-        manifest = Manifest.load(folder).with_verdict(verdict.status, verdict.reason)
+        manifest = Manifest.load(folder)
         if options.timingCacheFile and not (backend := backends.named(manifest.backend)).times_tactics:
             warn(f"{backend.title} times no layers, so {options.timingCacheFile} is neither read nor written.")
         saved: Path | None = options.engine if verdict.status != FAILED or options.keepFailed else None

@@ -82,7 +82,14 @@ def _refused(model: ir.Model, backend: trt.Backend) -> list[str]:
 
 def _of_engine(path: Path, device: int, allow_host_code: bool) -> dict[str, Any]:
     manifest = locate(path, device, allow_host_code)[1]
-    found = {"kind": "engine", **asdict(manifest), "runs_here": True, "reason": None, "layers": []}
+    found = {
+        "kind": "engine",
+        **asdict(manifest),
+        "verdict": manifest.verdict,
+        "runs_here": True,
+        "reason": None,
+        "layers": [],
+    }
     try:
         with Engine.load(path, device, allow_host_code=allow_host_code) as engine:
             engine(samples.random(manifest, {}))
@@ -138,7 +145,7 @@ def _engine_lines(found: Mapping[str, Any]) -> Iterator[str]:
         "Made from",
         [_pairs({k: provenance[k] for k in ("source", "revision", "weights", "data") if provenance.get(k)})],
     )
-    yield from _row("Verdict", [": ".join(provenance.get("verdict", {}).values())])
+    yield from _row("Verdict", [": ".join(found["verdict"].values()) or "none; a project's is in artifacts/validate"])
     yield from _row("Hashes", (f"{name:10}{digest}" for name, digest in found["hashes"].items()))
     yield "It runs on this machine." if found["runs_here"] else f"It does not run on this machine: {found['reason']}"
 

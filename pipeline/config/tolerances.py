@@ -11,6 +11,8 @@ from pipeline.config.fields import FilePath, FunctionName, Integer, Names, Posit
 # fp32 engines multiply in TF32, which keeps as many digits as fp16 does; fp16 also rounds every stored value.
 DEFAULT_MAX_ERROR = {"fp32": 0.005, "fp16": 0.02, "bf16": 0.1, "int8": 0.15, "fp8": 0.15}
 SMALL_VALUES_FACTOR = 10
+DEFAULT_VARIATION_ERROR = 0.5
+DEFAULT_ACCURACY_DROP = 0.01
 OTHERS = "*"
 
 
@@ -30,13 +32,17 @@ class Tolerances(Section):
     """Bounds |out - ref| / |ref| on the worst sample: of every output, or by output, with '*' for the others."""
     max_small_error: Positive | Literal[False] | None = None
     """Bounds the error of channels that are much smaller than the rest of their output."""
+    max_variation_error: Positive | Literal[False] | None = None
+    """Bounds the error against how much an output, or one of its channels, varies over the samples."""
     min_cosine: Annotated[Positive, Field(le=1)] | None = None
     min_agreement: Share | None = None
     """The least share of top-1 classes that equal the source model's."""
     max_accuracy_drop: Share | None = None
     """How far top-1 accuracy against the labels may fall. 0.01 is one point."""
+    min_accuracy: Share | None = None
+    """The least top-1 accuracy against the labels, whatever the source model's is."""
     top1_outputs: Names = ()
-    """The outputs that hold class scores or indices, for those two."""
+    """The outputs that hold class scores or indices, for those three."""
     top1_axis: Integer = -1
     compare: FunctionName | None = None
     """`file.py:function` that replaces the error and shape checks."""
@@ -74,3 +80,9 @@ class Tolerances(Section):
         # Capped, because an error of 1 is what a zeroed channel gives.
         default = max(max_error, min(SMALL_VALUES_FACTOR * max_error, 0.5))
         return default if self.max_small_error is None else self.max_small_error
+
+    def variation_limit(self, output: str) -> float | Literal[False]:
+        """A `max_error` above the default says that such errors are expected."""
+        if self.max_variation_error is not None:
+            return self.max_variation_error
+        return self.limit(output) <= DEFAULT_VARIATION_ERROR and DEFAULT_VARIATION_ERROR

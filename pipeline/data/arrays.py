@@ -13,6 +13,7 @@ from typing import IO
 import numpy as np
 
 from pipeline.errors import PipelineError
+from pipeline.files import refuse_lfs_pointer
 from pipeline.runtime.manifest import Array
 
 UNNAMED = "arr_0"  # NumPy's own name for an array that was given none
@@ -65,6 +66,7 @@ def _reading(label: str) -> Iterator[None]:
 @contextmanager
 def opened(path: Path) -> Iterator[dict[str, StoredArray]]:
     """Open the arrays of a file by name."""
+    refuse_lfs_pointer(path)
     with ExitStack() as stack:
         if path.suffix.lower() == ".npy":
             yield {UNNAMED: StoredArray(stack.enter_context(path.open("rb")), str(path))}

@@ -99,10 +99,8 @@ def _cut(feed: Aligned, interface: Interface, most: int, limit: int | None) -> I
                 array[rows] if axis == 0 else np.asarray(array)[(*[slice(None)] * (axis or 0), rows if axis else ...)]
             )
             inputs[tensor.name] = cast(piece, tensor, feed.origin)
-        numeric = labels is not None and labels.shape != () and labels.dtype.kind in "biuf"
-        yield Batch(
-            SAMPLES, inputs, rows.stop - start, np.array(labels[rows]) if numeric and labels is not None else None
-        )
+        given = np.array(labels[rows]) if labels is not None and labels.shape != () else None
+        yield Batch(SAMPLES, inputs, rows.stop - start, given)
 
 
 def with_range_ends(

@@ -10,6 +10,7 @@ from pipeline.files import visible_files
 
 ARRAY_SUFFIXES = (".npz", ".npy")
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
+_NOT_SAMPLES = (".txt", ".md", ".json", ".csv", ".xml", ".yaml", ".yml", ".dvc", ".db", ".ini", ".py")
 
 
 def sample_files(settings: DataSettings, root: Path = Path()) -> list[Path]:
@@ -30,3 +31,18 @@ def sample_files(settings: DataSettings, root: Path = Path()) -> list[Path]:
         )
     problem = f"{settings.data} holds no samples. Give .npz or .npy files, images, or file.py:function."
     raise BadSetting(("data",), problem)
+
+
+def left_out(settings: DataSettings) -> str | None:
+    """Describe the files of a `data` folder that are not read as samples, apart from notes and annotations."""
+    if not (settings.data and (folder := Path(settings.data)).is_dir()):
+        return None
+    taken = IMAGE_SUFFIXES if settings.images else ARRAY_SUFFIXES
+    others = [file for file in visible_files(folder) if file.suffix.lower() not in (*taken, *_NOT_SAMPLES)]
+    if not others:
+        return None
+    kinds = ", ".join(sorted({file.suffix.lower() or "no suffix" for file in others}))
+    return (
+        f"{len(others)} files in {settings.data} are left out ({kinds}), such as {others[0].relative_to(folder)}. "
+        f"Samples are read from {', '.join(taken)}: convert them, or load them in a `data` function."
+    )

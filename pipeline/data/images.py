@@ -1,5 +1,6 @@
 """Turn image files into batches. Calibration and validation both see what comes out of here."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from PIL import Image, ImageOps
 
 from pipeline.config.model import Images
 from pipeline.errors import PipelineError
+from pipeline.files import refuse_lfs_pointer
 from pipeline.runtime.manifest import Array
 
 _BATCH = 32
@@ -27,13 +29,16 @@ def batches(files: list[Path], settings: Images) -> Iterator[Array]:
 
 
 def load(file: Path, settings: Images) -> Array:
+    refuse_lfs_pointer(file)
     try:
         with Image.open(file) as stored:
-            if stored.mode in ("I", "F") or stored.mode.startswith("I;"):
-                raise PipelineError(f"{file} has more than 8 bits a channel. Load such images in a `data` function.")
+            # Pillow would cut deep colour to 8 bits without a word. Only its decoder's arguments show the depth.
+            is_deep = stored.mode in ("I", "F") or re.search(r"I;16|;16[BLN]", f"{stored.mode} {stored.tile}")
             image = ImageOps.exif_transpose(stored).convert("L" if settings.color == "gray" else "RGB")
-    except (OSError, Image.DecompressionBombError) as error:
+    except Exception as error:  # each decoder raises its own kinds, even SyntaxError
         raise PipelineError(f"{file} cannot be read as an image ({error}). Replace or remove it.") from None
+    if is_deep:
+        raise PipelineError(f"{file} has more than 8 bits a channel. Load such images in a `data` function.")
     pixels = np.atleast_3d(np.asarray(_resize(image, settings)))
     if settings.color == "bgr":
         pixels = pixels[..., ::-1]

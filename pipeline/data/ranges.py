@@ -11,6 +11,7 @@ from pipeline.errors import BadSetting, suggest
 from pipeline.runtime.manifest import Bounds, Profile, Range
 
 MAX_OPT_POINTS = 16
+_MOST_VALUES = 2**31 - 1
 RANGE_POINTS = ("min", "opt", "max", "between")
 Ranges = dict[str, Range]
 Point = dict[str, int]
@@ -30,7 +31,23 @@ def resolve(interface: Interface, *layers: Mapping[str, Dim]) -> Ranges:
         raise BadSetting(
             ("dims",), f"the opt lists cross to {count} profiles, and the limit is {MAX_OPT_POINTS}. Shorten them."
         )
+    _check_sizes(interface, ranges)
     return ranges
+
+
+def _check_sizes(interface: Interface, ranges: Ranges) -> None:
+    """The largest shape is run, on the source model too, so its inputs must at least fit in memory."""
+    for tensor in interface.inputs:
+        shape, axes = tensor.at(_end(ranges, "max")), [axis for axis in tensor.shape if isinstance(axis, str)]
+        if axes and math.prod(shape) > _MOST_VALUES:
+            axis = max(axes, key=lambda name: ranges[name].max / interface.ranges[name].max)
+            problem = (
+                f"at the max, '{tensor.name}' is {list(shape)}, which is more than the {_MOST_VALUES:,} values that"
+            )
+            raise BadSetting(
+                ("dims", axis),
+                f"{problem} TensorRT's kernels can index. Lower the `max` to the largest size that you serve.",
+            )
 
 
 def _axis(interface: Interface, name: str) -> str:

@@ -35,6 +35,7 @@ class OutputFacts:
     batch_axis: int | None  # the axis whose size followed the batch in every run
     scale: float  # the root mean square of a typical batch
     follows: Sequence[tuple[int, str]] = ()  # each axis whose size followed a dynamic axis of the inputs
+    weakness: str | None = None  # why agreeing with it proves little: it is empty, all zero or constant
 
 
 @dataclass(frozen=True)

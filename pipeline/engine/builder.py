@@ -12,7 +12,7 @@ from pipeline.console import warn
 from pipeline.engine import progress, timing_cache, weak_typing
 from pipeline.engine.options import configure, needs_weak_typing
 from pipeline.errors import BadSetting, PipelineError
-from pipeline.runtime.manifest import Profile, Tensor
+from pipeline.runtime.manifest import Profile, Shape, Tensor
 from pipeline.runtime.trt import Backend
 
 _HARMLESS = (
@@ -62,6 +62,14 @@ class Builder:
                 raise PipelineError(f"'{tensor.name}' is {tensor.dtype.name}, which NumPy lacks. Cast it in the model.")
             described[tensor.name] = Tensor(tensor.name, dtype, tuple(tensor.shape))
         return described
+
+    def output_shapes(self, inputs: Mapping[str, Shape]) -> dict[str, list[int]]:
+        """Fix the network's input shapes, and return those that TensorRT can then infer. Build the engine first."""
+        for tensor in self._inputs():
+            tensor.shape = inputs[tensor.name]
+        shapes = {t.name: t.shape for t in map(self.network.get_output, range(self.network.num_outputs))}
+        self.backend.take_errors()
+        return {name: list(dims) for name, dims in shapes.items() if dims.__len__() >= 0}  # or it is marked invalid
 
     def layer_counts(self) -> dict[str, dict[str, int]]:
         """Count the layers by the type that they give and by kind, before TensorRT fuses them."""

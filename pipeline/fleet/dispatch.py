@@ -15,7 +15,7 @@ from pipeline.files import hash_json
 from pipeline.fleet import cluster, transfer, worker
 from pipeline.fleet.dvc_state import DvcState
 from pipeline.fleet.progress import ProgressTable
-from pipeline.plan import stamps
+from pipeline.plan import stamps, traced
 from pipeline.plan.key import JobId, Key
 from pipeline.plan.layout import STAGES, Layout
 from pipeline.plan.memo import Memo
@@ -23,7 +23,6 @@ from pipeline.plan.params import Params
 from pipeline.plan.planner import Plan
 from pipeline.report import publish
 from pipeline.stages import runner
-from pipeline.user import probes
 
 _RETRIES = 3
 _SHARED_GPU = 0.125  # eight engines may be checked on one GPU at once
@@ -43,9 +42,9 @@ def likeness(plan: Plan, job: JobId) -> str:
     """Return a hash that is equal for jobs whose outputs are, such as one conversion for several targets."""
     key = plan[job]
     if key.stage not in ("cases", "precision") or key.gpu:
-        return key.digest
+        return key.planned_digest
     unnamed = replace(key.with_settings(target=None), name="")
-    return hash_json([unnamed.digest, [likeness(plan, read) for read in key.reads()]])
+    return hash_json([unnamed.planned_digest, [likeness(plan, read) for read in key.reads()]])
 
 
 @dataclass
@@ -69,6 +68,7 @@ class Dispatch:
         self._running: dict[Any, _Task] = {}
         self._made: dict[str, JobId] = {}  # by likeness
         self._unserved: dict[JobId, float] = {}  # since when
+        self._sent_again: dict[JobId, set[str]] = {}  # what a worker lacked on earlier tries
         self.faults: dict[JobId, str] = {}
 
     def run(self, most: int | None, patience: float) -> None:
@@ -113,7 +113,7 @@ class Dispatch:
             able = self._nodes.able(key, self._target(key))
             busy = any(self._likeness[task.job] == like for task in self._running.values())
             if twin := self._made.get(like):
-                with runner.stamped(key, self._layout, self._memo) as folder:
+                with runner.stamped(self._learn(job, self._plan[twin].traced), self._layout, self._memo) as folder:
                     shutil.copytree(
                         self._layout.output(*twin), folder, copy_function=shutil.copyfile, dirs_exist_ok=True
                     )
@@ -161,18 +161,30 @@ class Dispatch:
         except self._ray.exceptions.RayError as error:
             self._fail(job, str(getattr(error, "cause", error)).strip().splitlines()[0])
             return
-        if paths := probes.left_behind(result.probed, self._layout.root):
-            problem = "the code looks for files that are on this machine, and that a worker does not get"
-            self._fail(job, f"{problem}. Add them in params.yaml:\n    deps: [{', '.join(paths)}]")
+        sent, here = self._plan[job].traced, traced.now(result.traced, self._layout, self._memo)
+        if unlike := [name for name, state in result.traced.items() if here[name] != state]:
+            if set(unlike) <= self._sent_again.setdefault(job, set()):
+                problem = f"the code reads {', '.join(unlike)}, and a worker's differs from this machine's"
+                self._fail(job, f"{problem}. Use a path relative to params.yaml, and list it in `deps`.")
+            else:
+                self._sent_again[job].update(unlike)
+                self._learn(job, sent | here)
+                self._waiting.append(job)
             return
         if result.output is None:
             earlier, _, reason = result.log.rpartition("error: ")
             self._progress.log(earlier)
             self._fail(job, reason.strip().removeprefix(f"{self._plan[job]}: "))
             return
-        self._transfer.land(self._plan[job], result.output)
+        self._transfer.land(self._learn(job, result.traced), result.output)
         self._progress.log(result.log)
         self._done(job, "ran")
+
+    def _learn(self, job: JobId, read: traced.States) -> Key:
+        """Put what a job reads in its key. A worker's copy of the project then has that too."""
+        key = self._plan[job] = replace(self._plan[job], traced=read)
+        key.save(self._layout)
+        return key
 
     def _done(self, job: JobId, how: str | None, record: bool = True) -> None:
         if record:

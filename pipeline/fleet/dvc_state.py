@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import re
-import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -89,10 +86,3 @@ def opened(layout: Layout) -> Iterator[DvcState]:
             yield state
         finally:
             state.write_lock()
-
-
-def repro(layout: Layout, *arguments: str) -> int:
-    """Run `dvc repro` on this machine, and return its exit code."""
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    command = [sys.executable, "-m", "dvc", "repro", *arguments]
-    return subprocess.run(command, cwd=layout.root, env={**os.environ, "PATH": path}, check=False).returncode

@@ -12,11 +12,10 @@ from pipeline.files import visible_files
 from pipeline.runtime.manifest import Array
 
 FileBundle = dict[str, Array]  # bytes by relative path. Ray shares arrays between processes, and would copy `bytes`.
-EMPTY = np.empty(0, np.uint8)
 
 
 def pack(base: Path, paths: Iterable[Path]) -> FileBundle:
-    """Read files, and all that folders hold. Hidden files stay behind, as no key covers them."""
+    """Read files, and all that folders hold. A folder's hidden files stay behind, as its hash leaves them out."""
     files = (file for path in paths for file in (visible_files(path) if path.is_dir() else [path]))
     return {Path(os.path.relpath(file, base)).as_posix(): np.fromfile(file, np.uint8) for file in files}
 

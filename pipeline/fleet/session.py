@@ -12,7 +12,7 @@ from pipeline.errors import PipelineError, SettingsError
 from pipeline.fleet import cluster, dvc_state, transfer
 from pipeline.fleet.dispatch import Dispatch
 from pipeline.fleet.progress import ProgressTable
-from pipeline.plan import host, planner, targets
+from pipeline.plan import host, planner, targets, tracked
 from pipeline.plan import params as settings
 from pipeline.plan.key import JobId
 from pipeline.plan.layout import ALL, Layout
@@ -33,7 +33,7 @@ def run(path: Path, address: str | None, jobs: int | None, wait: float) -> None:
             f"The fleet runs dvc.yaml, which reads {planned.name} and not {path}. Put the settings in that file."
         )
     if earlier:
-        if status := dvc_state.repro(layout, *earlier):
+        if status := tracked.run_dvc(layout, "repro", *earlier):
             sys.exit(status)
         params = settings.load(path)  # it may have changed during training
     if address:
@@ -62,7 +62,7 @@ def _conclude(plan: planner.Plan, faults: Mapping[JobId, str], table: ProgressTa
         reasons = {name: f"{plan[job]}: {why}" for job, why in faults.items() for name in table.engines_of(plan[job])}
         report.run(Job(plan["report", ALL], layout, layout.metrics.parent), reasons)
         yield f"These jobs failed, and the others are recorded: {', '.join(str(plan[job]) for job in faults)}."
-    elif dvc_state.repro(layout, "--quiet"):  # or it lists every stage that is current
+    elif tracked.run_dvc(layout, "repro", "--quiet"):  # or it lists every stage that is current
         yield "The closing `dvc repro` failed, in the gate or another late stage. Run it to see all that it says."
 
 

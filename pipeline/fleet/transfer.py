@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 from collections.abc import Iterable
@@ -20,26 +19,37 @@ from pipeline.plan.params import Params
 from pipeline.plan.planner import Plan
 from pipeline.user import modules
 
-_MOST_STAND_INS, _STAND_INS_A_FOLDER = 5000, 100
-_IMPORTED = (".py", ".pyc", ".so", ".pyd")
-
 
 class Transfer:
     """Each file or folder goes into Ray's store once, and stays while a job still needs it. Locally nothing travels."""
 
     def __init__(self, ray: Any, params: Params, plan: Plan, local: bool) -> None:
         self._ray, self._layout, self._local = ray, Layout(params.root), local
-        self._common = [params.document.path.absolute().parent.resolve() / params.document.path.name, self._layout.keys]
+        self._common = [params.document.path.absolute().parent.resolve() / params.document.path.name]
         self._top = modules.repository(params.root)
         files = {path for key in plan.values() for path in self._files(key)}
-        self._base = Path(os.path.commonpath([self._top, *files]))
+        self._base = Path(
+            os.path.commonpath([self._top, *files, *(p for key in plan.values() for p in self._read(key))])
+        )
         self._stored: dict[Path, Any] = {}
 
     def _files(self, key: Key) -> list[Path]:
         return [Path(os.path.normpath(self._layout.root / path)) for path in key.files]
 
+    def _read(self, key: Key) -> list[Path]:
+        """Return what a job has been seen to read, as far as a copy of the project can hold it."""
+        relative = (
+            name for name, state in key.traced.items() if state and name[0] not in "$~" and not Path(name).is_absolute()
+        )
+        paths = (Path(os.path.normpath(self._layout.root / name)) for name in relative)
+        ours = (self._layout.artifacts, self._layout.keys, self._layout.metrics.parent)
+        # A folder that holds the project is not sent whole.
+        own = (list(p.iterdir()) if self._layout.root.is_relative_to(p) else [p] for p in paths if p.exists())
+        return [p for group in own for p in group if p not in ours and (len(group) == 1 or is_visible(p.name))]
+
     def _needs(self, key: Key) -> list[Path]:
-        return [*self._common, *self._files(key), *(self._layout.output(*job) for job in key.reads())]
+        read = (path for path in self._read(key) if path.is_relative_to(self._base))
+        return [*self._common, *self._files(key), *read, *(self._layout.output(*job) for job in key.reads())]
 
     def _relative(self, path: Path) -> str:
         return path.relative_to(self._base).as_posix()
@@ -53,8 +63,13 @@ class Transfer:
             project=self._relative(self._layout.root),
             repository=self._relative(self._top),
             output=self._relative(self._layout.output(key.stage, key.name)),
+            key=self._relative(self._layout.key(key.stage, key.name)),
             python_path=() if self._local else tuple(map(self._relative, own)),
-            environment=({} if sees_gpu else {"CUDA_VISIBLE_DEVICES": ""}) | ({VERBOSE: "1"} if is_verbose() else {}),
+            environment={
+                **{name[1:]: os.environ.get(name[1:]) for name in key.traced if name[0] == "$"},
+                **({} if sees_gpu else {"CUDA_VISIBLE_DEVICES": ""}),
+                **({VERBOSE: "1"} if is_verbose() else {}),
+            },
             in_place=str(self._base) if self._local else None,
         )
 
@@ -64,19 +79,8 @@ class Transfer:
         for path in self._needs(key):
             if path not in self._stored:
                 self._stored[path] = self._ray.put(file_bundle.pack(self._base, [path]))
-        return [*([self._stand_ins] if key.files else []), *(self._stored[path] for path in self._needs(key))]
-
-    @functools.cached_property
-    def _stand_ins(self) -> Any:
-        """Empty files for the rest of the repository. Code that reads one only where it exists then fails."""
-        ours = {self._layout.artifacts, self._layout.keys, modules.PIPELINE}
-        found: list[Path] = []
-        for folder, folders, files in os.walk(self._top):
-            passed_over = "pyvenv.cfg" in files or Path(folder) in ours or len(found) > _MOST_STAND_INS
-            folders[:] = [] if passed_over else sorted(filter(is_visible, folders))
-            names = () if passed_over else sorted(f for f in files if is_visible(f) and not f.endswith(_IMPORTED))
-            found += [Path(folder, name) for name in names[:_STAND_INS_A_FOLDER]]
-        return self._ray.put(dict.fromkeys(map(self._relative, found), file_bundle.EMPTY))
+        keys = self._ray.put(file_bundle.pack(self._base, [self._layout.keys]))  # earlier jobs have added to theirs
+        return [keys, *(self._stored[path] for path in self._needs(key))]
 
     def land(self, key: Key, output: FileBundle) -> None:
         """Write a job's output in one step, with the stamp that its worker gave it."""

@@ -6,7 +6,8 @@ import os
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline import renamed
@@ -16,7 +17,6 @@ from pipeline.fleet.file_bundle import FileBundle
 from pipeline.plan import host
 from pipeline.plan.layout import Layout
 from pipeline.plan.memo import Memo
-from pipeline.user import probes
 
 
 class Killed(Exception):
@@ -31,8 +31,9 @@ class JobRequest:
     project: str
     repository: str
     output: str
+    key: str
     python_path: tuple[str, ...]
-    environment: dict[str, str]
+    environment: Mapping[str, str | None]  # None unsets a variable
     in_place: str | None  # that folder itself, for a Ray on this machine alone
 
 
@@ -40,7 +41,7 @@ class JobRequest:
 class Result:
     log: str
     output: FileBundle | None  # None where the stage failed
-    probed: probes.Probes = field(default_factory=dict)
+    traced: dict[str, str | None]  # what the job read, or looked for
 
 
 def describe() -> host.Description:
@@ -51,7 +52,6 @@ def describe() -> host.Description:
 def run(request: JobRequest, *inputs: FileBundle) -> Result:
     with tempfile.TemporaryDirectory(prefix="trt-pipeline-") as scratch:
         base, log = Path(request.in_place or Path(scratch).resolve()), ""
-        record = Path(scratch, probes.RECORD)
         if not request.in_place:
             (base / request.repository / ".git").mkdir(parents=True)  # imports start from the top of a repository
         for bundle in inputs:
@@ -63,18 +63,18 @@ def run(request: JobRequest, *inputs: FileBundle) -> Result:
                 raise Killed("its process was killed each time, perhaps for want of memory")
             if status:
                 crash = "" if "error: " in log else f"error: its process ended with code {status}."
-                return Result(log + crash, None, read_json_object(record))
+                return Result(log + crash, None, _traced(base / request.key))
         output = {} if request.in_place else file_bundle.pack(base / request.output, [base / request.output])
-        return Result(log, output, read_json_object(record))
+        return Result(log, output, _traced(base / request.key))
+
+
+def _traced(key: Path) -> dict[str, str | None]:
+    return dict(read_json_object(key).get("traced", {}))
 
 
 def _environment(request: JobRequest, base: Path) -> dict[str, str]:
-    environment = {
-        **os.environ,
-        **request.environment,
-        "PYTHONUTF8": "1",
-        probes.COPY: "" if request.in_place else str(base),
-    }
+    given = {**os.environ, **request.environment, "PYTHONUTF8": "1"}
+    environment = {name: value for name, value in given.items() if value is not None}
     first = {"PATH": [Path(sys.executable).parent], "PYTHONPATH": [base / path for path in request.python_path]}
     for name, folders in first.items():
         environment[name] = os.pathsep.join(filter(None, [*map(str, folders), environment.get(name)]))

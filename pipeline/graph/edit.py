@@ -20,7 +20,7 @@ def values(model: ir.Model) -> Iterator[ir.Value]:
 
 
 def label(node: ir.Node) -> str:
-    return f"{node.op_type} node '{node.name}'"
+    return f"{node.op_type} node '{node.name}'".replace("\n", "\\n")
 
 
 def name_nodes(model: ir.Model) -> None:

@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 
 from pipeline.config import legacy
 from pipeline.errors import PipelineError
+from pipeline.files import refuse_lfs_pointer
 from pipeline.graph import edit
 
 MODEL = "model.onnx"
@@ -29,17 +30,26 @@ def load(path: Path) -> ir.Model:
                 raise PipelineError(
                     f"The model's weights are at '{tensor.location}', outside its folder. Save it again."
                 )
+            _check_whole(path.parent / tensor.location, tensor)
             read = functools.partial(_read, path.absolute().parent / tensor.location, tensor)
             value.const_value = ir.LazyTensor(read, tensor.dtype, tensor.shape, name=tensor.name)
     return model
+
+
+def _check_whole(file: Path, tensor: ir.ExternalTensor) -> None:
+    if not file.is_file():
+        raise PipelineError(f"{file} holds the model's weights, and does not exist. Put it beside the model.")
+    if file.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
+        refuse_lfs_pointer(file)
+        raise PipelineError(
+            f"{file} is cut short: it ends inside the weight '{tensor.name}'. Fetch or export it again."
+        )
 
 
 def _read(file: Path, tensor: ir.ExternalTensor) -> ir.TensorProtocol:
     with file.open("rb") as stream:
         stream.seek(tensor.offset or 0)
         content = stream.read(tensor.nbytes)
-    if len(content) < tensor.nbytes:
-        raise PipelineError(f"{file} ends inside the weight '{tensor.name}'. Fetch or export it again.")
     return ir.serde.deserialize_tensor(
         onnx.TensorProto(dims=tensor.shape.numpy(), data_type=int(tensor.dtype), raw_data=content)
     )
@@ -58,10 +68,8 @@ def _parse(path: Path) -> ir.Model:
     except DecodeError:
         model = None
     if model is None or not model.graph.outputs:
-        with path.open("rb") as file:
-            pointer = file.read(16).startswith(b"version https")
-        fix = "It is a Git LFS pointer: run `git lfs pull`." if pointer else "Check `framework`, or export it again."
-        raise PipelineError(f"{path} is not a whole ONNX model. {fix}")
+        refuse_lfs_pointer(path)
+        raise PipelineError(f"{path} is not a whole ONNX model. Check `framework`, or export it again.")
     return model
 
 

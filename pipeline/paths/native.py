@@ -14,6 +14,7 @@ from pipeline.data.ranges import Ranges
 from pipeline.engine.builder import Builder
 from pipeline.errors import BadSetting
 from pipeline.paths.build_spec import BuildSpec
+from pipeline.results import ParsedShapes
 from pipeline.runtime import plugins, trt
 from pipeline.runtime.manifest import Profile, Tensor
 
@@ -27,6 +28,7 @@ class Built:
     outputs: tuple[Tensor, ...]
     profiles: tuple[Profile, ...]
     network: dict[str, dict[str, int]] = field(default_factory=dict)
+    parsed_shapes: list[ParsedShapes] = field(default_factory=list)
 
 
 def start(spec: BuildSpec) -> trt.Backend:
@@ -57,7 +59,12 @@ def finish(builder: Builder, interface: Interface, ranges: Ranges, options: Buil
         return replace(tensor, shape=tuple(shape))
 
     inputs, outputs = tuple(map(typed, interface.inputs)), tuple(shaped(typed(t)) for t in interface.outputs)
-    return Built(builder.build(options, profiles, title), inputs, outputs, profiles, builder.layer_counts())
+    engine, layers = builder.build(options, profiles, title), builder.layer_counts()
+    shapes = [
+        ParsedShapes(sizes=point, outputs=builder.output_shapes({t.name: t.at(point) for t in inputs}))
+        for _, point in sizes.checked_points(ranges)
+    ]
+    return Built(engine, inputs, outputs, profiles, layers, shapes)
 
 
 def save(built: Built, spec: BuildSpec, backend: trt.Backend, folder: Path) -> None:

@@ -56,6 +56,8 @@ def differences(old: Key, new: Key) -> Iterator[str]:
     for name, before, after in _changed(old.settings.to_json(), new.settings.to_json()):
         if name not in _BOOKKEEPING:
             yield f"{name} {_shown(before)} → {_shown(after)}"
+    for name, _, _ in _changed(old.traced, new.traced):
+        yield f"{name} changed"
     for path, before, after in _changed(old.files, new.files):
         yield f"{path} {'changed' if before and after else 'is now read' if after else 'is no longer read'}"
     if old.code != new.code:

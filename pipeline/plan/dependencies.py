@@ -13,7 +13,7 @@ from pipeline.config.engine import BuildSettings, Tolerances
 from pipeline.config.model import Model
 from pipeline.errors import BadSetting, PipelineError, suggest
 from pipeline.files import visible_files
-from pipeline.plan import imports
+from pipeline.plan import imports, traced
 from pipeline.plan.libraries import Libraries
 from pipeline.plan.memo import Memo
 from pipeline.user import modules
@@ -116,6 +116,8 @@ class Finder:
 
     def _with_companions(self, path: Path, setting: Setting, framework: str | None) -> list[Path]:
         """Add the files that belong to a model file."""
+        if setting[-1] in ("deps", "args", "compare_args"):
+            return [path, *traced.external_files(path, self._memo)]
         if not framework:
             return [path]
         source, named = sources.named(framework), []

@@ -31,7 +31,7 @@ _PROBE = (
 
 class Host:
     def __init__(self, memo: Memo) -> None:
-        self._memo, self.root = memo, memo.root
+        self.memo, self.root = memo, memo.root
         self.libraries = Libraries(memo)
         self.frozen = is_set("TRT_PIPELINE_FROZEN")
 
@@ -105,9 +105,9 @@ class Host:
     def _builder_fault(self, backend: str, version: str) -> str | None:
         # Only success is remembered, so that a repaired install takes effect at once.
         subject, state = f"{backend} works", [version, str(self.gpu), sys.executable, os.environ.get("LD_LIBRARY_PATH")]
-        known = self._memo.peek(subject)
+        known = self.memo.peek(subject)
         problem = None if known and known[0] == state else _probe(backend)
-        return problem or self._memo.recall(subject, state, lambda: None)
+        return problem or self.memo.recall(subject, state, lambda: None)
 
 
 @dataclass(frozen=True)

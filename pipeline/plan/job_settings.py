@@ -13,7 +13,7 @@ from pipeline.config.engine import BuildSettings, PrecisionSettings, Preprocess,
 from pipeline.config.fields import Section
 from pipeline.config.model import DataSettings, ExportSettings, SourceSettings
 from pipeline.config.release import Gate, Package
-from pipeline.results import PlannedEngine
+from pipeline.results import Baseline, PlannedEngine
 
 # A key's file lists the settings of all groups side by side, as params.yaml does. One setting marks each group.
 _GROUPS: dict[str, tuple[type[BaseModel], str]] = {
@@ -47,6 +47,7 @@ class JobSettings(Section):
 
     engines: dict[str, PlannedEngine] | None = None
     plan: str | None = None  # a hash of all the keys of models and engines
+    baseline: Baseline | None = None  # the engines at `gate.baseline`
     template: str | None = None  # in the plans of release 0.1: a hash of the report's page
     gate: Gate | None = None
     package: Package | None = None
@@ -71,6 +72,8 @@ class JobSettings(Section):
         for name, value in self.model_dump(mode="json").items():
             if value is not None:
                 flat |= value if name in _GROUPS else {name: value}
+        if self.baseline:
+            flat["baseline"] = self.baseline.to_json()
         return flat
 
     @classmethod

@@ -25,6 +25,7 @@ class Key:
     code: dict[str, str] = field(default_factory=dict)  # our modules, with their revisions
     libraries: dict[str, str | None] = field(default_factory=dict)
     gpu: Gpu | None = None
+    traced: dict[str, str | None] = field(default_factory=dict)  # what the job's last run read; see plan/traced.py
 
     def __str__(self) -> str:
         return self.stage if STAGES[self.stage].per == "project" else f"{self.stage}@{self.name}"
@@ -33,6 +34,11 @@ class Key:
     def digest(self) -> str:
         """Settings at their defaults are left out, so a release that adds one changes no key."""
         return hash_json(self._with(self.settings.model_dump(mode="json", exclude_defaults=True)))
+
+    @property
+    def planned_digest(self) -> str:
+        """The digest of all that is known before the job has run."""
+        return replace(self, traced={}).digest if self.traced else self.digest
 
     def __eq__(self, other: object) -> bool:
         """Unlike Python's own comparison, this tells apart two orders of a mapping, and 1 from 1.0."""
@@ -65,6 +71,7 @@ class Key:
             "code": self.code,
             "libraries": self.libraries,
             "gpu": asdict(self.gpu) if self.gpu else None,
+            **({"traced": self.traced} if self.traced else {}),
         }
 
     def to_json(self) -> dict[str, Any]:

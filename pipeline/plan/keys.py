@@ -12,13 +12,13 @@ from pipeline.config.model import Model
 from pipeline.config.precision import QUANTIZED
 from pipeline.console import warn
 from pipeline.files import hash_json
-from pipeline.plan import revisions, support, targets
+from pipeline.plan import revisions, support, targets, traced
 from pipeline.plan.host import Host
 from pipeline.plan.job_settings import JobSettings
 from pipeline.plan.key import Key
 from pipeline.plan.layout import ALL, ENGINE_STAGES, Layout
 from pipeline.plan.params import Params
-from pipeline.results import PlannedEngine
+from pipeline.results import Baseline, PlannedEngine
 
 _GRAPH_LIBRARIES = ("onnx", "onnx_ir", "onnxruntime")
 _NEVER_FROZEN = ("validate", "benchmark")
@@ -181,15 +181,18 @@ class Keys:
             uses |= Uses(model_code.files, libraries=frozenset([source.module]), code=(_source_module(model),))
         return replace(self._key("benchmark", name, engine.model, settings, uses), gpu=self._host.gpu)
 
-    def of_project(self, earlier: Iterable[Key]) -> Iterator[Key]:
+    def of_project(self, earlier: Iterable[Key], baseline: Baseline | None) -> Iterator[Key]:
         params = self._params
         deployed = deploy.served(params.models, params.engines, None).values()
         engines = {
             name: PlannedEngine(model=e.model, precision=e.precision, deploy=name in deployed, target=e.target)
             for name, e in params.engines.items()
         }
-        plan = hash_json([[key.digest for key in earlier], {name: e.to_json() for name, e in engines.items()}])
-        yield self._key("report", ALL, None, JobSettings(engines=engines, plan=plan), Uses())
+        planned = {name: e.to_json() for name, e in engines.items()}
+        plan = hash_json(
+            [[key.planned_digest for key in earlier], planned, *([baseline.to_json()] if baseline else ())]
+        )
+        yield self._key("report", ALL, None, JobSettings(engines=engines, plan=plan, baseline=baseline), Uses())
 
         gate = params.gate.model_copy(update={"target": targets.limit(params, params.gate.target)})
         yield self._key("gate", ALL, None, JobSettings(gate=gate, plan=plan), Uses())
@@ -205,7 +208,15 @@ class Keys:
 
     def _key(self, stage: str, name: str, model: str | None, settings: JobSettings, uses: Uses) -> Key:
         code = {module: revisions.of(module) for module in (f"pipeline.stages.{stage}", *uses.code)}
-        return Key(stage, name, model, None, settings, uses.files, code, self._versions(stage, name, uses))
+        key = Key(stage, name, model, None, settings, uses.files, code, self._versions(stage, name, uses))
+        # The last job of a target's engine stands for those before it, and so has their reads.
+        recorded = Key.recorded(self._layout, stage, name) if settings.user_code() or stage == "benchmark" else None
+        return replace(key, traced=self.traced_now(recorded)) if recorded and recorded.traced else key
+
+    def traced_now(self, recorded: Key) -> traced.States:
+        if self._host.frozen and recorded.stage != "validate":
+            return recorded.traced
+        return traced.now(recorded.traced, self._layout, self._host.memo)
 
     def _versions(self, stage: str, name: str, uses: Uses) -> dict[str, str | None]:
         """Return the installed versions; or the recorded ones, when frozen or where one of those is missing here."""

@@ -58,6 +58,10 @@ class Layout:
         return self.output("package", ALL)
 
     @property
+    def removed(self) -> Path:
+        return self.artifacts / "removed"
+
+    @property
     def local(self) -> Path:
         """Drafts, locks and caches of this checkout. Deleting them loses nothing."""
         return self.artifacts / ".local"

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from pipeline.config import locations
+from pipeline.console import warn
 from pipeline.data import folders, ranges
 from pipeline.data.interface import Interface
-from pipeline.errors import BadSetting
-from pipeline.plan import stamps, targets, tracked
+from pipeline.errors import BadSetting, SettingsError
+from pipeline.plan import baseline, leftovers, stamps, targets, traced, tracked
 from pipeline.plan.dependencies import Dependencies, Finder
 from pipeline.plan.host import Description, Host, RemoteHost
 from pipeline.plan.key import JobId, Key
@@ -69,8 +70,9 @@ def make(
                 jobs += targets.claimed(planned, gpu, made_from)
             else:
                 reason = f"it is for {gpu}, where it has not been built from these settings and inputs"
-                jobs += kept.keys(name, made_from) or keys.skipped(name, reason)
-    plan = {(key.stage, key.name): key for key in [*jobs, *keys.of_project(jobs)]}
+                jobs += kept.keys(name, made_from, keys.traced_now) or keys.skipped(name, reason)
+    plan = {(key.stage, key.name): key for key in [*jobs, *keys.of_project(jobs, baseline.of_gate(params))]}
+    _warn_of_traced(jobs, layout, host, check_dvc)
     _check_dims(params, plan, layout)
     if remember:
         memo.save()
@@ -80,7 +82,8 @@ def make(
 def write(plan: Plan, layout: Layout) -> list[Key]:
     """Write the keys, and return those that changed."""
     changed = [key for key in plan.values() if key != Key.recorded(layout, key.stage, key.name)]
-    publish.outdate(layout.metrics, layout.package, plan["report", ALL].settings.plan)
+    reread = any(key.traced for key in changed)  # the hash of the plan does not cover that
+    publish.outdate(layout.metrics, layout.package, None if reread else plan["report", ALL].settings.plan)
     if not all(stamps.made_by(layout.output(stage, ALL), plan[stage, ALL]) for stage in ("gate", "package")):
         publish.set_aside(layout.package)
     for stage in STAGES:
@@ -89,7 +92,20 @@ def write(plan: Plan, layout: Layout) -> list[Key]:
                 path.unlink()
     for key in changed:
         key.save(layout)
+    leftovers.set_aside(plan, layout)
     return changed
+
+
+def _warn_of_traced(jobs: list[Key], layout: Layout, host: Host, check_dvc: bool) -> None:
+    states = {name: state for key in jobs for name, state in key.traced.items()}
+    if not host.frozen and (lacking := traced.not_here(states, layout.root)):
+        more = f" and {len(lacking) - 1} more" * (len(lacking) > 1)
+        warn(f"The code read {lacking[0]}{more}, whose folder is not on this machine. The recorded hashes are kept.")
+    files = [str(traced.path_of(name, layout.root)) for name in states if name[0] != "$" and name[-1] != "/"]
+    try:
+        tracked.check_plan_deps(layout, files if check_dvc else (), host.memo)
+    except SettingsError as error:
+        warn(str(error))
 
 
 def _check_dims(params: Params, plan: Plan, layout: Layout) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from pipeline.config.engine import Engine
 from pipeline.errors import SettingsError, suggest
@@ -38,7 +38,7 @@ def limit(params: Params, stated: str | None) -> str | None:
 
 def fingerprint(engine: Engine, gpu: str, earlier: Iterable[Key], files: object) -> str:
     """Hash an engine's settings and inputs, in a way that every machine can."""
-    inputs = [key.digest for key in earlier if (STAGES[key.stage].per, key.name) == ("model", engine.model)]
+    inputs = [key.planned_digest for key in earlier if (STAGES[key.stage].per, key.name) == ("model", engine.model)]
     return hash_json([gpu, engine.model_dump(mode="json", exclude_defaults=True), inputs, files])
 
 
@@ -54,11 +54,13 @@ class Kept:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
 
-    def keys(self, name: str, made_from: str) -> list[Key] | None:
+    def keys(self, name: str, made_from: str, traced_now: Callable[[Key], object]) -> list[Key] | None:
         """Return an engine's recorded keys, if it was finished from the same settings and inputs."""
         found = [key for stage in ENGINE_STAGES if (key := Key.recorded(self._layout, stage, name))]
         current = len(found) == len(ENGINE_STAGES) and found[-1].settings.made_from == made_from
-        return found if current and all(map(self._has_run, found)) else None
+        return (
+            found if current and traced_now(found[-1]) == found[-1].traced and all(map(self._has_run, found)) else None
+        )
 
     def _has_run(self, key: Key) -> bool:
         """In a clone that has not pulled, only dvc.lock tells: it lists the MD5 of each key that has run."""

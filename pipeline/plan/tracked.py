@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import logging
 import os
+import subprocess
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -109,6 +111,20 @@ def stages_of(repo: Any, layout: Layout) -> dict[str, Any]:
     return {stage.name: stage for stage in repo.index.stages if Path(stage.path) in layout.dvc_files}
 
 
+def is_running_us() -> bool:
+    """Whether `dvc repro` started this process. Without DVC, dvc.lock is left alone."""
+    return bool(os.environ.get("DVC_STAGE"))
+
+
+def record_plan_again(layout: Layout) -> None:
+    """Update the hash of stages/ in dvc.lock after a job has added to its key, or the next run would."""
+    with repository(modules.repository(layout.root)) as repo:
+        plan = stages_of(repo, layout).get("plan")
+        if plan and all(output.hash_info for output in plan.outs):
+            plan.save_outs()
+            plan.dump(update_pipeline=False)
+
+
 def job_of(title: str) -> JobId | None:
     """Return the job that a DVC stage of this name runs, if it is one of ours."""
     kind, _, name = title.partition("@")
@@ -144,3 +160,10 @@ def _in_words(changes: list[Any]) -> str:
         files = {} if isinstance(change, str) else {k: v for group in change.values() for k, v in group.items()}
         texts += [f"{path} {'changed' if isinstance(how, dict) else how}" for path, how in files.items()] or [change]
     return "; ".join(texts)
+
+
+def run_dvc(layout: Layout, *arguments: str) -> int:
+    """Run a command of DVC's in the project, with this Python, and return its exit code."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    command = [sys.executable, "-m", "dvc", *arguments]
+    return subprocess.run(command, cwd=layout.root, env={**os.environ, "PATH": path}, check=False).returncode

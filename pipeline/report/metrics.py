@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from pipeline.errors import PipelineError
 from pipeline.files import read_json_object
-from pipeline.results import EngineMetrics, Record
+from pipeline.results import Baseline, EngineMetrics, Record
 
 FORMAT_VERSION = 1
 Entries = Mapping[str, EngineMetrics]
@@ -20,6 +20,7 @@ class MetricsFile(Record):
     format_version: int
     plan: str
     stale: bool = False
+    baseline: Baseline | None = None
     engines: dict[str, Any]  # parsed by `entries`, which an idle plan does not need
 
     def is_current(self, plan: str | None) -> bool:
@@ -33,17 +34,25 @@ class MetricsFile(Record):
             return None
 
 
-def write(path: Path, plan: str, engines: Entries) -> None:
+def write(path: Path, plan: str, engines: Entries, baseline: Baseline | None = None) -> None:
     entries = {name: entry.to_json() for name, entry in engines.items()}
-    MetricsFile(format_version=FORMAT_VERSION, plan=plan, stale=False, engines=entries).save(path)
+    compared = {"baseline": baseline} if baseline else {}
+    MetricsFile(format_version=FORMAT_VERSION, plan=plan, stale=False, engines=entries, **compared).save(path)
 
 
 def read(path: Path) -> MetricsFile | None:
     """Return None if the file is missing or damaged."""
-    record = read_json_object(path)
-    if isinstance(version := record.get("format_version"), int) and version > FORMAT_VERSION:
+    return parse(read_json_object(path), str(path))
+
+
+def parse(record: Any, where: str) -> MetricsFile | None:
+    if (
+        isinstance(record, dict)
+        and isinstance(version := record.get("format_version"), int)
+        and version > FORMAT_VERSION
+    ):
         raise PipelineError(
-            f"{path} has format version {version}, and this trt-pipeline reads up to {FORMAT_VERSION}. "
+            f"{where} has format version {version}, and this trt-pipeline reads up to {FORMAT_VERSION}. "
             "Upgrade trt-pipeline."
         )
     try:

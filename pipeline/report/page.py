@@ -6,14 +6,14 @@ from pathlib import Path
 
 import jinja2
 
-from pipeline.report import charts, matrix, wording
+from pipeline.report import charts, comparison, matrix, wording
 from pipeline.report.metrics import Entries
-from pipeline.results import EngineMetrics
+from pipeline.results import Baseline, EngineMetrics
 
 _STAGES = ("export", "simplify", "precision", "engine")
 
 
-def render(template: Path, engines: Entries, stale: bool) -> str:
+def render(template: Path, engines: Entries, stale: bool, baseline: Baseline | None = None) -> str:
     models: dict[str, dict[str, EngineMetrics]] = {}
     for name, entry in engines.items():
         models.setdefault(entry.model, {})[name] = entry
@@ -23,6 +23,9 @@ def render(template: Path, engines: Entries, stale: bool) -> str:
         engines=engines,
         models=models,
         stale=stale,
+        baseline=baseline,
+        changes=comparison.compare(engines, baseline),
+        change_columns=comparison.HEAD,
         matrix=matrix.arrange(engines) if matrix.has_targets(engines) else None,
         stages=_STAGES,
         scale=charts.Decades(errors),

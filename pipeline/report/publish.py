@@ -9,15 +9,17 @@ from pipeline.console import warn
 from pipeline.files import write_bytes
 from pipeline.report import metrics, plots, summary
 from pipeline.report.metrics import Entries
+from pipeline.results import Baseline
 
 TEMPLATE = Path(__file__).with_name("page.html")
 _PAGE, _SUMMARY = "index.html", "summary.md"
 
 
-def write(folder: Path, engines: Entries, stale: bool = False) -> None:
+def write(folder: Path, engines: Entries, stale: bool = False, baseline: Baseline | None = None) -> None:
     from pipeline.report import page  # Jinja is slow to import, and an idle plan does not need it
 
-    for name, text in ((_PAGE, page.render(TEMPLATE, engines, stale)), (_SUMMARY, summary.render(engines, stale))):
+    texts = {_PAGE: page.render(TEMPLATE, engines, stale, baseline), _SUMMARY: summary.render(engines, stale, baseline)}
+    for name, text in texts.items():
         if (folder / name).exists() and not _is_ours(folder / name):
             warn(f"{folder / name} is a file of your own, and is left alone. Move it to get the report.")
         else:
@@ -33,7 +35,7 @@ def outdate(path: Path, package: Path, plan: str | None = None) -> None:
     set_aside(package)
     pages = list(filter(_is_ours, (path.with_name(name) for name in (_PAGE, _SUMMARY))))
     if pages and found and (entries := found.entries()):
-        write(path.parent, entries, stale=True)
+        write(path.parent, entries, stale=True, baseline=found.baseline)
     else:  # DVC or a fault has taken the figures, so the pages cannot be made again
         for file in pages:
             file.unlink()

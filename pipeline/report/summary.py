@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable, Sequence
 
-from pipeline.report import matrix, wording
+from pipeline.errors import printable
+from pipeline.report import comparison, matrix, wording
 from pipeline.report.metrics import Entries
+from pipeline.results import Baseline
 
 
 def _fence(text: str, least: int) -> str:
@@ -32,7 +35,26 @@ def _by_target(engines: Entries) -> str:
     return _table([["Model", *map(_code, columns)], *cells])
 
 
-def render(engines: Entries, stale: bool) -> str:
+def _block(lines: Iterable[str]) -> list[str]:
+    text = "\n".join(lines)
+    return [f"{_fence(text, 3)}text\n{text}\n{_fence(text, 3)}"] if text else []
+
+
+def changes_since(engines: Entries, baseline: Baseline) -> str:
+    changes = comparison.compare(engines, baseline)
+    rows = [[_code(change.title), *change.row()[:-1], _code(change.row()[-1])] for change in changes]
+    notes = _block(f"{change.name}: {note}" for change in changes for note in change.notes())
+    return printable(
+        "\n\n".join([f"#### Since {_code(baseline.revision)}", _used_columns(comparison.HEAD, rows), *notes])
+    )
+
+
+def _used_columns(head: Sequence[str], rows: list[list[str]]) -> str:
+    used = [column for column in range(len(head)) if any(row[column] for row in rows)]
+    return _table([[row[column] for column in used] for row in (head, *rows)])
+
+
+def render(engines: Entries, stale: bool, baseline: Baseline | None = None) -> str:
     blocks = [f"> **{wording.STALE}**"] * stale + [f"### {wording.verdict(engines)[1]}"]
     blocks += [
         f"Recommended for {_code(entry.model)} on {_code(wording.ran_on(entry))}: {_code(name)}."
@@ -54,8 +76,8 @@ def render(engines: Entries, stale: bool) -> str:
         ]
         for name, entry in engines.items()
     ]
-    used = [column for column in range(len(head)) if any(row[column] for row in rows)]
-    blocks.append(_table([[row[column] for column in used] for row in (head, *rows)]))
-    if notes := "\n".join(f"{name}: {text}" for name, entry in engines.items() for text in wording.problems(entry)):
-        blocks.append(f"{_fence(notes, 3)}text\n{notes}\n{_fence(notes, 3)}")
-    return "\n\n".join([*blocks, "<!-- Written by trt-pipeline -->\n"])
+    blocks.append(_used_columns(head, rows))
+    blocks += _block(f"{name}: {text}" for name, entry in engines.items() for text in wording.problems(entry))
+    if baseline:
+        blocks.append(changes_since(engines, baseline))
+    return printable("\n\n".join([*blocks, "<!-- Written by trt-pipeline -->\n"]))

@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from pipeline.errors import printable
 from pipeline.report import matrix, wording
 from pipeline.report.metrics import Entries
 from pipeline.results import FAILED, PASSED, SKIPPED, UNVERIFIED, EngineMetrics, PlannedEngine
@@ -48,7 +49,7 @@ def show(engines: Entries) -> None:
     console.print(table)
     for name, entry in engines.items():
         for note in _notes(entry):
-            console.print(f"{name}: {note}", soft_wrap=True)
+            console.print(printable(f"{name}: {note}"), soft_wrap=True)
 
 
 def _notes(entry: EngineMetrics) -> list[str]:

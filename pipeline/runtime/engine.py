@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -34,6 +35,19 @@ def locate(path: str | Path, device: int = 0, allow_host_code: bool = False) -> 
     return path.parent, introspect.describe(path, device, allow_host_code)
 
 
+def _check_verdict(manifest: Manifest, require_passed: bool) -> None:
+    status, reason = manifest.verdict.get("status"), manifest.verdict.get("reason")
+    if require_passed and not status:
+        raise EngineError(
+            f"Engine '{manifest.name}' carries no verdict, and `require_passed` is set. Load a folder that validation "
+            "wrote, such as artifacts/validate/<name>."
+        )
+    if require_passed and status != "passed":
+        raise EngineError(f"Engine '{manifest.name}' is {status}, and `require_passed` is set. {reason}")
+    if status == "failed":
+        warnings.warn(f"Engine '{manifest.name}' has failed validation: {reason}", stacklevel=3)
+
+
 class Engine:
     """An engine on one GPU. Create it with `Engine.load`. Calls from several threads take turns."""
 
@@ -52,16 +66,19 @@ class Engine:
         cache: bool = True,
         weights: str | Path | None = None,
         allow_host_code: bool = False,
+        require_passed: bool = False,
     ) -> Engine:
         """Load an engine's folder or file, after checking its hash, TensorRT version and GPU against its manifest.
 
         A file with no manifest is loaded unchecked. If it is version-compatible, it holds code for the host, and
-        loads only with `allow_host_code`.
+        loads only with `allow_host_code`. An engine that has failed validation loads with a warning; `require_passed`
+        refuses every one that has not passed.
 
         Every `opt` shape gets a CUDA graph. `max_graphs` bounds how many other shapes keep one. `cache` keeps the
         kernels that RTX compiles on disk. `weights` is an ONNX file to refit an engine built with `refit` from.
         """
         folder, manifest = locate(path, device, allow_host_code)
+        _check_verdict(manifest, require_passed)
         if weights and not manifest.options.get("refit"):
             raise EngineError(
                 f"Engine '{manifest.name}' takes no other weights. Build it with `build: {{refit: true}}`."

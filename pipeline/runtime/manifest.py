@@ -162,6 +162,11 @@ class Manifest:
         """Whether another tool built the engine, so that this manifest only holds what TensorRT says of it."""
         return self.precision == UNKNOWN
 
+    @property
+    def verdict(self) -> dict[str, str]:
+        """The `status` and the `reason` that validation gave. It is empty in the folder that `build` writes."""
+        return dict(self.provenance.get("verdict", {}))
+
     def with_verdict(self, status: str, reason: str) -> Manifest:
         return replace(self, provenance={**self.provenance, "verdict": {"status": status, "reason": reason}})
 
@@ -208,7 +213,7 @@ class Manifest:
             )
         except (FileNotFoundError, NotADirectoryError):
             raise EngineError(
-                f"{path} does not exist. Give the folder of a built engine, such as artifacts/engines/<name>; "
+                f"{path} does not exist. Give the folder of a built engine, such as artifacts/validate/<name>; "
                 "`dvc repro` builds it and `dvc pull` fetches it."
             ) from None
         except (ValueError, KeyError, TypeError, AttributeError) as error:

@@ -15,7 +15,7 @@ from typing import Any
 from pipeline import backends
 from pipeline.backends import release, tensorrt
 from pipeline.console import is_verbose
-from pipeline.errors import EngineError, summary
+from pipeline.errors import EngineError, printable, summary
 
 __all__ = ["MODULES", "TITLES", "Backend", "clean_message", "install_command", "load", "load_any_tensorrt", "release"]
 
@@ -63,7 +63,7 @@ class Backend:
                 if (log := logs.get(int(severity))) is not None:
                     log.append(message)
                 if is_verbose():
-                    print(f"[{title}] [{severity.name}] {message}", file=sys.stderr)
+                    print(printable(f"[{title}] [{severity.name}] {message}"), file=sys.stderr)
 
         self.logger = Logger()
 

@@ -13,6 +13,7 @@ import numpy as np
 from pipeline.config import locations
 from pipeline.config.model import SourceSettings
 from pipeline.errors import BadSetting, PipelineError, require, suggest
+from pipeline.files import refuse_lfs_pointer
 from pipeline.runtime.manifest import Arrays, Tensor
 from pipeline.user import code
 
@@ -27,7 +28,8 @@ def model_path(settings: SourceSettings) -> Path:
     """Return the source's file or folder, fetching it if it is on the hub."""
     hub = locations.hub_model(settings.source)
     if not hub:
-        return Path(settings.source)
+        refuse_lfs_pointer(path := Path(settings.source))
+        return path
     return hub_file(settings, str(hub.file))
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from pipeline.files import write_json
-from pipeline.results import Verdict
+from pipeline.results import VERDICT, Verdict
 from pipeline.stages import command
-from pipeline.stages.job import SKIPPED, VERDICT, Job
+from pipeline.stages.job import SKIPPED, Job
 
 
 def run(job: Job) -> None:

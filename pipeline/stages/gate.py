@@ -11,7 +11,7 @@ def run(job: Job) -> None:
     engines = metrics.of_target(
         metrics.read_current(job.layout.metrics, planned(job.key.settings.plan)), settings.target
     )
-    gate.enforce(engines, settings)
+    gate.enforce(engines, settings, planned(metrics.read(job.layout.metrics)).baseline)
     write_json(job.output / "gate.json", {name: entry.status for name, entry in engines.items()})
 
 

@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 R = TypeVar("R", bound=Record)
 SKIPPED = "skipped.json"
-VERDICT = "verdict.json"
 
 
 def planned(group: T | None) -> T:

@@ -27,7 +27,9 @@ def run(job: Job) -> None:
         entry, folder = engines[str(name)], job.layout.output("build", str(name))
         if Manifest.load(folder).hashes != entry.hashes:
             raise PipelineError(f"{folder} is not the engine that was validated. Run `dvc repro`.")
-        backend = triton.write(folder, entry.batch_axis if entry.batch_independent else None, job.output / served)
+        backend = triton.write(
+            folder, entry.batch_axis if entry.batch_independent else None, job.output / served, entry
+        )
         packaged[served] = {"engine": name, "status": entry.status, "backend": backend}
         say(f"Packaged {name} ({entry.status}) as {served}, for Triton's {backend} backend.")
     for served, reason in left_out.items():

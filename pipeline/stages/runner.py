@@ -9,22 +9,23 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from pipeline.console import say
 from pipeline.errors import BadSetting, PipelineError, SettingsError, suggest
-from pipeline.files import cache_folder, replacing, write_json
+from pipeline.files import replacing, write_json
 from pipeline.plan import params as settings
-from pipeline.plan import planner, preconditions, stamps
+from pipeline.plan import planner, preconditions, stamps, traced, tracked
 from pipeline.plan.host import Host
 from pipeline.plan.key import JobId, Key
 from pipeline.plan.layout import ALL, STAGES, Layout
 from pipeline.plan.memo import Memo
 from pipeline.report import publish
 from pipeline.stages.job import SKIPPED, Job
-from pipeline.user import code, probes, watch
+from pipeline.user import code
 
 Run = Callable[[Path, str, str], None]
 
@@ -69,20 +70,40 @@ def _run(key: Key, layout: Layout) -> None:
         if key.skip:
             write_skipped(key, layout, memo)
             return
-        with stamped(key, layout, memo) as folder:
-            with _in_project(key, layout):
-                run(Job(key, layout, folder))
-            preconditions.check_files(key, layout, memo)
+        read = _read_before(key, layout)
+        try:
+            with stamped(key, layout, memo, read) as folder:
+                with _in_project(key, layout, memo, read):
+                    run(Job(key, layout, folder))
+                preconditions.check_files(key, layout, memo)
+        except BaseException:
+            if read.keys() - key.traced.keys():  # the fleet sends these with its next try
+                replace(key, traced=key.traced | read).save(layout)
+            raise
+        if list(read.items()) != list(key.traced.items()):
+            replace(key, traced=read).save(layout)  # DVC hashes a stage's deps after it has run
+            if tracked.is_running_us():
+                tracked.record_plan_again(layout)
+
+
+def _read_before(key: Key, layout: Layout) -> traced.States:
+    """Another machine tells from the last job of a target's engine whether it is current. So that has all reads."""
+    stages = (stage for stage, spec in STAGES.items() if key.settings.made_from and spec.per != "project")
+    earlier = (Key.recorded(layout, stage, key.name_in(stage)) for stage in stages if stage != key.stage)
+    return {name: state for other in earlier if other for name, state in other.traced.items()}
 
 
 @contextmanager
-def stamped(key: Key, layout: Layout, memo: Memo) -> Iterator[Path]:
-    """Yield an empty folder, which is stamped and becomes the job's output if the block succeeds."""
+def stamped(key: Key, layout: Layout, memo: Memo, read: traced.States | None = None) -> Iterator[Path]:
+    """Yield an empty folder, which is stamped and becomes the job's output if the block succeeds.
+
+    By then, `read` holds what the job has read.
+    """
     inputs = stamps.input_digests(key, layout, memo)
     memo.save()
     with replacing(layout.output(key.stage, key.name), layout.draft(str(key))) as folder:
         yield folder
-        stamps.write(folder, key, inputs)
+        stamps.write(folder, key if read is None else replace(key, traced=read), inputs)
         stamps.link_copies(folder, [layout.output(*job) for job in key.reads()])
 
 
@@ -92,17 +113,11 @@ def write_skipped(key: Key, layout: Layout, memo: Memo) -> None:
 
 
 @contextmanager
-def _in_project(key: Key, layout: Layout) -> Iterator[None]:
-    settings = key.settings
-    with code.project_context(layout.root, functions := settings.user_code()):
-        if functions:
-            ours = [layout.artifacts, layout.keys, cache_folder().absolute()]
-            pinned = bool(settings.source and settings.source.revision)
-            setting = ("deps",) if settings.source else ("validate", "deps")
-            with watch.watching(layout.root, key.files, ours, pinned, setting), probes.recording(layout.root):
-                yield
-        else:
-            yield
+def _in_project(key: Key, layout: Layout, memo: Memo, read: traced.States) -> Iterator[None]:
+    functions = key.settings.user_code()
+    learning = traced.learning(key, layout, memo, read) if functions else nullcontext()
+    with code.project_context(layout.root, functions), learning:
+        yield
 
 
 def _why_run(key: Key, layout: Layout) -> str | None:
@@ -182,7 +197,7 @@ def _run_stale(params: Path, plan: planner.Plan, wanted: set[JobId], run: Run) -
     ran = []
     for position, key in enumerate(keys):
         job = key.stage, key.name
-        if not _why_run(key, layout):
+        if not _why_run(Key.recorded(layout, *job) or key, layout):  # a job may have added to its key
             if stamps.version(layout.output(*job)) != before[key]:
                 ran.append(job)  # in the process of the job before it
             elif job in asked:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from pipeline.results import BuildResult, ExportResult, PrecisionResult, SimplifyResult
 from pipeline.stages import command
-from pipeline.stages.job import SKIPPED, VERDICT, Job
+from pipeline.stages.job import SKIPPED, Job
 
 
 def run(job: Job) -> None:
     from pipeline.data import holdout
     from pipeline.graph import files
-    from pipeline.steps.validate import History, validate
+    from pipeline.steps.validate import History, validate, write_validated
 
     history = History(job.result_of("build", BuildResult))
     if not (job.input("precision") / SKIPPED).exists():
@@ -22,7 +22,8 @@ def run(job: Job) -> None:
             job.result_of("precision", PrecisionResult),
         )
     comparator = job.comparator(holdout.load_seen(job.input("precision")))
-    validate(job.name, job.input("build"), comparator, history, job.key.gpu).save(job.output / VERDICT)
+    verdict = validate(job.name, job.input("build"), comparator, history, job.key.gpu)
+    write_validated(job.input("build"), verdict, job.output)
 
 
 if __name__ == "__main__":

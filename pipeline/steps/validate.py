@@ -7,13 +7,31 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pipeline import paths
-from pipeline.checks import verdict
+from pipeline.checks import advice, verdict
 from pipeline.checks.comparator import Comparator
 from pipeline.console import say
-from pipeline.results import FAILED, BuildResult, ExportResult, PrecisionResult, SimplifyResult, Verdict
+from pipeline.files import copy_file
+from pipeline.results import (
+    FAILED,
+    VERDICT,
+    BuildResult,
+    EngineInterface,
+    ExportResult,
+    PrecisionResult,
+    SimplifyResult,
+    Verdict,
+)
 from pipeline.runtime.manifest import Gpu, Manifest
 
-_REPORTED_TOLERANCES = {"max_error", "min_cosine", "min_agreement", "max_accuracy_drop", "compare"}
+_REPORTED_TOLERANCES = {
+    "max_error",
+    "max_variation_error",
+    "min_accuracy",
+    "min_cosine",
+    "min_agreement",
+    "max_accuracy_drop",
+    "compare",
+}
 
 
 @dataclass(frozen=True)
@@ -31,8 +49,9 @@ def validate(name: str, engine: Path, comparator: Comparator, history: History, 
     """Run the engine in a folder on `gpu`; with none, run its graph on the CPU."""
     manifest, reference, tolerances = Manifest.load(engine), comparator.reference, comparator.tolerances
     again = paths.named(manifest.path).validate_again_after_jit
-    found = verdict.reach(engine, history.graphs, comparator, again, on_gpu=bool(gpu))
-    reason = found.reason + (_after_repair(history.precision, manifest.precision) if found.status == FAILED else "")
+    found = verdict.reach(engine, history.graphs, comparator, again, bool(gpu), history.build.parsed_shapes)
+    advised = advice.for_failure(found, history.precision, manifest.precision) if found.status == FAILED else ""
+    reason = " ".join(filter(None, (found.reason, advised, *advice.on_weak_reference(reference.facts))))
     say(f"{name}: {found.status}: {reason}")
     steps = history.export, history.simplify, history.precision, history.build
     last = "engine" if gpu or not history.graphs else "precision"
@@ -41,7 +60,7 @@ def validate(name: str, engine: Path, comparator: Comparator, history: History, 
             **found.to_json(),
             **history.export.to_json(),
             **history.precision.to_json(),
-            **history.build.to_json(),
+            **history.build.model_dump(mode="json", exclude_unset=True, exclude={"parsed_shapes"}),
             "reason": reason,
             "warnings": [*reference.facts.warnings, *(text for step in steps for text in step.warnings)],
             "max_error": tolerances.limit(),
@@ -53,6 +72,7 @@ def validate(name: str, engine: Path, comparator: Comparator, history: History, 
             "random_inputs": reference.interface.random,
             "batch_axis": reference.interface.batch,
             "error_by_stage": {**history.simplify.errors, last: found.error},
+            "interface": _interface(manifest),
             "path": manifest.path,
             "backend": manifest.backend,
             "toolchain": manifest.toolchain,
@@ -62,17 +82,19 @@ def validate(name: str, engine: Path, comparator: Comparator, history: History, 
     )
 
 
-def _after_repair(result: PrecisionResult, precision: str) -> str:
-    """Say what repair reached, and what is left to try."""
-    if not (repair := result.repair):
-        return ""
-    best = "NaN or infinity" if repair.best_error is None else f"error {repair.best_error:.3g}"
-    low = result.low_precision_share
-    share = f"{result.low_precision_nodes} nodes" if low is None else f"{low:.0%} of the FLOPs"
-    advice = {
-        "met": "Lower `search.aim`, or add samples. If only the engine fails, try `repair: engine`.",
-        "missed": "Lower `search.min_share`, or choose a higher precision.",
-        "time limit": "Raise `search.time_limit`.",
-        "not the precision": f"It fails with no node in {precision} too, so check the tolerance.",
-    }
-    return f" Repair's best was {best} on its own samples, with {share} in {precision}. {advice[repair.outcome]}"
+def write_validated(engine: Path, found: Verdict, folder: Path) -> None:
+    """Write a folder that loads as the engine's own does, and holds the verdict too."""
+    manifest = Manifest.load(engine)
+    for name in (manifest.file, *manifest.plugins, *manifest.files):
+        if (engine / name).is_file() and (engine / name).resolve() != (folder / name).resolve():
+            copy_file(engine / name, folder / name)
+    found.save(folder / VERDICT)
+    manifest.with_verdict(found.status, found.reason).save(folder)
+
+
+def _interface(manifest: Manifest) -> EngineInterface:
+    return EngineInterface(
+        inputs={t.name: str(t).removeprefix(f"{t.name} ") for t in manifest.inputs},
+        outputs={t.name: str(t).removeprefix(f"{t.name} ") for t in manifest.outputs},
+        dims={axis: (sizes.min, sizes.max, sizes.step) for axis, sizes in manifest.dims.items()},
+    )

@@ -1,6 +1,7 @@
 """Where the user's modules are looked for. The plan and the stages share these rules."""
 
 import functools
+import os
 import site
 import sysconfig
 from pathlib import Path
@@ -56,6 +57,8 @@ def search_path(root: Path, functions: list[Function]) -> list[Path]:
 def _library_folders() -> tuple[Path, ...]:
     paths = sysconfig.get_paths()
     folders = [*(paths[key] for key in ("stdlib", "platstdlib", "purelib", "platlib")), site.getusersitepackages()]
+    # `pip install --target` fills any folder of PYTHONPATH.
+    folders += [f for f in os.environ.get("PYTHONPATH", "").split(os.pathsep) if f and any(Path(f).glob("*.dist-info"))]
     return (*(Path(folder).resolve() for folder in folders), PIPELINE)
 
 

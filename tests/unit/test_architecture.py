@@ -32,7 +32,7 @@ LAYERS = [
     "runtime",
     "backends",
 ]
-SHARED = ["results", "console", "files", "errors", "registry", "renamed"]
+SHARED = ["results", "git", "console", "files", "errors", "registry", "renamed"]
 
 
 def imports(file):

@@ -58,7 +58,7 @@ def build(spec: BuildSpec, earlier: BuildInputs, folder: Path) -> BuildResult:
             raise BadSetting(("network",), f"the layers of {name} do not fit together: {backend.take_errors()}")
     built = native.finish(builder, interface, spec.ranges, spec.settings.build, spec.title)
     native.save(built, spec, backend, folder)
-    return BuildResult()
+    return BuildResult(parsed_shapes=built.parsed_shapes)
 
 
 def _has_shape(tensor: Any) -> bool:

@@ -24,11 +24,10 @@ def build(spec: BuildSpec, inputs: BuildInputs, folder: Path) -> BuildResult:
     make = functools.partial(write, replace(spec, hashes={"onnx": hash_file(inputs.graph), **spec.hashes}))
     if spec.settings.build.tune:
         return BuildResult(tuning=tuning.tune(make, inputs.graph, spec.settings.build, inputs.comparator(), folder))
-    make(inputs.graph, spec.settings.build, folder)
-    return BuildResult()
+    return make(inputs.graph, spec.settings.build, folder)
 
 
-def write(spec: BuildSpec, graph: Path, options: Build, folder: Path, title: str | None = None) -> None:
+def write(spec: BuildSpec, graph: Path, options: Build, folder: Path, title: str | None = None) -> BuildResult:
     """Build a graph into a folder, with options that may differ from the spec's. An empty title hides the bar."""
     backend = native.start(spec)
     builder = Builder(backend, options)
@@ -40,3 +39,4 @@ def write(spec: BuildSpec, graph: Path, options: Build, folder: Path, title: str
         for name in files.external_files(graph):
             shutil.copyfile(graph.with_name(name), folder / name)
     native.save(built, replace(spec, settings=spec.settings.model_copy(update={"build": options})), backend, folder)
+    return BuildResult(parsed_shapes=built.parsed_shapes)

@@ -20,7 +20,7 @@ from pipeline.graph.passes import Rewrite
 from pipeline.results import TuningTrial
 from pipeline.runtime import Engine, Manifest
 
-Make = Callable[[Path, Build, Path], None]  # builds a graph, with options, into a folder
+Make = Callable[[Path, Build, Path], object]  # builds a graph, with options, into a folder
 _LEAST_GAIN = 0.02  # less than this is within the noise of the timing
 _ROUNDS, _RUNS = 20, 10
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from pipeline.errors import BadSetting, require, summary
+from pipeline.files import refuse_lfs_pointer
 
 _NESTED_UNDER = ("state_dict", "model", "model_state_dict")
 # What DataParallel and torch.compile add to each key; and then, also what a Lightning module adds.
@@ -56,6 +57,7 @@ def _identity(tensor: Any) -> tuple[Any, ...] | None:
 
 
 def _read(path: Path) -> Any:
+    refuse_lfs_pointer(path)
     try:
         if path.suffix == ".safetensors":
             return require("safetensors.torch", extra="torch").load_file(path)

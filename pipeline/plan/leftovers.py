@@ -1,0 +1,37 @@
+"""Clear away what is left of a model or an engine that has been renamed or removed."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from collections.abc import Collection
+
+from pipeline.console import say
+from pipeline.plan import stamps, tracked
+from pipeline.plan.key import JobId
+from pipeline.plan.layout import STAGES, Layout
+
+_LOCKED_JOB = re.compile(r"^  (\w+)@(.+):$", re.MULTILINE)
+
+
+def set_aside(planned: Collection[JobId], layout: Layout) -> None:
+    """Move their outputs to artifacts/removed, as DVC's cache need not have them, and drop them from dvc.lock."""
+    names = set()
+    for stage in (name for name, stage in STAGES.items() if stage.per != "project"):
+        for stamp in list(layout.output(stage, "*").parent.glob(f"*/{stamps.FILE_NAME}")):
+            if (stage, stamp.parent.name) not in planned:
+                place = layout.removed / stamp.parent.relative_to(layout.artifacts)
+                shutil.rmtree(place, ignore_errors=True)
+                place.parent.mkdir(parents=True, exist_ok=True)
+                names.add(stamp.parent.rename(place).name)
+    if names:
+        say(f"No longer in the settings, and moved to artifacts/removed: {', '.join(sorted(names))}.")
+    lock = layout.root / "dvc.lock"
+    if tracked.is_running_us() and lock.is_file():
+        jobs = _LOCKED_JOB.findall(lock.read_text(encoding="utf-8"))
+        if gone := [f"{stage}@{name}" for stage, name in jobs if stage in STAGES and (stage, name) not in planned]:
+            from dvc.utils.serialize import modify_yaml
+
+            with modify_yaml(str(lock)) as content:
+                for title in gone:
+                    del content["stages"][title]

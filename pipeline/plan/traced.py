@@ -1,0 +1,160 @@
+"""The part of a key that its job has learnt: what the user's code read, and the state that each thing was in.
+
+A name is a path, a path with a final `/` for a folder's listing, or `$NAME` for an environment variable. A state is a
+hash, None for something that is not there, or `exists` where the code only looked.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from pipeline import sources
+from pipeline.config import locations
+from pipeline.console import warn
+from pipeline.errors import PipelineError
+from pipeline.files import cache_folder, hash_json, is_visible
+from pipeline.plan.key import Key
+from pipeline.plan.layout import Layout
+from pipeline.plan.memo import Memo
+from pipeline.user import modules, tracer
+
+States = dict[str, str | None]
+_EXISTS, _UNSTABLE = "exists", "it changed while it was read"
+
+
+def path_of(name: str, root: Path) -> Path | None:
+    """Return None for a variable."""
+    return None if name.startswith("$") else Path(os.path.normpath(root / Path(name).expanduser()))
+
+
+@functools.cache
+def _hash_variable(name: str, value: str | None) -> str | None:
+    """Keys are committed, and a value may be a secret. A slow hash makes guessing it costly."""
+    if value is None:
+        return None
+    return hashlib.scrypt(os.fsencode(value), salt=name.encode(), n=2**14, r=8, p=1, dklen=16).hex()
+
+
+def _state(name: str, by_content: bool, layout: Layout, memo: Memo) -> str | None:
+    if (path := path_of(name, layout.root)) is None:
+        return _hash_variable(name, os.environ.get(name[1:]))
+    try:
+        if name.endswith("/"):
+            ours = (layout.artifacts, layout.keys, layout.metrics.parent, layout.root / "dvc.lock")
+            return hash_json(sorted(p.name for p in path.iterdir() if is_visible(p.name) and p not in ours))
+        if by_content and path.is_file():
+            return memo.digest(path, as_code=True)
+        return _EXISTS if path.exists() else None
+    except OSError:
+        return None
+
+
+def now(recorded: Mapping[str, str | None], layout: Layout, memo: Memo) -> States:
+    """Return the present state of each. Those in a folder that this machine lacks keep the recorded one."""
+    elsewhere = set(not_here(recorded, layout.root))
+    return {
+        name: state if name in elsewhere else _state(name, state not in (None, _EXISTS), layout, memo)
+        for name, state in recorded.items()
+    }
+
+
+def not_here(recorded: Mapping[str, str | None], root: Path) -> list[str]:
+    paths = {name: path_of(name, root) for name, state in recorded.items() if state}
+    return [name for name, path in paths.items() if path and not os.path.isdir(path.parent)]  # noqa: PTH112
+
+
+@contextlib.contextmanager
+def learning(key: Key, layout: Layout, memo: Memo, found: States) -> Iterator[None]:
+    """Fill `found` with what the block reads and the key does not cover, even if the block fails."""
+    functions = filter(None, map(locations.function, key.settings.user_code()))
+    packages = {function.module.partition(".")[0] for function in functions if not function.in_file}
+    frameworks = {"pipeline", "keras", *(source.module for source in sources.every())}
+    trace, environment = (
+        tracer.Trace(layout.root, modules.repository(layout.root), packages - frameworks),
+        dict(os.environ),
+    )
+    try:
+        with tracer.tracing(trace):
+            yield
+    finally:
+        for name in sorted(trace.variables):
+            # The next job in this process must see what the plan saw, and not what this code has set.
+            os.environ.pop(name, None)
+            os.environ.update({name: environment[name]} if name in environment else {})
+            found[f"${name}"] = _hash_variable(f"${name}", environment.get(name))
+        found.update(sorted(_of_paths(trace, key, layout, memo).items()))
+    _warn_of_the_rest(trace, key)
+
+
+def _of_paths(trace: tracer.Trace, key: Key, layout: Layout, memo: Memo) -> States:
+    planned = [Path(os.path.normpath(layout.root / path)) for path in key.files]
+    ours = [layout.artifacts, layout.keys, layout.metrics.parent, cache_folder().absolute(), trace.top / ".dvc"]
+    used = [(Path(os.path.normpath(layout.root / name)), name, use, then) for (name, use), then in trace.paths.items()]
+    listed = {path for path, _, use, _ in used if use == "list"}
+    states: States = {}
+    for path, given, use, modified in used:
+        if any(map(path.is_relative_to, ours)) or _is_covered(path, planned) or _was_written(path, modified, trace):
+            continue
+        by_content = use == "read" or (use == "stat" and path.suffix in modules.WEIGHT_SUFFIXES)
+        if use != "list" and not by_content and (path.is_dir() or (path.parent in listed and is_visible(path.name))):
+            continue
+        name = _name(path, given, trace) + "/" * (use == "list")
+        if modified and by_content and path.stat().st_mtime_ns != modified:
+            states[name] = _UNSTABLE
+        elif by_content or name not in states:
+            states[name] = _state(name, by_content, layout, memo)
+        for companion in external_files(path, memo) if by_content else ():
+            states[name := _name(companion, given, trace)] = _state(name, True, layout, memo)
+    return states
+
+
+def _is_covered(path: Path, planned: Iterable[Path]) -> bool:
+    """The hash of a folder leaves out hidden files."""
+    return any(path.is_relative_to(own) and all(map(is_visible, path.relative_to(own).parts)) for own in planned)
+
+
+def _was_written(path: Path, modified: int | None, trace: tracer.Trace) -> bool:
+    """Whether the job itself made a file. A library may have done so unseen, and have removed it again."""
+    in_new_folder = any(str(folder) in trace.written and not folder.exists() for folder in path.parents)
+    return (
+        in_new_folder
+        or (modified is not None and not path.exists())
+        or (str(path) in trace.written and not path.is_dir())
+    )
+
+
+def _name(path: Path, given: str, trace: tracer.Trace) -> str:
+    """Name a path so that a clone in another folder, or of another user, finds its own."""
+    if path.is_relative_to(trace.top) or not Path(given).is_absolute():
+        name = Path(os.path.relpath(path, trace.root)).as_posix()
+        return f"./{name}" if name[0] in "$~" else name
+    return ("~" / path.relative_to(Path.home()) if path.is_relative_to(Path.home()) else path).as_posix()
+
+
+def external_files(path: Path, memo: Memo) -> list[Path]:
+    """Return the files that hold the weights of a model file, whichever framework's it is."""
+    owners = [source for source in sources.every() if path.suffix in source.suffixes and path.is_file()]
+    with contextlib.suppress(PipelineError):  # it need not be a model at all
+        return [
+            path.parent / name for s in owners for name in memo.of_file(f"{s.name} external", path, s.external_files)
+        ]
+    return []
+
+
+def _warn_of_the_rest(trace: tracer.Trace, key: Key) -> None:
+    source = key.settings.source
+    for repository, branch in () if source and source.revision else sorted(trace.hub_branches):
+        warn(
+            f"'{repository}' is loaded from the hub at '{branch}', which can move without a rebuild. "
+            "Pass the commit as `revision`."
+        )
+    if trace.unseen:
+        warn(
+            f"{key}: the code {' and '.join(sorted(trace.unseen))}. What it gets that way cannot be hashed, so a "
+            "change to it reruns nothing. List any such files in `deps`."
+        )

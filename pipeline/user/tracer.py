@@ -1,0 +1,214 @@
+"""Learn what the user's code reads, as a compiler's dependency file does. docs/stages.md states the rules for users."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.machinery
+import importlib.util
+import os
+import re
+import sys
+import traceback
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType
+from typing import Any, Literal
+
+from pipeline.user import modules
+
+Use = Literal["stat", "list", "read"]
+# Who asks: the user's code itself, a library that it called, Python's import system, or none of these.
+_Caller = Literal["user", "library", "import", "other"]
+_HUB_BRANCH = re.compile(r"models--([^/]+)/refs/([^/]+)$")
+_DEVICES = ("/proc", "/sys", "/dev")
+_SYSTEM = ("/etc", "/usr", "/lib", "/lib64", "/run", "/var/run", "/var/lib", "/var/cache")
+_ENVIRON_WRAPPERS = ("os", "posixpath", "ntpath", "collections.abc", "_collections_abc")
+# What cannot be traced, and from whom it counts. Libraries start processes to ask about the machine.
+_UNSEEN = {
+    "subprocess.Popen": ("starts another process", ("user",)),
+    "os.system": ("starts another process", ("user",)),
+    "os.fork": ("starts another process", ("user", "library")),
+    "socket.connect": ("uses the network", ("user", "library")),
+}
+# These open files from Rust or C, which raises no audit event.
+_READERS = {"safetensors": "safe_open", "h5py": "File"}
+_active: list[Trace] = []
+
+
+@dataclass
+class Trace:
+    root: Path  # the project, which relative names start from
+    top: Path  # the repository
+    packages: Collection[str]  # installed ones that count as the user's, because a setting names their functions
+    paths: dict[tuple[str, Use], int | None] = field(default_factory=dict)  # as given, and each one's mtime then
+    written: set[str] = field(default_factory=set)
+    variables: set[str] = field(default_factory=set)
+    unseen: set[str] = field(default_factory=set)  # what the code does that cannot be hashed
+    hub_branches: set[tuple[str, str]] = field(default_factory=set)
+    _copies_environ: tuple[object, int] | None = None  # the line that last did
+    _busy: bool = False
+
+    def _is_users(self, frame: FrameType) -> bool:
+        return _package(frame) in self.packages or _is_users_file(frame.f_code.co_filename)
+
+    def _caller(self) -> _Caller:
+        through_library = False
+        for frame in _frames():
+            package = _package(frame)
+            if self._is_users(frame):
+                return "library" if through_library else "user"
+            if package in modules.IMPORTERS:
+                return "other" if through_library else "import"
+            if package in ("pipeline", "huggingface_hub", "linecache"):  # the hub's files go by `revision`
+                break
+            through_library |= package not in sys.stdlib_module_names
+        return "other"
+
+    def note_path(self, given: Any, use: Use) -> None:
+        if self._busy or not isinstance(given, str | bytes | os.PathLike):
+            return
+        self._busy = True
+        try:
+            name, caller = os.fsdecode(given), self._caller()
+            if found := _HUB_BRANCH.search(Path(name).as_posix()):
+                self.hub_branches.add((found[1].replace("--", "/"), found[2]))
+            if caller == "import" and name.endswith(".pyc"):
+                name = importlib.util.source_from_cache(name)
+            path = Path(os.path.abspath(name))  # noqa: PTH100 (links are not followed, as they may be moved)
+            if self._counts(path, use, caller) and (caller != "import" or path.exists()):
+                name = str(path) if Path(name).is_absolute() else os.path.relpath(path, self.root)
+                self.paths.setdefault((name, use), path.stat().st_mtime_ns if path.is_file() else None)
+        except (OSError, ValueError):  # no file can have that name
+            pass
+        finally:
+            self._busy = False
+
+    def _counts(self, path: Path, use: Use, caller: _Caller) -> bool:
+        if modules.is_installed(path) or any(map(path.is_relative_to, _DEVICES)) or "__pycache__" in path.parts:
+            return False
+        if caller in ("user", "import"):
+            return caller == "user" or (use == "read" and path.suffix == ".py")
+        if caller == "other" and use != "read":
+            return False
+        if path.is_relative_to(self.top):
+            return caller == "library" or (path.suffix != ".py" and not path.parent.name.endswith("-info"))
+        # Elsewhere libraries read all manner of things for themselves: their caches, and the system's files.
+        in_cache = any(part.startswith("models--") for part in path.parts) or (
+            path.is_relative_to(home := Path.home()) and path.relative_to(home).as_posix().startswith(".")
+        )
+        if in_cache or use == "stat" or not path.exists():
+            return False
+        is_weights = path.suffix in (*modules.WEIGHT_SUFFIXES, ".npy", ".npz")
+        return is_weights or (caller == "library" and not any(map(path.is_relative_to, _SYSTEM)))
+
+    def note_variable(self, name: str | None) -> None:
+        """Note a variable that the user's own code asks for. None stands for all."""
+        frame = next(f for f in _frames() if f.f_globals.get("__name__") not in _ENVIRON_WRAPPERS)
+        if self._is_users(frame):
+            line = frame.f_code, frame.f_lineno
+            if name is None:
+                self._copies_environ = line
+                self.unseen.add("reads the whole environment")
+            elif line != self._copies_environ and not name.startswith("DVC_"):
+                self.variables.add(name)
+
+    def note_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            self.note_path(arguments[0], "read")
+        elif event in ("open", "os.rename", "os.mkdir"):
+            if isinstance(target := arguments[event == "os.rename"], str | bytes | os.PathLike):
+                self.written.add(os.path.abspath(os.fsdecode(target)))  # noqa: PTH100
+        elif event in ("os.listdir", "os.scandir"):
+            self.note_path(arguments[0] or ".", "list")
+        elif event in _UNSEEN and self._caller() in _UNSEEN[event][1]:
+            self.unseen.add(_UNSEEN[event][0])
+
+
+def _frames() -> Iterator[FrameType]:
+    return (frame for frame, _ in traceback.walk_stack(sys._getframe(1)) if frame.f_code.co_filename != __file__)
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+@functools.cache
+def _is_users_file(name: str) -> bool:
+    return Path(name).is_absolute() and not modules.is_installed(Path(name))
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if _active:
+        _active[-1].note_event(event, arguments)
+
+
+def _before(function: Callable[..., Any], note: Callable[..., None]) -> Callable[..., Any]:
+    """Wrap a function, so that the active trace hears of each call."""
+
+    @functools.wraps(function)
+    def noted(*arguments: Any, **options: Any) -> Any:
+        if _active:
+            note(_active[-1], *arguments, **options)
+        return function(*arguments, **options)
+
+    return noted
+
+
+def _note_reader(trace: Trace, _: object, *arguments: Any, **options: Any) -> None:
+    path = arguments[0] if arguments else options.get("filename", options.get("name"))
+    if options.get("mode", "r") == "r" and set(arguments[1:2]).isdisjoint(("w", "w-", "x", "a")):
+        trace.note_path(path, "read")
+    else:
+        trace.note_event("open", (path, "w", os.O_WRONLY))
+
+
+class _AfterImport:
+    """Hook a reader's class as soon as its package has been imported."""
+
+    def find_spec(self, name: str, *_: object) -> Any:
+        if name not in _READERS or not (spec := importlib.machinery.PathFinder.find_spec(name)) or not spec.loader:
+            return None
+        run = spec.loader.exec_module
+
+        def run_and_hook(module: Any) -> None:
+            run(module)
+            _hook_reader(module)
+
+        spec.loader.exec_module = run_and_hook  # type: ignore[method-assign]
+        return spec
+
+
+def _hook_reader(module: Any) -> None:
+    reader = getattr(module, _READERS[module.__name__])
+    own = reader.__init__ if "__init__" in vars(reader) else lambda *arguments, **options: None
+    reader.__init__ = _before(own, _note_reader)
+
+
+@functools.cache
+def _install() -> None:
+    """Python cannot remove an audit hook, so these all stay, and do nothing while no trace is active."""
+    sys.addaudithook(_audit)
+    environ: Any = type(os.environ)
+    environ.__getitem__ = _before(environ.__getitem__, lambda trace, _, name: trace.note_variable(os.fsdecode(name)))
+    environ.__iter__ = _before(environ.__iter__, lambda trace, _: trace.note_variable(None))
+    sys.meta_path.insert(0, _AfterImport())
+    for name in _READERS.keys() & sys.modules.keys():
+        _hook_reader(sys.modules[name])
+
+
+@contextlib.contextmanager
+def tracing(trace: Trace) -> Iterator[None]:
+    _install()
+    stat = os.stat  # `exists` and its kin raise no audit event
+    os.stat = _before(stat, lambda trace, path, **options: options.get("dir_fd") or trace.note_path(path, "stat"))
+    for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):  # shutil asks these
+        if stat in able:
+            able.add(os.stat)
+    _active.append(trace)
+    try:
+        yield
+    finally:
+        _active.pop()
+        os.stat = stat
