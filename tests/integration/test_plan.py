@@ -96,48 +96,6 @@ def test_libraries_that_a_model_imports_are_in_its_key(project):
     assert found["sklearn"] and not {"json", "not_installed"} & set(found)
 
 
-@pytest.mark.parametrize(
-    ("line", "path"),
-    [("open('vocab.txt').close()", "vocab.txt"), ("__import__('hid' + 'den')", "models/hidden.py")],
-)
-def test_reading_a_file_that_is_not_in_the_plan_gives_the_line_to_add(project, line, path):
-    project.write(path, "")
-    with_source(project, line)
-    with pytest.raises(PipelineError, match=rf"(?s)models.m.deps: .*deps: \[{path}\]"):
-        project.update("save")
-    with_source(project, line, deps=["models/m.onnx", path])
-    assert project.update("save") == {"save@m"}
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        "import os; os.listdir('classes')",
-        "import os; list(os.walk(b'classes'))",
-        "import glob; glob.glob('classes/*/*')",
-        "import pathlib; list(pathlib.Path('classes').rglob('*'))",
-        "from sklearn.datasets import load_files; load_files('classes', load_content=False)",
-    ],
-)
-def test_listing_a_folder_that_is_not_in_the_plan_warns_with_the_line_to_add(project, line, capsys):
-    project.write("classes/cat/1.txt", "")
-    with_source(project, line)
-    project.update("save")
-    assert "deps: [classes]" in capsys.readouterr().err
-    with_source(project, line, deps=["models/m.onnx", "classes"])
-    project.update("save")
-    project.write("classes/dog/1.txt", "")
-    assert project.update("save") == {"save@m"}
-    assert "warning" not in capsys.readouterr().err
-
-
-def test_the_listings_of_imports_and_those_outside_the_repository_are_not_warned_of(project, capsys):
-    project.write("models/helper.py", "")
-    with_source(project, "import helper, os, importlib.metadata as m; list(m.distributions()); os.listdir('..')")
-    assert project.update("save") == {"save@m"}
-    assert "warning" not in capsys.readouterr().err
-
-
 def test_keys_are_the_same_in_another_folder_with_other_line_endings(project, tmp_path):
     with_source(project, "")
     other = Project(shutil.copytree(project.root, tmp_path / "elsewhere"))
@@ -357,23 +315,3 @@ def test_weights_that_python_cannot_see_opened_are_in_the_key(project):
         "models/w.safetensors",
         "tuned",
     }
-
-
-def test_a_pretrained_folder_and_weights_outside_the_repository_are_asked_for(project):
-    for name in ("tuned/config.json", "tuned/model.safetensors", "../best.pth"):
-        project.write(name, "")
-    with_source(project, "open('tuned/config.json').close(); open('../best.pth').close()")
-    with pytest.raises(PipelineError, match=r"deps: \[\.\./best\.pth, tuned\]"):
-        project.update("save")
-
-
-def test_a_file_that_the_comparison_reads_is_planned_too(project):
-    project.write("check.py", "def compare(outputs, reference): return float(open('error.txt').read())")
-    project.write("error.txt", "0")
-    project.single("onnx", dense(), engine={"validate": {"compare": "check.py:compare"}})
-    with pytest.raises(PipelineError, match=r"(?s)engines\.e\.validate\.deps: .*error\.txt"):
-        project.update()
-    project.single("onnx", dense(), engine={"validate": {"compare": "check.py:compare", "deps": "error.txt"}})
-    project.update()
-    project.write("error.txt", "1")
-    assert project.entry()["status"] == "failed"

@@ -9,6 +9,7 @@ from support import assert_close, normal
 
 from pipeline.errors import PipelineError
 from pipeline.graph import cpu
+from pipeline.sources.torch.substitutes import Substituting
 
 NET = """
 import torch
@@ -265,3 +266,25 @@ def test_an_error_in_the_users_code_shows_their_line(project):
     project.single("torch", forward(project, "x", "return x @ torch.ones(3, 3)"), {"x": X})
     with pytest.raises(PipelineError, match=r"(?s)RuntimeError.*net.py:5: return x @"):
         project.update()
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+@pytest.mark.parametrize("options", [{}, {"padding_idx": -2}, {"max_norm": 1.0}, {"include_last_offset": True}])
+@pytest.mark.parametrize("offsets", [None, [0, 3, 3, 8, 12]])
+def test_the_substitute_for_an_embedding_bag_gives_the_same(mode, options, offsets):
+    torch.manual_seed(0)
+    bag, ids = torch.nn.EmbeddingBag(5, 3, mode=mode, **options), torch.randint(5, (12,) if offsets else (4, 3))
+    given = ids, offsets and torch.tensor(offsets), torch.rand(ids.shape) if mode == "sum" else None
+    with torch.no_grad():
+        with Substituting():
+            got = bag(*given)
+        torch.testing.assert_close(got, bag(*given))
+
+
+@pytest.mark.engine_or_graph
+@pytest.mark.parametrize("exporter", ["dynamo", "torchscript"])
+def test_an_embedding_bag_builds_in_fp16(project, exporter):
+    table, ids = np.sin(np.arange(80, dtype="f")).reshape(20, 4), np.arange(30).reshape(6, 5) % 20
+    body = "return torch.nn.functional.embedding_bag(ids, torch.arange(80.0).sin().reshape(20, 4))"
+    project.single("torch", forward(project, "ids", body), {"ids": ids}, {"precision": "fp16"}, exporter=exporter)
+    project.expect({"ids": ids[:3]}, output=table[ids[:3]].mean(1))

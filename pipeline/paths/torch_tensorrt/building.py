@@ -37,7 +37,7 @@ class _InPrecision(torch.nn.Module):
         self.flat, self._floats = flat.to(floats), floats
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        outputs = self.flat(*(_cast(tensor, self._floats) for tensor in tensors))
+        outputs = self.flat.named(*(_cast(tensor, self._floats) for tensor in tensors)).values()
         return tuple(_cast(tensor, torch.float32) for tensor in outputs)
 
 

@@ -14,6 +14,7 @@ from pipeline.errors import BadSetting
 from pipeline.runtime.manifest import Arrays
 from pipeline.sources import common
 from pipeline.sources.torch.loading import Loaded
+from pipeline.sources.torch.substitutes import Substituting
 
 
 @contextmanager
@@ -83,7 +84,9 @@ class Flat(torch.nn.Module):
         return common.named_outputs(result, lambda value: isinstance(value, torch.Tensor), self._keep, self._names)
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(self.named(*tensors).values())
+        """Exporters call this. The reference calls `named`, and so has no substitutes."""
+        with Substituting():
+            return tuple(self.named(*tensors).values())
 
     def train(self, mode: bool = True) -> Flat:
         """Stay in evaluation mode, whatever an exporter sets. A .pt2 module would raise if it were asked."""

@@ -101,7 +101,7 @@ class Snapshot(base.Snapshot):
 
         def run() -> None:
             with torch.no_grad():
-                flat(*tensors)
+                flat.named(*tensors)
             torch.cuda.synchronize()
 
         return run
