@@ -189,6 +189,7 @@ def _hook_reader(module: Any) -> None:
 @functools.cache
 def _install() -> None:
     """Python cannot remove an audit hook, so these all stay, and do nothing while no trace is active."""
+    modules.is_installed(Path())  # its first call reads the environment, which a hook must not do
     sys.addaudithook(_audit)
     environ: Any = type(os.environ)
     environ.__getitem__ = _before(environ.__getitem__, lambda trace, _, name: trace.note_variable(os.fsdecode(name)))

@@ -108,7 +108,8 @@ def test_the_verdict_travels_with_the_validated_folder(project, run):
             if HAS_GPU:
                 Engine.load(folder, require_passed=status == "passed").close()
             else:
-                pytest.raises(EngineError, Engine.load, folder)
+                with pytest.raises(EngineError):
+                    Engine.load(folder)
         assert any("has failed validation" in str(notice.message) for notice in said) == (status == "failed")
     with pytest.raises(EngineError, match="carries no verdict"):
         Engine.load(project.engine_folder(), require_passed=True)
