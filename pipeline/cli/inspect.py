@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import tempfile
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
@@ -91,7 +92,10 @@ def _of_engine(path: Path, device: int, allow_host_code: bool) -> dict[str, Any]
         "layers": [],
     }
     try:
-        with Engine.load(path, device, allow_host_code=allow_host_code) as engine:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of a failed verdict, which is printed with the rest
+            engine = Engine.load(path, device, allow_host_code=allow_host_code)
+        with engine:
             engine(samples.random(manifest, {}))
             return found | {"layers": engine.layers()}
     except EngineError as error:

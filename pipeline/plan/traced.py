@@ -109,7 +109,8 @@ def _of_paths(trace: tracer.Trace, key: Key, layout: Layout, memo: Memo) -> Stat
         elif by_content or name not in states:
             states[name] = _state(name, by_content, layout, memo)
         for companion in external_files(path, memo) if by_content else ():
-            states[name := _name(companion, given, trace)] = _state(name, True, layout, memo)
+            name = _name(companion, given, trace)
+            states[name] = _state(name, True, layout, memo)
     return states
 
 

@@ -106,7 +106,8 @@ class Trace:
     def note_variable(self, name: str | None) -> None:
         """Note a variable that the user's own code asks for. None stands for all."""
         frame = next(f for f in _frames() if f.f_globals.get("__name__") not in _ENVIRON_WRAPPERS)
-        if self._is_users(frame):
+        # Paths are recorded from `~`, so that another user's clone has the same keys.
+        if self._is_users(frame) and all(f.f_code.co_name != "expanduser" for f in _frames()):
             line = frame.f_code, frame.f_lineno
             if name is None:
                 self._copies_environ = line

@@ -197,8 +197,7 @@ def test_a_failing_engine_and_a_missing_target_stop_nothing_else(project):
     assert "is refused for the target l4: it has" in log
     assert "No worker offers the target l4 (NVIDIA L4, accelerator_type:L4), so these are skipped: far." in log
     assert "Traceback" not in log
-    assert statuses(project) == {"good": GOOD, "bad": "failed", "far": "skipped", "unlisted": "failed"}
-    assert "models/d.py:7" in project.metrics["engines"]["unlisted"]["reason"]
+    assert statuses(project) == {"good": GOOD, "bad": "failed", "far": "skipped", "unlisted": GOOD}
     assert "Det node" in project.metrics["engines"]["bad"]["reason"]
     assert '<table class="stack" id="targets">' in (project.root / "reports/index.html").read_text()
     assert stages_run(project.repro("benchmark@good", "benchmark@far")) == {"plan"}
@@ -207,7 +206,7 @@ def test_a_failing_engine_and_a_missing_target_stop_nothing_else(project):
 
 @pytest.mark.slow
 @pytest.mark.engine_or_graph
-def test_code_that_finds_less_on_a_worker_fails_until_deps_has_it(tmp_path):
+def test_a_worker_is_sent_what_the_code_turns_out_to_read(tmp_path):
     project = Project(tmp_path / "project")
     project.write("models/p.py", PROBING)
     for path in (*(f"classes/{n}" for n in range(101)), "few/one", "../outside/w.npy"):
@@ -216,11 +215,9 @@ def test_code_that_finds_less_on_a_worker_fails_until_deps_has_it(tmp_path):
     models["listed"] = {**models["counted"], "deps": ["classes"]}
     configure(project, {name: {"model": name} for name in models}, models).with_dvc()
     with cluster(plain={"num_cpus": 2}) as ray:
-        project.command("fleet", "--address", ray.address, ok=False)
-    wanted = {"counted": "classes", "outside": "../outside/w.npy", "globbed": "../outside"}
-    assert statuses(project) == {"harmless": GOOD, "listed": GOOD, **dict.fromkeys(wanted, "failed")}
-    for name, path in wanted.items():
-        assert f"deps: [{path}]" in project.metrics["engines"][name]["reason"]
+        project.command("fleet", "--address", ray.address)
+    assert statuses(project) == dict.fromkeys(models, GOOD)
+    assert stages_run(project.repro()) <= {"plan", "report", "gate", "package"}
 
 
 @pytest.mark.slow

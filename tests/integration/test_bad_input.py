@@ -97,9 +97,10 @@ def test_control_characters_in_a_name_do_not_reach_the_terminal(run):
 
 
 def test_no_tolerance_is_advised_for_nan(run):
-    onnx.save(graph("(float[n, 8] x) => (float[n, 8] y) { big = Mul(x, x) y = Div(big, big) }"), "m.onnx")
-    np.savez("d.npz", x=np.full((4, 8), 1e3, "f"))
-    printed = run("convert", "m.onnx", "-o", "m.trt", "--fp16", "--noRepair", "--data", "d.npz", code=1)
+    text = "(float[n, 8] x) => (float[n, 8] y) { h = MatMul(x, w) d = Sub(h, one) y = Div(d, d) }"
+    onnx.save(graph(text, w=np.full((8, 8), 0.125, "f"), one=np.float32(1)), "m.onnx")
+    np.savez("d.npz", x=np.float32([[1.0001], [2], [3], [4]]).repeat(8, 1))  # repair does not see the first
+    printed = run("convert", "m.onnx", "-o", "m.trt", "--fp16", "--data", "d.npz", code=1)
     assert "No tolerance allows NaN" in printed and "--maxError" not in printed
 
 
