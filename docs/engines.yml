@@ -1,12 +1,14 @@
-# Copy to .github/workflows/. It builds the engines on a runner with no GPU, then validates them on one with a GPU.
+# Copy to .github/workflows/. On a pull request, it builds the engines with no GPU and shows what has changed. On main,
+# it builds and records them, then validates them on a runner with a GPU.
 # Your requirements.txt must install trt-pipeline, your framework and your DVC remote's plugin, at fixed versions.
 name: engines
 on:
+  pull_request:
   push:
     branches: [main]
 permissions:
   contents: write
-concurrency: engines
+concurrency: engines-${{ github.ref }}
 env:
   AWS_ACCESS_KEY_ID: ${{ secrets.AWS_ACCESS_KEY_ID }}
   AWS_SECRET_ACCESS_KEY: ${{ secrets.AWS_SECRET_ACCESS_KEY }}
@@ -16,12 +18,29 @@ env:
   GIT_COMMITTER_EMAIL: engines@example.com
 
 jobs:
+  review:
+    if: github.event_name == 'pull_request'
+    runs-on: ubuntu-latest
+    permissions:
+      contents: read
+    steps:
+      - uses: actions/checkout@v4
+        with: {fetch-depth: 0} # for the base branch, and for gate.baseline
+      - uses: actions/setup-python@v5
+        with: {python-version: "3.12"}
+      - run: pip install -r requirements.txt
+      - run: dvc repro --pull
+      - run: trt-pipeline diff "origin/$GITHUB_BASE_REF" --md >> "$GITHUB_STEP_SUMMARY"
+        if: always()
+
   build:
+    if: github.event_name == 'push'
     runs-on: ubuntu-latest
     outputs:
       commit: ${{ steps.record.outputs.commit }}
     steps:
       - uses: actions/checkout@v4
+        with: {fetch-depth: 0}
       - uses: actions/setup-python@v5
         with: {python-version: "3.12"}
       - run: pip install -r requirements.txt
@@ -44,6 +63,7 @@ jobs:
       - uses: actions/checkout@v4
         with:
           ref: ${{ needs.build.outputs.commit }}
+          fetch-depth: 0
       - uses: actions/setup-python@v5
         with: {python-version: "3.12"}
       - run: pip install -r requirements.txt

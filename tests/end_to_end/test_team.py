@@ -73,7 +73,9 @@ def test_build_with_no_gpu_validate_on_one_and_fetch_at_a_tag(project, remote, t
 
 
 def test_the_workflow_to_copy_runs_the_guides_commands():
-    jobs = YAML(typ="safe").load(REPOSITORY / "docs/engines.yml")["jobs"]
+    workflow = YAML(typ="safe").load(REPOSITORY / "docs/engines.yml")
+    jobs = workflow["jobs"]
+    assert "pull_request" in workflow["on"] and "trt-pipeline diff" in jobs["review"]["steps"][-1]["run"]
     for job, heading in (("build", "1. Build with no GPU"), ("validate", "2. Validate on a GPU")):
         steps = "\n".join(step.get("run", "") for step in jobs[job]["steps"]).splitlines()
         assert {line for line in guide(heading).splitlines() if "dvc " in line} <= set(steps)

@@ -20,7 +20,8 @@ SIGNATURES = {
     "pipeline:optimize": "(model, samples=None, *, output_dir=None, verbose=False, **settings)",
     "pipeline:Result.load": "(self, device=0, **options)",
     "pipeline.runtime:Engine.load": (
-        "(path, device=0, *, graphs=True, max_graphs=4, cache=True, weights=None, allow_host_code=False)"
+        "(path, device=0, *, graphs=True, max_graphs=4, cache=True, weights=None, allow_host_code=False, "
+        "require_passed=False)"
     ),
     "pipeline.runtime:Engine.__call__": "(self, feed, *, out=None)",
     "pipeline.runtime:Engine.map": "(self, feeds)",
