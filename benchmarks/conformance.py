@@ -94,12 +94,12 @@ def _supervise(cases: list[Any], waiting: queue.SimpleQueue[int | None], cache: 
         multiprocessing.connection.wait([pipe, process.sentinel], _SECONDS)
         result = (
             pipe.recv()
-            if pipe.poll()
+            if (answered := pipe.poll())
             else ("wrong", f"TensorRT gives no answer in {_SECONDS} s" if process.is_alive() else "TensorRT crashes")
         )
         record["tests"][cases[number].name] = [_operator(cases[number]), *result]
         print(cases[number].name, *result, flush=True)
-        if result[1].startswith("TensorRT ") or "CUDA" in result[1].upper():
+        if not answered or "CUDA" in result[1].upper():
             process.kill()
             process = None
     if process:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from integration.test_precision import MLP, kept
-from support import graph, normal
+from support import BACKEND, RELEASE, graph, normal
 
 
 @pytest.mark.gpu
@@ -17,4 +17,6 @@ def test_repair_by_engine_scores_real_engines(project):
     project.single("onnx", graph(MLP.replace("32", "512"), **weights), {"x": normal(4096, 512)}, engine)
     entry = project.entry()
     assert (entry["status"], entry["repair"]["scored_on"], entry["repair"]["outcome"]) == ("passed", "engine", "met")
-    assert "MatMul_4" in kept(entry) and entry["repair"]["error_before"] > 0.1
+    # Under weak typing, keeping a matmul's neighbours in fp32 can make the builder keep it there too.
+    enough = {"MatMul_4", "MatMul_2"} if BACKEND.name == "tensorrt" and RELEASE < (10, 0) else {"MatMul_4"}
+    assert enough & kept(entry) and entry["repair"]["error_before"] > 0.1

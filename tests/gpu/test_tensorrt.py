@@ -40,6 +40,16 @@ def test_int8_by_calibration_runs_int8_kernels(project, monkeypatch, capfd):
     assert any("Layer(" in line and "Conv" in line and "int8" in line.lower() for line in log.splitlines())
 
 
+def test_an_int8_classifier_that_ends_in_an_average_and_a_dense_layer(project, monkeypatch):
+    text = """(float[batch, 32, 16, 16] x) => (float[batch, 32] y) {
+        h = Conv(x, a) r = Relu(h) p = GlobalAveragePool(r) f = Flatten(p) y = Gemm<transB=1>(f, w) }"""
+    model = graph(text, a=KERNELS["a"], w=normal(32, 32))
+    project.single("onnx", model, {"x": normal(64, 32, 16, 16)}, {"backend": "tensorrt", "precision": "int8"})
+    project.prepare_elsewhere(monkeypatch)
+    entry = project.entry()
+    assert (entry["status"], entry["fp32_nodes"], entry["fp16_nodes"]) == ("passed", [], []), entry["reason"]
+
+
 @pytest.mark.parametrize("stored_as_int8", [False, True])
 def test_a_model_from_quantization_aware_training_keeps_its_scales(project, stored_as_int8):
     kernel, scales = KERNELS["a"], np.abs(KERNELS["a"]).max(axis=(1, 2, 3)) / np.float32(127)
