@@ -71,5 +71,6 @@ def allow_precisions(backend: Backend, network: Any, config: Any, fp16: bool, on
         config.set_flag(flags.FP16)
     if any(layer.type.name in ("QUANTIZE", "DEQUANTIZE") for layer in layers):
         config.set_flag(flags.INT8)
-    if any(layer.precision_is_set for layer in layers):
+    # The parser sets the precision of quantizers itself. Held to that, TensorRT 8.6 cannot build a ResNet in int8.
+    if any(layer.precision_is_set and layer.type.name not in _NEVER_PINNED for layer in layers):
         config.set_flag(flags.PREFER_PRECISION_CONSTRAINTS if on_dla else flags.OBEY_PRECISION_CONSTRAINTS)

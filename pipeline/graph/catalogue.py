@@ -9,5 +9,4 @@ PASSES: dict[str, type[Rewrite]] = {
     "layer-norm-bias": explicit.AddLayerNormBias,
     "kernel-shapes": explicit.StateKernelShapes,
     "quantizer-defaults": explicit.StateQuantizerDefaults,
-    "pooled-quantizers": explicit.ClipBeforePooledQuantizers,
 }

@@ -9,7 +9,6 @@ import onnx_ir as ir
 
 from pipeline.graph import edit
 from pipeline.graph.passes import Rewrite
-from pipeline.graph.rewrite import MOVES_DATA
 
 _END = 2**31 - 1
 
@@ -68,35 +67,3 @@ class StateQuantizerDefaults(Rewrite):
             if "axis" not in node.attributes and np.prod(scale.shape.numpy()) > 1:
                 node.attributes["axis"] = ir.AttrInt64("axis", 1)
                 yield node.name
-
-
-class ClipBeforePooledQuantizers(Rewrite):
-    """Put a Clip, which changes nothing, between an average of floats and the QuantizeLinear after it.
-
-    TensorRT 8.6 would fuse the two, and has no kernel that averages floats into int8. Most classifiers end this way.
-    """
-
-    def rewrite(self, model: ir.Model) -> Iterator[str | None]:
-        for node in list(model.graph):
-            source = node.inputs[0] if node.op_type == "QuantizeLinear" else None
-            if source is None or not source.dtype or (scale := edit.constant(node.inputs[1])) is None:
-                continue
-            average = _computed_by(source)
-            if average is None or average.op_type not in ("AveragePool", "GlobalAveragePool", "ReduceMean"):
-                continue
-            if (before := _computed_by(average.inputs[0])) is None or before.op_type != "DequantizeLinear":
-                tape, bound = ir.tape.Tape(), np.asarray(256 * scale.max(), source.dtype.numpy())  # it saturates sooner
-                ends = [
-                    tape.initializer(ir.tensor(np.asarray(end)), name)
-                    for name, end in (("min", -bound), ("max", bound))
-                ]
-                clipped = tape.op("Clip", [source, *ends], output=ir.val(None, source.dtype, source.shape))
-                model.graph.insert_before(node, edit.nodes_of(tape, model.graph, str(node.name)))
-                node.replace_input_with(0, clipped)
-                yield node.name
-
-
-def _computed_by(value: ir.Value | None) -> ir.Node | None:
-    """Return the node that computes a value, past those that only rearrange it."""
-    node = None if value is None else value.producer()
-    return _computed_by(node.inputs[0]) if node and node.op_type in MOVES_DATA else node

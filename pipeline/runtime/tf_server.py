@@ -35,7 +35,9 @@ def load(folder: str, device: int) -> Callable[[Sequence[Any]], list[Any]]:
 
 
 def send(pipe: IO[bytes], arrays: Sequence[Any], error: str = "") -> None:
-    np.savez(buffer := io.BytesIO(), *arrays, error=np.array(error))
+    buffer = io.BytesIO()
+    for array in (np.array(error), *arrays):  # not as an .npz, whose archive costs more than a small model's call
+        np.save(buffer, array)
     pipe.write(buffer.tell().to_bytes(_LENGTH_BYTES, "little") + buffer.getvalue())
     pipe.flush()
 
@@ -45,8 +47,10 @@ def receive(pipe: IO[bytes]) -> tuple[list[Any], str]:
     length = int.from_bytes(pipe.read(_LENGTH_BYTES), "little")
     if not length or len(content := pipe.read(length)) < length:
         raise EOFError
-    with np.load(io.BytesIO(content), allow_pickle=False) as stored:
-        return [stored[f"arr_{number}"] for number in range(len(stored.files) - 1)], str(stored["error"])
+    buffer, arrays = io.BytesIO(content), []
+    while buffer.tell() < length:
+        arrays.append(np.load(buffer, allow_pickle=False))
+    return arrays[1:], str(arrays[0])
 
 
 def _serve(folder: str, device: str) -> None:

@@ -40,10 +40,11 @@ def test_int8_by_calibration_runs_int8_kernels(project, monkeypatch, capfd):
     assert any("Layer(" in line and "Conv" in line and "int8" in line.lower() for line in log.splitlines())
 
 
-def test_an_int8_classifier_that_ends_in_an_average_and_a_dense_layer(project, monkeypatch):
+def test_an_int8_classifier_that_ends_as_a_resnet_does(project, monkeypatch):
     text = """(float[batch, 32, 16, 16] x) => (float[batch, 32] y) {
-        h = Conv(x, a) r = Relu(h) p = GlobalAveragePool(r) f = Flatten(p) y = Gemm<transB=1>(f, w) }"""
-    model = graph(text, a=KERNELS["a"], w=normal(32, 32))
+        h = Conv(x, b) skip = Relu(h) c = Conv<pads=[1, 1, 1, 1]>(skip, a) sum = Add(c, skip) r = Relu(sum)
+        p = GlobalAveragePool(r) f = Flatten(p) y = Gemm<transB=1>(f, w) }"""
+    model = graph(text, **KERNELS, w=normal(32, 32))
     project.single("onnx", model, {"x": normal(64, 32, 16, 16)}, {"backend": "tensorrt", "precision": "int8"})
     project.prepare_elsewhere(monkeypatch)
     entry = project.entry()
@@ -134,9 +135,9 @@ def test_a_dla_refuses_dynamic_shapes(project):
         project.update()
 
 
-def test_engines_of_other_tools_with_a_header_or_with_host_code(tmp_path):
+def built_by_another_tool(*flags):
     backend = trt.load("tensorrt")
-    builder, feed = backend.create_builder(), {"x": normal(3, 8)}
+    builder = backend.create_builder()
     network, config, profile = (
         backend.create_network(builder),
         builder.create_builder_config(),
@@ -146,19 +147,30 @@ def test_engines_of_other_tools_with_a_header_or_with_host_code(tmp_path):
     assert parser.parse(dense().SerializeToString())
     profile.set_shape("x", (1, 8), (2, 8), (4, 8))
     config.add_optimization_profile(profile)
-    header, file = json.dumps({"names": {0: "person"}}).encode(), tmp_path / "m.engine"
-    file.write_bytes(len(header).to_bytes(4, "little") + header + builder.build_serialized_network(network, config))
+    for flag in flags:
+        config.set_flag(getattr(backend.api.BuilderFlag, flag))
+    built = builder.build_serialized_network(network, config)
+    if built is None and "VERSION_COMPATIBLE" in flags and RELEASE < (10, 0):
+        pytest.skip("the wheel of TensorRT 8.6.0 has no lean runtime to embed")
+    return bytes(built)
+
+
+def test_an_engine_with_the_header_of_ultralytics(tmp_path):
+    header, file, feed = json.dumps({"names": {0: "person"}}).encode(), tmp_path / "m.engine", {"x": normal(3, 8)}
+    file.write_bytes(len(header).to_bytes(4, "little") + header + built_by_another_tool())
     with Engine.load(file) as engine:
         for size in (*[3] * 20, 2, 3):
             assert_close(engine({"x": feed["x"][:size]})["y"], np.tanh(feed["x"][:size] @ normal(8, 4)))
         assert engine.layer_times(feed)
-    config.set_flag(backend.api.BuilderFlag.VERSION_COMPATIBLE)
-    file.write_bytes(builder.build_serialized_network(network, config))
+
+
+def test_a_bare_engine_with_host_code_loads_only_when_that_is_allowed(tmp_path):
+    file, feed = tmp_path / "m.engine", {"x": normal(3, 8)}
+    file.write_bytes(built_by_another_tool("VERSION_COMPATIBLE"))
     with pytest.raises(EngineError, match="allow_host_code=True"):
         Engine.load(file)
     with Engine.load(file, allow_host_code=True) as engine:
         assert_close(engine(feed)["y"], np.tanh(feed["x"] @ normal(8, 4)))
-    del parser
 
 
 @pytest.mark.skipif(

@@ -28,7 +28,7 @@ def with_images(project, **files):
     (folder := project.root / "images").mkdir()
     for name, content in {"good": png(8), **files}.items():
         (folder / f"{name}.png").write_bytes(content)
-    images = {"size": [4, 4], "layout": "nchw", "color": "rgb", "scale": 1.0}
+    images = {"size": [4, 4], "resize": "stretch", "layout": "nchw", "color": "rgb", "scale": 1.0}
     project.single("onnx", graph(MEANS), data="images", images=images)
 
 

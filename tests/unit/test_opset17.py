@@ -110,12 +110,3 @@ def test_a_graph_for_weak_typing_is_float32_inside_and_names_what_was_kept(half_
     got = cpu.Runner(model)(feed)["y"]
     assert got.dtype == (np.float16 if half_io else np.float32)
     np.testing.assert_allclose(got, want, atol=0.02)
-
-
-@pytest.mark.parametrize("average", ["GlobalAveragePool(x)", "ReduceMean<axes=[2, 3]>(x)"])
-def test_a_clip_parts_an_average_from_its_quantizer_and_changes_nothing(average):
-    body = f"p = {average} f = Flatten(p) q = QuantizeLinear(f, step) y = DequantizeLinear(q, step)"
-    before, model, changed = adapted(body, 17)
-    assert "QuantizeLinear_2" in changed and [node.op_type for node in model.graph][2] == "Clip"
-    feed = {"x": 100 * normal(2, 4, 3, 3)}
-    assert np.array_equal(cpu.Runner(model)(feed)["y"], before(feed)["y"])
