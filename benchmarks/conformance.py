@@ -26,7 +26,7 @@ import onnx
 from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.runner import Runner
 
-from benchmarks.operators import EXPANDED, RESULTS
+from benchmarks.operators import EXPANDED, RESULTS, TENSORRT_RESULTS
 from pipeline import backend
 from pipeline.errors import PipelineError, summary
 from pipeline.files import read_json_object, write_bytes
@@ -144,7 +144,7 @@ def main() -> None:
 
 def _save(record: dict[str, Any], keep: bool) -> None:
     """Write one line for each test. The reasons of refusals are long, and `inspect` gives them again."""
-    file = RESULTS if "RTX" in record["backend"] else RESULTS.with_stem("conformance_tensorrt")
+    file = RESULTS if "RTX" in record["backend"] else TENSORRT_RESULTS
     tests, earlier = record.pop("tests"), read_json_object(file)
     if keep and all(earlier.get(key) == value for key, value in record.items()):
         tests = earlier["tests"] | tests

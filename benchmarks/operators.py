@@ -1,4 +1,4 @@
-"""The operator table in docs/operators.md, from conformance.json. `python -m benchmarks.table` writes it."""
+"""The operator table in docs/operators.md, from the conformance files. `python -m benchmarks.table` writes it."""
 
 from collections import Counter
 from pathlib import Path
@@ -6,12 +6,13 @@ from pathlib import Path
 from pipeline.files import read_json
 
 RESULTS = Path(__file__).with_name("conformance.json")
+TENSORRT_RESULTS = RESULTS.with_stem("conformance_tensorrt")
 EXPANDED = "(expanded)"
 _OUTCOMES = ("right", "refused", "wrong")
 
 
-def table() -> str:
-    record = read_json(RESULTS)
+def table(results: Path) -> str:
+    record = read_json(results)
     counts: dict[str, Counter[str]] = {}
     for operator, outcome, _ in record["tests"].values():
         counts.setdefault(operator, Counter())[outcome] += 1

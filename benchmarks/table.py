@@ -89,19 +89,23 @@ def render_predictions(results: dict[str, Any]) -> str:
     return f"{results['gpu']}; {results['backend']}.\n\n{_table(head, rows)}"
 
 
-def _with_table(page: Path, text: str) -> str:
-    before, _, rest = page.read_text(encoding="utf-8").partition(START)
-    return before + START + text + END + rest.partition(END)[2]
+def _with_tables(page: Path, *tables: str) -> str:
+    """Put each table between the next pair of markers."""
+    before, *sections = page.read_text(encoding="utf-8").split(START)
+    return before + "".join(START + t + END + s.partition(END)[2] for t, s in zip(tables, sections, strict=True))
 
 
 def updated_page() -> str:
-    return _with_table(PAGE, render(read_json(RESULTS)))
+    return _with_tables(PAGE, render(read_json(RESULTS)))
 
 
 def updated_pages() -> dict[Path, str]:
-    others = {"precision.md": render_predictions(read_json(PREDICTIONS)), "operators.md": operators.table() + "\n"}
-    pages = {PAGE.with_name(name): text for name, text in others.items()}
-    return {PAGE: updated_page()} | {page: _with_table(page, text) for page, text in pages.items()}
+    others = {
+        "precision.md": [render_predictions(read_json(PREDICTIONS))],
+        "operators.md": [operators.table(file) + "\n" for file in (operators.RESULTS, operators.TENSORRT_RESULTS)],
+    }
+    pages = {PAGE.with_name(name): tables for name, tables in others.items()}
+    return {PAGE: updated_page()} | {page: _with_tables(page, *tables) for page, tables in pages.items()}
 
 
 if __name__ == "__main__":
