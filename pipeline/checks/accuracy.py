@@ -1,8 +1,6 @@
 """Top-1 accuracy, for a classifier whose samples have labels."""
 
-from collections.abc import Mapping
-
-import numpy as np
+from collections.abc import Mapping, Sequence
 
 from pipeline.checks import ties
 from pipeline.config.tolerances import Tolerances
@@ -11,10 +9,10 @@ from pipeline.data.store import OutputFacts
 from pipeline.runtime.manifest import Array
 
 
-def scores_in(batch: Batch) -> str | None:
-    """Return the first output of shape [batch, classes]."""
-    fitting = (n for n, a in batch.outputs.items() if a.ndim == 2 and len(a) >= batch.rows and a.shape[1] > 1)
-    return next(fitting, None)
+def _with_scores(batch: Batch, among: Sequence[str] = ()) -> list[str]:
+    """Return the outputs of shape [batch, classes]."""
+    named = ((name, batch.outputs.get(name)) for name in among or batch.outputs)
+    return [n for n, a in named if a is not None and a.ndim == 2 and len(a) >= batch.rows and a.shape[1] > 1]
 
 
 def why_unusable(batch: Batch) -> str | None:
@@ -27,8 +25,9 @@ def why_unusable(batch: Batch) -> str | None:
         )
     if labels.size != batch.rows:
         return f"each has the shape {list(labels.shape[1:])}. Give one class index for each sample"
-    if not (name := scores_in(batch)):
+    if not (names := _with_scores(batch)):
         return "no output has the shape [batch, classes]"
+    name = max(names, key=lambda name: batch.outputs[name].shape[1])
     if labels.max() >= (classes := batch.outputs[name].shape[1]):
         return f"one is {labels.max()}, and '{name}' has {classes} classes. Number them from 0"
     return None
@@ -37,15 +36,17 @@ def why_unusable(batch: Batch) -> str | None:
 class Accuracy:
     """Counts the first output of shape [batch, classes] against one class index per sample."""
 
-    def __init__(self) -> None:
+    def __init__(self, among: Sequence[str] = ()) -> None:
+        self._among = among
         self._right = self._total = 0
 
     def add(self, batch: Batch, outputs: Mapping[str, Array], rows: list[int] | None = None) -> None:
         """Count a batch, or some of its rows."""
         rows = list(range(batch.rows)) if rows is None else rows
-        if name := _countable(batch, outputs):
-            self._right += int((outputs[name][rows].argmax(axis=1) == np.ravel(batch.labels)[rows]).sum())  # type: ignore[arg-type]
-            self._total += len(rows)
+        if (name := _countable(batch, outputs, self._among)) and batch.labels is not None:
+            labels = batch.labels.ravel()[rows]
+            self._right += int((outputs[name][rows].argmax(axis=1) == labels).sum())
+            self._total += int((labels >= 0).sum())  # a negative label marks padding
 
     @property
     def value(self) -> float | None:
@@ -60,7 +61,7 @@ class ClearDrop:
         self._lost = self._total = 0
 
     def add(self, batch: Batch, outputs: Mapping[str, Array], rows: list[int]) -> None:
-        if not (name := _countable(batch, outputs)) or batch.labels is None:
+        if not (name := _countable(batch, outputs, self._tolerances.top1_outputs)) or batch.labels is None:
             return
         scores, labels = batch.outputs[name], batch.labels.ravel()[rows]
         want, got = scores[rows].argmax(axis=1), outputs[name][rows].argmax(axis=1)
@@ -68,16 +69,16 @@ class ClearDrop:
             scores[rows, want], scores[rows, got], self._facts[name].scale, self._tolerances.limit(name)
         )
         self._lost += int((want == labels)[~near].sum()) - int((got == labels)[~near].sum())
-        self._total += len(rows)
+        self._total += int((labels >= 0).sum())
 
     @property
     def value(self) -> float:
         return max(self._lost, 0) / max(self._total, 1)
 
 
-def _countable(batch: Batch, outputs: Mapping[str, Array]) -> str | None:
+def _countable(batch: Batch, outputs: Mapping[str, Array], among: Sequence[str]) -> str | None:
     """Return the output that has the scores, if the batch has a class index for each sample."""
-    labels, name = batch.labels, scores_in(batch)
+    labels, name = batch.labels, next(iter(_with_scores(batch, among)), None)
     if labels is None or labels.dtype.kind not in "iu" or labels.size != batch.rows or name is None:
         return None
     return name if name in outputs and outputs[name].shape == batch.outputs[name].shape else None

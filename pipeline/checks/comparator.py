@@ -85,7 +85,8 @@ class Comparator:
         self, run: Run, most_samples: int | None, give_up_at: float
     ) -> tuple[Findings, tuple[Batch, Arrays] | None]:
         """Return the findings, and the largest batch with its outputs."""
-        findings, accuracy, source = Findings(), Accuracy(), Accuracy()
+        findings, named = Findings(), self.tolerances.top1_outputs
+        accuracy, source = Accuracy(named), Accuracy(named)
         classes = [top1.Top1(self.reference, name, self.tolerances.top1_axis) for name in self._top1]
         interface, first = self.reference.interface, 0
         largest: tuple[Batch, Arrays] | None = None
@@ -116,6 +117,8 @@ class Comparator:
             if largest is None or batch.rows > largest[0].rows:
                 largest = batch, outputs
         findings.accuracy, findings.source_accuracy = accuracy.value, source.value
+        if classes and (own := classes[0].accuracy) is not None:  # this follows `top1_axis` too
+            findings.accuracy, findings.source_accuracy = own, classes[0].source_accuracy
         for counted in classes:
             self._check_top1(counted, findings)
         if not (self.tolerances.bounds_top1 or self._compare):

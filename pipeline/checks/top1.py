@@ -76,6 +76,10 @@ class Top1:
         return self._right / self._labelled if self._labelled else None
 
     @property
+    def source_accuracy(self) -> float | None:
+        return (self._right + self._lost) / self._labelled if self._labelled else None
+
+    @property
     def accuracy_drop(self) -> float | None:
         return self._lost / self._labelled if self._labelled else None
 

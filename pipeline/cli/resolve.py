@@ -25,11 +25,7 @@ _BASE, _OURS, _THEIRS = ":1", ":2", ":3"
 def run(params: Path) -> None:
     layout = layout_of(params)
     locks = [file.with_suffix(".lock") for file in layout.dvc_files]
-    generated = [
-        *locks,
-        layout.keys,
-        *(layout.metrics.with_name(n) for n in ("metrics.json", "index.html", "summary.md", "plots")),
-    ]
+    generated = [*locks, layout.keys, *layout.reports]
     conflicts = _conflicts(layout)
     if others := [os.path.relpath(f) for f in conflicts if not any(map(f.is_relative_to, generated))]:
         raise PipelineError(

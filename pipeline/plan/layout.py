@@ -54,6 +54,17 @@ class Layout:
         return self.root / "reports" / "metrics.json"
 
     @property
+    def reports(self) -> list[Path]:
+        return [self.metrics.with_name(name) for name in ("metrics.json", "index.html", "summary.md", "plots")]
+
+    @property
+    def generated(self) -> list[Path]:
+        """Everything that the stages write. The user's own files may lie beside these."""
+        outputs = (self.output(name, "") for name in STAGES)
+        keys = (self.keys / name for name in STAGES)
+        return [*outputs, *keys, *self.reports, self.local, self.removed, self.package.with_suffix(".stale")]
+
+    @property
     def package(self) -> Path:
         return self.output("package", ALL)
 

@@ -45,7 +45,7 @@ def _state(name: str, by_content: bool, layout: Layout, memo: Memo) -> str | Non
         return _hash_variable(name, os.environ.get(name[1:]))
     try:
         if name.endswith("/"):
-            ours = (layout.artifacts, layout.keys, layout.metrics.parent, layout.root / "dvc.lock")
+            ours = (layout.artifacts, layout.keys, layout.metrics.parent, layout.root / "dvc.lock", *layout.generated)
             return hash_json(sorted(p.name for p in path.iterdir() if is_visible(p.name) and p not in ours))
         if by_content and path.is_file():
             return memo.digest(path, as_code=True)
@@ -93,7 +93,7 @@ def learning(key: Key, layout: Layout, memo: Memo, found: States) -> Iterator[No
 
 def _of_paths(trace: tracer.Trace, key: Key, layout: Layout, memo: Memo) -> States:
     planned = [Path(os.path.normpath(layout.root / path)) for path in key.files]
-    ours = [layout.artifacts, layout.keys, layout.metrics.parent, cache_folder().absolute(), trace.top / ".dvc"]
+    ours = [*layout.generated, cache_folder().absolute(), trace.top / ".dvc"]
     used = [(Path(os.path.normpath(layout.root / name)), name, use, then) for (name, use), then in trace.paths.items()]
     listed = {path for path, _, use, _ in used if use == "list"}
     states: States = {}
@@ -104,7 +104,7 @@ def _of_paths(trace: tracer.Trace, key: Key, layout: Layout, memo: Memo) -> Stat
         if use != "list" and not by_content and (path.is_dir() or (path.parent in listed and is_visible(path.name))):
             continue
         name = _name(path, given, trace) + "/" * (use == "list")
-        if modified and by_content and path.stat().st_mtime_ns != modified:
+        if modified and by_content and path.stat().st_mtime_ns != modified and str(path) not in trace.updated:
             states[name] = _UNSTABLE
         elif by_content or name not in states:
             states[name] = _state(name, by_content, layout, memo)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -120,17 +120,20 @@ def compare(engines: Entries, baseline: Baseline | None) -> list[Change]:
     changes = []
     for name, entry in engines.items():
         after = released(entry)
-        earlier = _counterpart(name, after, baseline.engines)
+        earlier = _counterpart(name, after, baseline.engines, {other.model for other in engines.values()})
         changes.append(Change(name, earlier, baseline.engines[earlier] if earlier else None, after))
-    removed = (name for name in baseline.engines if all(name != change.earlier_name for change in changes))
+    removed = (name for name in baseline.engines if name not in (*engines, *(c.earlier_name for c in changes)))
     return changes + [Change(name, name, baseline.engines[name], None) for name in removed]
 
 
-def _counterpart(name: str, after: Released, earlier: Mapping[str, Released]) -> str | None:
-    """A new name must not get round the gate. So it goes on from the same model's engine that is most like it."""
-    if name in earlier:
+def _counterpart(name: str, after: Released, earlier: Mapping[str, Released], models: Collection[str]) -> str | None:
+    """A new name or another `deploy` must not get round the gate. So take the model's engine that is most like it."""
+    built = {n: e for n, e in earlier.items() if e.status != SKIPPED}
+    own = {n: e for n, e in built.items() if e.model == after.model}
+    replaced = [n for n, e in own.items() if e.deploy and after.deploy and e.target == after.target]
+    if name in earlier and (name in replaced or not replaced):
         return name
-    own = {n: e for n, e in earlier.items() if e.model == after.model and e.status != SKIPPED}
+    own = own or {n: e for n, e in built.items() if e.model not in models and e.data == after.data}  # it is renamed
 
     def likeness(other: str) -> tuple[bool, ...]:
         old = own[other]

@@ -29,7 +29,10 @@ def enforce(engines: Entries, gate: Gate, baseline: Baseline | None = None) -> N
 
 
 def _hold_to(baseline: Baseline, engines: Entries, gate: Gate) -> None:
-    changes = [c for c in comparison.compare(engines, baseline) if c.before and c.after and c.after.status != SKIPPED]
+    compared = comparison.compare(engines, baseline)
+    if new := [change.name for change in compared if not change.before]:
+        warn(f"{baseline.revision} has no engine to compare these with: {', '.join(new)}.")
+    changes = [c for c in compared if c.before and c.after and c.after.status != SKIPPED]
     for change in changes:
         for note in change.notes():
             warn(f"{change.name}, against {baseline.revision}: {note}.")

@@ -9,6 +9,7 @@ import importlib.util
 import os
 import re
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
@@ -24,7 +25,9 @@ _Caller = Literal["user", "library", "import", "other"]
 _HUB_BRANCH = re.compile(r"models--([^/]+)/refs/([^/]+)$")
 _DEVICES = ("/proc", "/sys", "/dev")
 _SYSTEM = ("/etc", "/usr", "/lib", "/lib64", "/run", "/var/run", "/var/lib", "/var/cache")
-_ENVIRON_WRAPPERS = ("os", "posixpath", "ntpath", "collections.abc", "_collections_abc")
+_DOWNLOADS = ((".cache",), (".keras",))  # in the home folder
+# These read variables for their caller. The rest of the standard library reads them for itself, as TMPDIR.
+_ENVIRON_WRAPPERS = ("os", "posixpath", "ntpath", "string", "collections", "collections.abc", "_collections_abc")
 # What cannot be traced, and from whom it counts. Libraries start processes to ask about the machine.
 _UNSEEN = {
     "subprocess.Popen": ("starts another process", ("user",)),
@@ -44,11 +47,13 @@ class Trace:
     packages: Collection[str]  # installed ones that count as the user's, because a setting names their functions
     paths: dict[tuple[str, Use], int | None] = field(default_factory=dict)  # as given, and each one's mtime then
     written: set[str] = field(default_factory=set)
+    updated: set[str] = field(default_factory=set)  # opened to read and write, as np.memmap does by default
     variables: set[str] = field(default_factory=set)
     unseen: set[str] = field(default_factory=set)  # what the code does that cannot be hashed
     hub_branches: set[tuple[str, str]] = field(default_factory=set)
     _copies_environ: tuple[object, int] | None = None  # the line that last did
     _busy: bool = False
+    _earlier_threads: list[threading.Thread] = field(default_factory=threading.enumerate)
 
     def _is_users(self, frame: FrameType) -> bool:
         return _package(frame) in self.packages or _is_users_file(frame.f_code.co_filename)
@@ -62,9 +67,9 @@ class Trace:
             if package in modules.IMPORTERS:
                 return "other" if through_library else "import"
             if package in ("pipeline", "huggingface_hub", "linecache"):  # the hub's files go by `revision`
-                break
+                return "other"
             through_library |= package not in sys.stdlib_module_names
-        return "other"
+        return "other" if threading.current_thread() in self._earlier_threads else "library"
 
     def note_path(self, given: Any, use: Use) -> None:
         if self._busy or not isinstance(given, str | bytes | os.PathLike):
@@ -95,13 +100,13 @@ class Trace:
         if path.is_relative_to(self.top):
             return caller == "library" or (path.suffix != ".py" and not path.parent.name.endswith("-info"))
         # Elsewhere libraries read all manner of things for themselves: their caches, and the system's files.
-        in_cache = any(part.startswith("models--") for part in path.parts) or (
-            path.is_relative_to(home := Path.home()) and path.relative_to(home).as_posix().startswith(".")
-        )
+        top = path.relative_to(home).parts[:1] if path.is_relative_to(home := Path.home()) else ()
+        in_cache = any(part.startswith("models--") for part in path.parts) or top in _DOWNLOADS
         if in_cache or use == "stat" or not path.exists():
             return False
         is_weights = path.suffix in (*modules.WEIGHT_SUFFIXES, ".npy", ".npz")
-        return is_weights or (caller == "library" and not any(map(path.is_relative_to, _SYSTEM)))
+        is_own = any(map(path.is_relative_to, _SYSTEM)) or any(part.startswith(".") for part in top)
+        return is_weights or (caller == "library" and not is_own)
 
     def note_variable(self, name: str | None) -> None:
         """Note a variable that the user's own code asks for. None stands for all."""
@@ -119,8 +124,11 @@ class Trace:
         if event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR):
             self.note_path(arguments[0], "read")
         elif event in ("open", "os.rename", "os.mkdir"):
+            updates = event == "open" and arguments[2] & (os.O_RDWR | os.O_CREAT | os.O_TRUNC) == os.O_RDWR
             if isinstance(target := arguments[event == "os.rename"], str | bytes | os.PathLike):
-                self.written.add(os.path.abspath(os.fsdecode(target)))  # noqa: PTH100
+                (self.updated if updates else self.written).add(os.path.abspath(os.fsdecode(target)))  # noqa: PTH100
+            if updates:
+                self.note_path(target, "read")
         elif event in ("os.listdir", "os.scandir"):
             self.note_path(arguments[0] or ".", "list")
         elif event in _UNSEEN and self._caller() in _UNSEEN[event][1]:
@@ -159,10 +167,9 @@ def _before(function: Callable[..., Any], note: Callable[..., None]) -> Callable
 
 def _note_reader(trace: Trace, _: object, *arguments: Any, **options: Any) -> None:
     path = arguments[0] if arguments else options.get("filename", options.get("name"))
-    if options.get("mode", "r") == "r" and set(arguments[1:2]).isdisjoint(("w", "w-", "x", "a")):
-        trace.note_path(path, "read")
-    else:
-        trace.note_event("open", (path, "w", os.O_WRONLY))
+    mode = options.get("mode", arguments[1] if len(arguments) > 1 else "r")  # for safetensors, a framework's name
+    flags = os.O_WRONLY if mode in ("w", "w-", "x") else os.O_RDWR if mode in ("r+", "a") else os.O_RDONLY
+    trace.note_event("open", (path, mode, flags))
 
 
 class _AfterImport:

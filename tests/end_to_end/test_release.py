@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 from support import DATA, GOOD, dense, graph, normal, shell, stages_run
 
@@ -38,6 +39,41 @@ def test_a_model_that_has_lost_accuracy_is_stopped_and_the_reports_say_so(projec
     assert all("100.00% → 0.00%" in text for text in shown)
     found = run("diff", "v1", "--params", project.params, "--json")["engines"][name]
     assert (found["earlier_name"], found["accuracy_drop"], found["after"]["status"]) == ("e", 1, GOOD)
+
+
+def test_a_renamed_model_does_not_get_round_the_gate(project):
+    release(project)
+    project.single("onnx", dense(-WEIGHT), FEED, top=GATE)
+    renamed = project.params.read_text().replace("  e:", "  e2:").replace("  m:", "  m2:")
+    project.params.write_text(renamed.replace("model: m\n", "model: m2\n"))
+    with pytest.raises(PipelineError, match="e2: accuracy fell"):
+        project.update("gate")
+
+
+def test_a_newly_deployed_engine_is_compared_with_the_one_that_it_replaces(project, run):
+    project.single("onnx", dense(WEIGHT), FEED)
+    model = {"framework": "onnx", "source": "models/m.onnx", "data": "models/data.npz"}
+    both = {"wide": {"model": "m"}, "small": {"model": "m", "dims": {"batch": {"max": 2}}}}
+    project.git("init", "--quiet")
+    for deployed in both:
+        project.configure(models={"m": {**model, "deploy": deployed}}, engines=both)
+        project.update()
+        project.commit()
+    found = run("diff", "HEAD~1", "--params", project.params, "--json")["engines"]["small"]
+    assert (found["earlier_name"], found["interface_changes"]) == ("wide", ["axis 'batch' was 1 to 32, and is 1 to 2"])
+
+
+@pytest.mark.parametrize("more", [{}, {"min_accuracy": 0.9}, {"max_accuracy_drop": 0.01}])
+def test_the_reported_accuracy_is_of_the_named_output_and_leaves_out_padding(project, more):
+    text = (
+        "(float[batch, 8] x) => (float[batch, 8] embedding, float[batch, 4] y) { embedding = Neg(x) y = MatMul(x, w) }"
+    )
+    labels = np.where(np.arange(100) % 2, FEED["labels"], -100)
+    project.single(
+        "onnx", graph(text, w=WEIGHT), {"x": X, "labels": labels}, {"validate": {"top1_outputs": "y", **more}}
+    )
+    entry = project.entry()
+    assert (entry["accuracy"], entry["source_accuracy"], entry["warnings"]) == (1, 1, [])
 
 
 def test_removing_the_labels_does_not_get_round_the_gate(project):

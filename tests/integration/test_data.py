@@ -89,7 +89,9 @@ def test_samples_run_at_their_own_size_or_the_nearest_in_range(project):
     assert shapes == [("min", 1, 2), ("opt", 1, 4), ("max", 2, 8), ("between", 1, 5)] + [
         (SAMPLES, 2, w) for w in (3, 5, 8)
     ]
-    assert reference.facts.warnings == ["2 of 6 samples lie outside `dims`, and were repeated or cropped to fit."]
+    assert reference.facts.warnings == [
+        "2 of 6 samples lie outside `dims`, and were repeated or cropped to fit. Any labels of theirs are not used."
+    ]
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])

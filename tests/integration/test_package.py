@@ -51,7 +51,7 @@ def test_an_rtx_engine_is_served_by_the_python_backend_with_batching(project):
     config = parsed((folder / "m/config.pbtxt").read_text())
     assert (config.backend, config.max_batch_size, config.dynamic_batching.preferred_batch_size) == ("python", 8, [4])
     assert tensors(config) == [("x", "TYPE_FP32", [8]), ("y", "TYPE_FP32", [4])]
-    assert Manifest.load(folder / "m/1/engine") == project.manifest()
+    assert Manifest.load(folder / "m/1/engine") == Manifest.load(project.root / "artifacts/validate/e")
     assert "class TritonPythonModel" in (folder / "m/1/model.py").read_text()
 
 

@@ -175,7 +175,7 @@ def test_a_large_file_that_a_stage_only_repeats_is_stored_once_and_may_be_a_link
     weights, engines = (list(project.root.glob(f"artifacts/**/{name}")) for name in ("model.onnx.data", "model.engine"))
     assert [(len(found), len({file.stat().st_ino for file in found})) for found in (weights, engines)] == [
         (4, 1),
-        (2, 1),
+        (3, 1),
     ]
     project.single("onnx", model, engine={"precision": "fp16"})
     assert project.entry()["status"] != "failed"

@@ -22,7 +22,7 @@ def on(name):
         if not HAS_GPU or name != OWN:
             patch.setattr(host.Host, "gpu", name and cuda.Gpu(name, "8.9"))
             reach = verdict.reach
-            patch.setattr(verdict, "reach", lambda *given, on_gpu: reach(*given, on_gpu=False))
+            patch.setattr(verdict, "reach", lambda *given: reach(*given[:4], False, *given[5:]))
         yield
 
 

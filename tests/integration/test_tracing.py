@@ -34,6 +34,14 @@ def reruns_once_after(project, change):
         ("from omegaconf import OmegaConf; OmegaConf.load('../else/c.yaml')", "../else/c.yaml", []),
         ("import os; open(os.path.abspath('../else/best.pth')).close()", "../else/best.pth", []),
         ("open('$odd').close()", "$odd", []),
+        ("open('artifacts/train/' + 'c.yaml').close()", "artifacts/train/c.yaml", []),
+        ("import numpy; numpy.memmap('w' + '.dat')", "w.dat", []),
+        (
+            "import concurrent.futures as f, pathlib\n"
+            "f.ThreadPoolExecutor().submit(pathlib.Path('../else/w.txt').read_text).result()",
+            "../else/w.txt",
+            [],
+        ),
     ],
 )
 def test_a_file_that_the_code_reads(project, line, path, deps):
@@ -115,6 +123,17 @@ def test_only_variables_that_the_code_itself_reads_are_recorded_and_never_in_cle
     monkeypatch.delenv("CHECKPOINT")
     monkeypatch.setenv("TRT_PIPELINE_FROZEN", "1")
     assert project.update("save") == set()
+
+
+def test_weights_in_a_hidden_folder_of_the_home_and_a_variable_in_a_template(project, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("RUN", "w")
+    (tmp_path / ".app").mkdir()
+    np.save(tmp_path / ".app/w.npy", normal(2))
+    line = "import os, string, numpy\nname = string.Template('~/.app/$RUN.npy').substitute(os.environ)"
+    with_source(project, f"{line}\nnumpy.load(os.path.expanduser(name))")
+    reruns_once_after(project, lambda: np.save(tmp_path / ".app/w.npy", normal(3)))
+    assert traced(project).keys() == {"$RUN", "~/.app/w.npy"}
 
 
 def test_what_cannot_be_hashed_is_named(project, capsys):

@@ -24,7 +24,7 @@ DRIVERS = (
     "__",
     "renamed.py",
 )
-ONLY_IN_COMMANDS = {"graph/text.py", "paths/onnx/static_shapes.py", "precision/layer_bisect.py"}
+ONLY_IN_COMMANDS = {"git.py", "graph/text.py", "paths/onnx/static_shapes.py", "precision/layer_bisect.py"}
 
 
 def test_each_change_to_a_stages_code_has_been_declared():

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.jit._trace import TracerWarning
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -46,4 +48,7 @@ _SUBSTITUTES: dict[Callable[..., Any], Callable[..., Any]] = {functional.embeddi
 
 class Substituting(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__bool__ and torch._C._is_tracing():
+            # The tracer's own notice of a branch would name this line, and not the model's.
+            warnings.warn("Converting a tensor to a Python boolean", TracerWarning, stacklevel=2)
         return _SUBSTITUTES.get(func, func)(*args, **(kwargs or {}))
