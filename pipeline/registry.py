@@ -13,6 +13,7 @@ SOURCES = {
     "torch": ("pytorch",),
     "tensorflow": ("tf", "keras"),
     "onnx": (),
+    "paddle": ("paddlepaddle",),
 }
 BACKENDS = {  # `backend: auto` takes the first that can build here, and otherwise the last
     "tensorrt": ("trt",),
@@ -24,6 +25,23 @@ PATHS = {  # the first is the default
     "tf-trt": ("tf_trt", "tftrt"),
     "network": (),
 }
+REWRITES = (  # the values of `skip_rewrites`, in the order that `simplify` runs them
+    "quantized",
+    "ort-fused",
+    "int32-bias",
+    "functions",
+    "sequences",
+    "scatter",
+    "dft",
+    "col2im",
+    "deform-conv",
+    "antialias",
+    "tf-nearest",
+    "einsum",
+    "bits",
+    "ceil-mode",
+    "rnn-layout",
+)
 AUTO = "auto"
 
 

@@ -46,6 +46,12 @@ class ExportResult(StepResult):
 
 class SimplifyResult(StepResult):
     errors: dict[str, float | None] = Field(default_factory=dict)  # of the exported and of the simplified graph
+    rewrites: dict[str, int] = Field(default_factory=dict)  # how many nodes each has replaced
+
+
+def describe_rewrites(rewrites: dict[str, int]) -> str:
+    listed = ", ".join(f"{name} ({count} node{'s' * (count > 1)})" for name, count in rewrites.items())
+    return f"Rewritten for TensorRT: {listed}."
 
 
 class KeptNode(Record):
@@ -123,6 +129,7 @@ class Outcome(Record):
 class Verdict(BuildResult, PrecisionResult, ExportResult, Outcome):
     """What validation found, and how the engine was made. docs/formats.md describes each field."""
 
+    rewrites: dict[str, int] = Field(default_factory=dict)
     checked_on: Literal["gpu", "cpu"] | None = None
     gpu: str | None = None
     ran: bool = False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from pipeline.api.request import Request
 from pipeline.checks.comparator import Comparator
 from pipeline.config import locations
 from pipeline.config.engine import Engine as EngineSettings
+from pipeline.console import say
 from pipeline.data import folders, holdout, ranges
 from pipeline.data.feeds import Dataset
 from pipeline.data.store import Reference
@@ -49,7 +51,7 @@ def convert(request: Request, scratch: Path) -> tuple[Path, Verdict]:
 
 def _buildable(wanted: EngineSettings, host: Host) -> EngineSettings:
     """Choose the backend, and refuse before any work what this machine cannot build."""
-    engine = host.with_backend(wanted)
+    engine = host.with_repair(host.with_backend(wanted))
     if refusal := host.refusal(engine):
         raise refusal
     if obstacle := host.obstacle(engine, engine.precision, engine.repairs_engines):
@@ -111,22 +113,34 @@ def _run(request: Request, host: Host, scratch: Path) -> tuple[Path, Verdict]:
         source_reference,
     )
 
-    history = History(BuildResult())
-    if paths.named(engine.path).uses_onnx:
-        history = History(
-            history.build,
-            graphs,
-            export(name, restore_source(), folder["save"], model, folder["export"]),
-            simplify(name, graphs["export"], source_reference, folder["simplify"]),
-            convert_precision(
-                name, graphs["simplify"], engine_reference, engine, comparator, spec, folder["precision"]
-            ),
+    history, uses_onnx = History(BuildResult()), paths.named(engine.path).uses_onnx
+    if uses_onnx:
+        exported = export(name, restore_source(), folder["save"], model, folder["export"])
+        simplified = simplify(name, graphs["export"], source_reference, folder["simplify"], model.skip_rewrites)
+        history = History(history.build, graphs, exported, simplified)
+
+    def finish(settings: EngineSettings) -> Verdict:
+        made = history
+        if uses_onnx:
+            given = graphs["simplify"], engine_reference, settings, comparator, spec
+            made = replace(made, precision=convert_precision(name, *given, folder["precision"]))
+        inputs = BuildInputs(folder["save"], graphs["precision"], restore_source, lambda: comparator)
+        made = replace(made, build=build(spec, inputs, folder["build"]))
+        # Only now is it known which samples calibration and repair have seen.
+        seen = holdout.load_seen(folder["precision"])
+        return validate(
+            name, folder["build"], Comparator(engine_reference, tolerances, seen, request.compare), made, host.gpu
         )
-    inputs = BuildInputs(folder["save"], graphs["precision"], restore_source, lambda: comparator)
-    history = replace(history, build=build(spec, inputs, folder["build"]))
-    # Only now is it known which samples calibration and repair have seen.
-    comparator = Comparator(engine_reference, tolerances, holdout.load_seen(folder["precision"]), request.compare)
-    verdict = validate(name, folder["build"], comparator, history, host.gpu)
+
+    # Most engines pass as the CPU has left them, so no trial engine is built before one has failed.
+    is_auto = engine.repair == "auto" and engine.repairs_engines
+    verdict = finish(engine.model_copy(update={"repair": "cpu"}) if is_auto else engine)
+    if is_auto and verdict.first_difference == "engine" and "shape" not in verdict.failed_checks:
+        say(f"{name}: its graph is right on the CPU, so it is now repaired on the GPU.")
+        for step in ("precision", "build"):
+            shutil.rmtree(folder[step])
+            folder[step].mkdir()
+        verdict = finish(engine)
     write_validated(folder["build"], verdict, folder["build"])
     return folder["build"], verdict
 

@@ -34,7 +34,15 @@ class Request:
     compare: Callable[..., object] | None = None
 
     @classmethod
-    def parse(cls, model: object, samples: object, keywords: Mapping[str, Any], name: str = "model") -> Request:
+    def parse(
+        cls,
+        model: object,
+        samples: object,
+        keywords: Mapping[str, Any],
+        name: str = "model",
+        is_quantized: bool = False,
+    ) -> Request:
+        """`is_quantized` says that the model has Q/DQ nodes which TensorRT takes, and so needs no calibration."""
         for key in sorted(keywords.keys() - _MODEL_KEYS - _ENGINE_KEYS):
             if key in _NOT_KEYWORDS:
                 raise BadSetting((key,), "this is for params.yaml only. The model and its samples are the arguments.")
@@ -55,21 +63,21 @@ class Request:
             of_model["data"] = samples if isinstance(samples, str) else "`samples`"
         request = cls(
             problems.parse(Model, of_model),
-            problems.parse(Engine, {**of_engine, "model": name}),
+            problems.parse(Engine, {**({} if "path" in of_engine else {"repair": "auto"}), **of_engine, "model": name}),
             None if isinstance(model, str) else model,
             None if isinstance(samples, str) else samples,
             compare if callable(compare) else None,
         )
-        request._check(set(of_engine))
+        request._check(set(of_engine), is_quantized)
         return request
 
-    def _check(self, stated: set[str]) -> None:
+    def _check(self, stated: set[str], is_quantized: bool) -> None:
         if self.model_object is not None and self.model.args:
             raise BadSetting(("args",), "the model is built already, and takes no arguments. Remove them.")
         if self.samples is not None and self.model.images:
             raise BadSetting(("images",), "this is for a folder of images. Pass that folder as the samples.")
         rules.check_model(self.model)
-        rules.check_engine(self.engine, self.model)
+        rules.check_engine(self.engine, self.model, is_quantized)
         rules.check_path_is_stated(self.engine, stated)
 
 

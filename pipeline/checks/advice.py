@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from pipeline.data.store import Facts
+from pipeline.graph import edit, files, lint
 from pipeline.results import PrecisionResult, Verdict
 
 _BY_STAGE = {
@@ -41,6 +43,18 @@ def for_failure(found: Verdict, converted: PrecisionResult, precision: str) -> s
     share = f"{converted.low_precision_nodes} nodes" if low is None else f"{low:.0%} of the FLOPs"
     remedy = _BY_OUTCOME.get(repair.outcome, f"It fails with no node in {precision} too, so check the tolerance.")
     return f"Repair's best was {best} on its own samples, with {share} in {precision}. {remedy}"
+
+
+def on_discrete_choices(found: Verdict, graph: Path | None) -> str:
+    """Rounding that changes a choice gives a large error, however small it is itself."""
+    if not graph or found.first_difference not in ("precision", "engine") or "finite" in found.failed_checks:
+        return ""
+    if not (nodes := lint.choices_inside(files.load(graph))):
+        return ""
+    return (
+        f"The model goes on from a choice ({edit.labels(nodes)}), and rounding changes that where scores nearly tie. "
+        "If so, judge the task's result with `validate.compare` or `min_agreement`, or use fp32."
+    )
 
 
 def _on_the_engine(converted: PrecisionResult, precision: str) -> str:

@@ -7,12 +7,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pipeline.checks import final_boxes
+from pipeline.checks.final_boxes import iou
 from pipeline.errors import BadSetting, suggest
 from pipeline.runtime.manifest import Array
 
 __all__ = ["match"]
 
-_FORMS = {"yolov8": "[4 + classes, N]", "yolov5": "[N, 5 + classes]", "detr": "`logits` and `pred_boxes`"}
+_FORMS = {
+    "yolov8": "[4 + classes, N]",
+    "yolov5": "[N, 5 + classes]",
+    "detr": "`logits` and `pred_boxes`",
+    "rt-detr": "the same, with a sigmoid",
+    "final": "`boxes`, `scores` and `labels`, or [N, 6]",
+}
+_DETR = ("logits", "pred_boxes")
 LAYOUTS = tuple(_FORMS)
 _SLACK = 1e-3  # a sigmoid that is approximated can leave its range by a rounding error
 
@@ -26,9 +35,9 @@ def match(
     outputs: Mapping[str, Array],
     reference: Mapping[str, Array],
     *,
-    layout: str = "yolov8",
+    layout: str | None = None,
     output: str | None = None,
-    min_score: float = 0.25,
+    min_score: float | None = None,
     nms_iou: float = 0.65,
     match_iou: float = 0.9,
     score_margin: float = 0.05,
@@ -39,26 +48,33 @@ def match(
     `score_margin`. It may be one that its own side dropped, so a box that sits on a threshold, or two that tie in
     NMS, do not fail an honest engine. A batch in which neither side finds anything gives None.
     """
+    layout = layout or _layout_of(reference, output)
     if layout not in LAYOUTS:
         raise BadSetting(("validate", "compare_args", "layout"), f"unknown layout. {suggest(layout, LAYOUTS)}")
+    if layout == "final":
+        return final_boxes.unmatched(outputs, reference, output, min_score or 0, match_iou, score_margin)
     _check_layout(reference, layout, output)
     shares = []
     for got, want in zip(_decode(outputs, layout, output), _decode(reference, layout, output), strict=True):
         matched = [
-            bool(
-                ((_iou(box, other.corners) >= match_iou) & (abs(other.scores[:, label] - score) <= score_margin)).any()
-            )
+            bool(((iou(box, other.corners) >= match_iou) & (abs(other.scores[:, label] - score) <= score_margin)).any())
             for side, other in ((got, want), (want, got))
-            for box, label, score in _detections(side, min_score, nms_iou)
+            for box, label, score in _detections(side, 0.25 if min_score is None else min_score, nms_iou)
         ]
         if matched:
             shares.append(matched.count(False) / len(matched))
     return max(shares, default=None)
 
 
+def _layout_of(reference: Mapping[str, Array], output: str | None) -> str:
+    if output is None and final_boxes.named_groups(reference):
+        return "final"
+    return "rt-detr" if output is None and set(_DETR) <= reference.keys() else "yolov8"
+
+
 def _check_layout(reference: Mapping[str, Array], layout: str, output: str | None) -> None:
     """Refuse outputs that are not what the layout says. They would decode to boxes that match nothing."""
-    names = ["logits", "pred_boxes"] if layout == "detr" else [output or next(iter(reference))]
+    names = list(_DETR) if layout.endswith("detr") else [output or next(iter(reference))]
     if missing := [name for name in names if name not in reference]:
         fault = f"there is no output '{missing[0]}'"
     elif not _has_the_axes([reference[name].shape for name in names], layout):
@@ -81,7 +97,7 @@ def _check_layout(reference: Mapping[str, Array], layout: str, output: str | Non
 def _has_the_axes(shapes: list[tuple[int, ...]], layout: str) -> bool:
     if min(map(len, shapes)) < 2:
         return False
-    if layout == "detr":
+    if layout.endswith("detr"):
         return shapes[0][-1] > 1 and shapes[1] == (*shapes[0][:-1], 4)
     return shapes[0][-2] > 4 if layout == "yolov8" else shapes[0][-1] > 5
 
@@ -91,6 +107,8 @@ def _decode(outputs: Mapping[str, Array], layout: str, output: str | None) -> It
         logits, centres = outputs["logits"].astype(np.float64), outputs["pred_boxes"]
         odds = np.exp(logits - logits.max(axis=-1, keepdims=True))
         scores = (odds / odds.sum(axis=-1, keepdims=True))[..., :-1]  # the last class is "no object"
+    elif layout == "rt-detr":
+        scores, centres = (1 + np.tanh(outputs["logits"].astype(np.float64) / 2)) / 2, outputs["pred_boxes"]
     else:
         rows = outputs[output or next(iter(outputs))].astype(np.float64)
         rows = rows.swapaxes(-1, -2) if layout == "yolov8" else rows
@@ -109,11 +127,5 @@ def _detections(candidates: _Candidates, min_score: float, nms_iou: float) -> It
         best, left = left[0], left[1:]
         yield candidates.corners[best], int(labels[best]), float(scores[best])
         left = left[
-            (labels[left] != labels[best]) | (_iou(candidates.corners[best], candidates.corners[left]) <= nms_iou)
+            (labels[left] != labels[best]) | (iou(candidates.corners[best], candidates.corners[left]) <= nms_iou)
         ]
-
-
-def _iou(box: Array, others: Array) -> Array:
-    overlap = np.clip(np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2]), 0, None).prod(axis=1)
-    union = (box[2:] - box[:2]).prod() + (others[:, 2:] - others[:, :2]).prod(axis=1) - overlap
-    return np.asarray(overlap / np.maximum(union, 1e-12))

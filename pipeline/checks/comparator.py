@@ -73,7 +73,7 @@ class Comparator:
                 f"the source model's own accuracy is {best:.2%}, so no engine could miss this. Check the `labels`."
             )
             raise BadSetting(("validate", "max_accuracy_drop"), problem)
-        if largest and not findings.problems:
+        if largest and not findings.problems and not self.reference.interface.mixes_samples:
             self._check_independence(run, *largest, findings)
         return findings
 

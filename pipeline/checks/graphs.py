@@ -35,6 +35,8 @@ def is_right(findings: Findings | None) -> bool:
 def check_export(path: Path, reference: Reference) -> Findings | None:
     """Check an exported graph, and refuse one that has a size built in. Other differences are for validation."""
     findings, batch = check(path, reference), reference.interface.batch
+    if findings and findings.problems:
+        lint.refuse_random_numbers(files.load(path))
     symptoms = [*(findings.problems if findings else ()), *_lost_batch(reference)]
     reshapes = lint.batch_fixing_reshapes(files.load(path), batch) if batch and symptoms else []
     if reshapes:

@@ -119,6 +119,13 @@ def record(
         warnings.append(skipped)
     if interface.random:
         warnings.append("There is no `data`, so the inputs are random. They rarely show overflow; add real samples.")
+    for axis, sizes in ranges.items():
+        seen = interface.ranges[axis]
+        if axis not in (interface.batch, *data.settings.dims) and (sizes.min, sizes.max) == (seen.min, seen.max):
+            warnings.append(
+                f"The range of '{axis}', {sizes}, comes from the samples, and the engine refuses other sizes. "
+                "Set it under `dims`."
+            )
     if resized:
         warnings.append(
             f"{resized} of {samples} samples lie outside `dims`, and were repeated or cropped to fit. "
@@ -137,6 +144,8 @@ def _outputs(run: Callable[[Arrays], Arrays], batch: Batch, interface: Interface
     try:
         with code.blaming("It"):
             outputs = run(pixels.to_model(batch.inputs, interface))
+    except BadSetting:
+        raise
     except PipelineError as error:
         if is_out_of_memory(error):
             raise BadSetting(("dims",), f"the source model runs out of memory on {where}. Lower the `max`.") from error

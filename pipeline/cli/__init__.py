@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from pipeline import __version__
-from pipeline.cli import tools
+from pipeline.cli import flag_types, tools
 from pipeline.console import add_params_option, add_verbose_option, verbosity
 from pipeline.errors import run_command
 
@@ -56,7 +56,7 @@ def _add_project_commands(add: tools.Add) -> None:
     add_params_option(fleet)
     add_verbose_option(fleet)
     fleet.add_argument("--address", help="the Ray cluster to join (default: start one here, on loopback)")
-    fleet.add_argument("--jobs", "-j", type=tools.count, metavar="N", help="the most stages at once")
+    fleet.add_argument("--jobs", "-j", type=flag_types.count, metavar="N", help="the most stages at once")
     about = "how long to wait for a worker that the cluster lacks (default: %(default)s)"
     fleet.add_argument("--wait", type=float, default=30, metavar="SECONDS", help=about)
 

@@ -8,7 +8,8 @@ import os
 import sys
 import tempfile
 from argparse import Namespace
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,16 +19,20 @@ import onnx_ir as ir
 from pipeline import backends
 from pipeline.api import conversion
 from pipeline.api.request import Request
-from pipeline.cli import trtexec
+from pipeline.cli import entries, samples, trtexec, trtexec_options
 from pipeline.config import legacy
 from pipeline.console import say, warn
+from pipeline.data import folders
+from pipeline.data.interface import Declared
 from pipeline.engine import timing_cache
 from pipeline.errors import BadSetting, PipelineError, SettingsError, ShapeError
-from pipeline.files import copy_file, write_bytes
+from pipeline.files import copy_file, visible_files, write_bytes
 from pipeline.graph import files, text
+from pipeline.graph.lowering import quantized
 from pipeline.report import wording
 from pipeline.results import FAILED, Verdict
-from pipeline.runtime.manifest import Manifest, sidecar
+from pipeline.runtime import cuda
+from pipeline.runtime.manifest import Manifest, Tensor, sidecar
 from pipeline.sources.onnx.source import declared
 
 _SHAPES_AND_DATA = ("dims", "inputs", "data", "precision")
@@ -36,6 +41,8 @@ _FLAGS = "Here `dims` and `inputs` are --minShapes, --optShapes and --maxShapes,
 
 def run(options: Namespace) -> None:
     source = _source(options)
+    if options.device:
+        _choose_gpu(options.device)
     model = files.load(source)
     external = files.external_files(source)
     outputs = [path for path in (options.engine, options.text, options.timingCacheFile) if path]
@@ -101,10 +108,17 @@ def _check_output(path: Path, inputs: list[Path | None], outputs: list[Path]) ->
 def _convert(source: Path, model: ir.Model, options: Namespace) -> tuple[Path | None, Manifest, Verdict]:
     """Return where the engine is saved, if it is, with its manifest and its verdict."""
     inputs = [declared(value) for value in model.graph.inputs if not value.is_initializer()]
-    settings = trtexec.settings_of(inputs, options)
+    shapes, profiles = trtexec.settings_of(inputs, options)
+    settings = {
+        "framework": "onnx",
+        **shapes,
+        **trtexec_options.settings_of(options, profiles, model.graph, _is_fp16(model)),
+    }
+    if options.data and any(file.suffix.lower() in folders.IMAGE_SUFFIXES for file in _files_in(options.data)):
+        settings["images"] = _image_settings(inputs, shapes["dims"], options)
     with tempfile.TemporaryDirectory() as scratch:
         with _errors_in_flags(random=not options.data), timing_cache.kept_in(options.timingCacheFile):
-            request = Request.parse(source, options.data, {"framework": "onnx", **settings})
+            request = Request.parse(source, options.data, settings, is_quantized=quantized.has_own_scales(model))
             folder, verdict = conversion.convert(request, Path(scratch))
         manifest = Manifest.load(folder)
         if options.timingCacheFile and not (backend := backends.named(manifest.backend)).times_tactics:
@@ -112,8 +126,45 @@ def _convert(source: Path, model: ir.Model, options: Namespace) -> tuple[Path | 
         saved: Path | None = options.engine if verdict.status != FAILED or options.keepFailed else None
         if saved:
             copy_file(folder / manifest.file, saved)
+            for plugin in manifest.plugins:
+                copy_file(folder / plugin, saved.parent / plugin)
             replace(manifest, name=saved.name, file=saved.name).write(sidecar(saved))
     return saved, manifest, verdict
+
+
+def _is_fp16(model: ir.Model) -> bool:
+    sizes = Counter[ir.DataType]()
+    for tensor in files.weights(model):
+        sizes[tensor.dtype] += tensor.size
+    return bool(sizes) and sizes.most_common(1)[0][0] == ir.DataType.FLOAT16
+
+
+def _files_in(data: Path) -> list[Path]:
+    """A folder that holds arrays is read as those, whatever else is in it."""
+    found = visible_files(data) if data.is_dir() else [data]
+    return [file for file in found if file.suffix.lower() in folders.ARRAY_SUFFIXES] or found
+
+
+def _image_settings(inputs: Sequence[Declared], dims: Mapping[str, Any], options: Namespace) -> dict[str, Any]:
+    shape = [dims.get(str(axis), {}).get("opt", axis) for axis in entries.named_shapes(inputs)[0]]
+    if len(inputs) > 1 or len(shape) != 4:
+        raise SettingsError("Images need a model with one input of four axes. Give --data as an .npz.")
+    if not all(isinstance(size, int) for size in shape[1:]):
+        raise SettingsError("The model does not fix the size of its images. Give it with --shapes or --optShapes.")
+    tensor = Tensor(inputs[0].name, str(inputs[0].dtype), tuple(shape))
+    images = samples.image_settings(tensor, (1, *shape[1:]), options)
+    say(f"The samples are {samples.describe(images)}. --resize, --scale, --mean, --std and --bgr change that.")
+    return images.model_dump(exclude_unset=True)
+
+
+def _choose_gpu(number: int) -> None:
+    """The steps use the first GPU that CUDA shows."""
+    shown = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if shown is not None and number >= len(shown.split(",")):
+        raise SettingsError(f"--device={number}: CUDA_VISIBLE_DEVICES shows no such GPU.")
+    os.environ["CUDA_VISIBLE_DEVICES"] = str(number) if shown is None else shown.split(",")[number]
+    if not cuda.find_gpu():
+        raise SettingsError(f"--device={number}: there is no such GPU. `nvidia-smi -L` lists them.")
 
 
 @contextlib.contextmanager
@@ -122,9 +173,6 @@ def _errors_in_flags(random: bool) -> Iterator[None]:
     try:
         yield
     except BadSetting as error:
-        if error.key == ("images",):
-            advice = "Save the preprocessed images with np.savez, or use a project: `trt-pipeline init`."
-            raise SettingsError(f"--data takes arrays. {advice}") from None
         raise SettingsError(f"{error}\n{_FLAGS}" if error.key[0] in _SHAPES_AND_DATA else str(error)) from error
     except ShapeError as error:
         advice = "\nThe inputs are random, which the model may not take. Give real samples with --data." * random

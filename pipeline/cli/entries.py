@@ -65,6 +65,10 @@ def describe(model: Path, root: Path) -> Entries:
         lines.append("outputs: []  # name the output nodes")
         inputs = None
     elif source.holds_only_weights(model):
+        try:
+            source.check_weights(model)
+        except BadSetting as error:
+            raise PipelineError(error.problem) from None
         builder = f"models/{name.replace('-', '_')}_model.py"
         lines, files = (
             [f"source: {builder}:build  # fill in this function", f"weights: {scalar(path)}"],

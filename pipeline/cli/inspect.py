@@ -57,6 +57,7 @@ def _of_model(path: Path, backend: trt.Backend) -> dict[str, Any]:
     }
     if found["refused"]:
         simplify.prepare(model)
+        simplify.lower(model)
     return found | {"refused_after_rewrites": _refused(model, backend) if found["refused"] else []}
 
 

@@ -125,19 +125,32 @@ def _from_images(manifest: Manifest, options: Namespace) -> tuple[Arrays, str]:
     tensor = _image_input(manifest)
     if len(manifest.inputs) > 1:
         raise SettingsError(f"The engine takes more than '{tensor.name}'. Put all its inputs in an .npz.")
-    tuned = manifest.profiles[0].shapes[tensor.name].opt
-    first = options.torch_mode or (tuned[1] in _CHANNELS and tuned[3] not in _CHANNELS)
-    channels, height, width = tuned[1:] if first else (tuned[3], *tuned[1:3])
+    settings = image_settings(tensor, manifest.profiles[0].shapes[tensor.name].opt, options, options.torch_mode)
+    if options.c not in (None, channels := 1 if settings.color == "gray" else 3):
+        raise SettingsError(f"The engine takes {tensor}, with {channels} channels. Remove -c.")
+    assert settings.size
+    settings = settings.model_copy(update={"size": (options.h or settings.size[0], options.w or settings.size[1])})
+    batch = np.stack([images.load(path, settings) for path in options.input]).astype(tensor.dtype)
+    return {tensor.name: batch}, f"{len(batch)} {describe(settings)}"
+
+
+def describe(settings: Images) -> str:
+    steps = f", as (pixel * {settings.scale:.6g} - {list(settings.mean)}) / {list(settings.std)}"
+    return f"{settings.color} images{steps * (settings.dtype != 'uint8')}"
+
+
+def image_settings(tensor: Tensor, shape: Shape, options: Namespace, channels_first: bool = False) -> Images:
+    """Return how the flags turn an image file into an input of this shape."""
+    first = channels_first or (shape[1] in _CHANNELS and shape[3] not in _CHANNELS)
+    channels, height, width = shape[1:] if first else (shape[3], *shape[1:3])
     if channels not in _CHANNELS:
         raise SettingsError(f"The engine takes {tensor}, which is no image of 1 or 3 channels. Use an .npz.")
-    if options.c not in (None, channels):
-        raise SettingsError(f"The engine takes {tensor}, with {channels} channels. Remove -c.")
     raw = tensor.dtype == "uint8"
     stated = {name: getattr(options, name) for name in ("scale", "mean", "std") if getattr(options, name) is not None}
     try:
-        settings = Images.model_validate(
+        return Images.model_validate(
             {
-                "size": (options.h or height, options.w or width),
+                "size": (height, width),
                 "resize": options.resize,
                 "layout": "nchw" if first else "nhwc",
                 "color": "gray" if channels == 1 else "bgr" if options.bgr else "rgb",
@@ -149,9 +162,6 @@ def _from_images(manifest: Manifest, options: Namespace) -> tuple[Arrays, str]:
         raise SettingsError(
             f"--scale, --mean, --std: {error.errors()[0]['msg'].removeprefix('Value error, ')}"
         ) from None
-    batch = np.stack([images.load(path, settings) for path in options.input]).astype(tensor.dtype)
-    steps = "" if raw else f", as (pixel * {settings.scale:.6g} - {list(settings.mean)}) / {list(settings.std)}"
-    return {tensor.name: batch}, f"{len(batch)} {settings.color} images{steps}"
 
 
 def in_batches(manifest: Manifest, feed: Arrays) -> Iterator[tuple[Arrays, int | None]]:

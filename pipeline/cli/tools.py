@@ -5,29 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pipeline import registry
+from pipeline.cli import convert_flags
+from pipeline.cli.flag_types import count, numbers, positive
 from pipeline.console import add_verbose_option
 
 Add = Callable[[str, str], argparse.ArgumentParser]
-
-
-def count(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not '{text}'")
-    return int(text)
-
-
-def _positive(text: str) -> float:
-    values = _numbers(text)
-    if len(values) > 1 or not 0 < values[0] < float("inf"):
-        raise argparse.ArgumentTypeError(f"expected a number above 0, not '{text}'")
-    return values[0]
-
-
-def _numbers(text: str) -> list[float]:
-    try:
-        return [float(part) for part in text.split(",")]
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"expected numbers with commas between, not '{text}'") from None
 
 
 def _backend(parser: argparse.ArgumentParser) -> None:
@@ -52,35 +34,9 @@ def _doctor(add: Add) -> argparse.ArgumentParser:
 
 def _convert(add: Add) -> argparse.ArgumentParser:
     parser = add("convert", "turn one ONNX file into a checked engine; it takes trtexec's flags")
-    parser.add_argument("model", nargs="?", type=Path, metavar="MODEL", help="the ONNX file")
-    parser.add_argument("--onnx", type=Path, metavar="FILE", help="the same")
-    parser.add_argument("-o", "--saveEngine", dest="engine", type=Path, metavar="FILE", help="where the engine goes")
-    parser.add_argument("-t", dest="text", type=Path, metavar="FILE", help="write the graph as text")
-    for precision, note in {"fp16": "", "bf16": "", "int8": "; needs --data", "fp8": "; needs --data"}.items():
-        parser.add_argument(f"--{precision}", action="store_true", help=f"convert the graph to {precision}{note}")
-    parser.add_argument("--shapes", metavar="SPEC", help="fixed shapes, as in image:1x3x224x224,mask:1x128")
-    for end, about in {"min": "smallest", "opt": "most common", "max": "largest"}.items():
-        parser.add_argument(f"--{end}Shapes", metavar="SPEC", help=f"the optimization profile's {about} shapes")
-    parser.add_argument("--memPoolSize", metavar="workspace:SIZE", help="in MiB, or with K, M or G")
-    parser.add_argument("--builderOptimizationLevel", type=int, choices=range(6), help="higher builds for longer")
-    parser.add_argument("--maxAuxStreams", type=int, metavar="N", help="streams for parallel branches")
-    parser.add_argument("--noTF32", action="store_true", help="multiply in full fp32")
-    parser.add_argument("--timingCacheFile", type=Path, metavar="FILE", help="read and update TensorRT's layer timings")
-    parser.add_argument("--data", type=Path, metavar="PATH", help="samples to check on: an .npz, an .npy or a folder")
-    parser.add_argument(
-        "--maxError", type=_positive, metavar="E", help="the tolerance for each output's relative error"
-    )
-    parser.add_argument("--keepFailed", action="store_true", help="save an engine that misses it too")
+    convert_flags.add_to(parser)
     _backend(parser)
-    parser.add_argument("-b", dest="max_batch", type=count, metavar="N", help="the greatest batch, as in onnx2trt")
-    parser.add_argument("-w", dest="workspace_bytes", type=count, metavar="BYTES", help="the workspace, as in onnx2trt")
-    parser.add_argument("-d", dest="bits", type=int, choices=[16, 32], help="the precision, as in onnx2trt")
-    parser.add_argument("--workspace", type=count, metavar="MIB", help="the older form of --memPoolSize")
-    # docs/commands.md says what these mean here. The last two get the way to migrate.
-    for flag in ("--best", "--stronglyTyped", "--explicitBatch", "--skipInference", "--buildOnly"):
-        parser.add_argument(flag, action="store_true", help=argparse.SUPPRESS)
-    parser.add_argument("--uff", help=argparse.SUPPRESS)
-    parser.add_argument("--deploy", "--model", dest="deploy", help=argparse.SUPPRESS)
+    _add_image_options(parser)
     return parser
 
 
@@ -96,14 +52,8 @@ def _infer(add: Add) -> argparse.ArgumentParser:
         flags = [f"--{letter}", *[f"-{letter}"] * (letter != "h")]
         parser.add_argument(*flags, type=count, metavar="N", help=f"the image input's {about}")
     parser.add_argument("--torch_mode", action="store_true", help="those sizes are in NCHW order, and not NHWC")
-    parser.add_argument("--resize", choices=["stretch", "crop", "letterbox"], default="stretch", help="for images")
-    parser.add_argument("--scale", type=float, help="an image becomes (pixel * scale - mean) / std (default: 1/255)")
-    for name in ("mean", "std"):
-        parser.add_argument(f"--{name}", type=_numbers, metavar="A,B,C", help="one value, or one for each channel")
-    parser.add_argument("--bgr", action="store_true", help="give the channels in OpenCV's order")
-    parser.add_argument(
-        "--seconds", type=_positive, default=0.5, help="the most time to spend on timing (default: 0.5)"
-    )
+    _add_image_options(parser)
+    parser.add_argument("--seconds", type=positive, default=0.5, help="the most time to spend on timing (default: 0.5)")
     parser.add_argument("--device", type=int, default=0, metavar="N", help="the GPU's number")
     _add_host_code_option(parser)
     return parser
@@ -121,3 +71,11 @@ def _inspect(add: Add) -> argparse.ArgumentParser:
 def _add_host_code_option(parser: argparse.ArgumentParser) -> None:
     about = "trust another tool's version-compatible engine, which holds code"
     parser.add_argument("--allowHostCode", action="store_true", help=about)
+
+
+def _add_image_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--resize", choices=["stretch", "crop", "letterbox"], default="stretch", help="for images")
+    parser.add_argument("--scale", type=float, help="an image becomes (pixel * scale - mean) / std (default: 1/255)")
+    for name in ("mean", "std"):
+        parser.add_argument(f"--{name}", type=numbers, metavar="A,B,C", help="one value, or one for each channel")
+    parser.add_argument("--bgr", action="store_true", help="give the channels in OpenCV's order")

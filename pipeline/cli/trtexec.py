@@ -1,15 +1,19 @@
-"""Turn the flags of trtexec and onnx2trt into settings."""
+"""Turn trtexec's flags for shapes into settings."""
 
 from __future__ import annotations
 
 import fnmatch
+import itertools
 import re
 from argparse import Namespace
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from pipeline.cli import entries
-from pipeline.console import warn
+from pipeline.console import say
 from pipeline.data.interface import BATCH, Declared
 from pipeline.errors import SettingsError, suggest
 from pipeline.runtime.manifest import Bounds, Shape
@@ -37,15 +41,11 @@ def shapes(flag: str, text: str | None, names: Iterable[str]) -> dict[str, Shape
 
 
 def bounds(flags: Mapping[str, str | None], names: Sequence[str]) -> dict[str, Bounds]:
-    """As in trtexec, an input has all three of min, opt and max; or `optShapes` or `shapes` alone fixes its shape."""
-    low, opt, high, plain = (shapes(flag, flags[flag], names) for flag in (*_ENDS, "shapes"))
+    """Fill in a missing min, opt or max as trtexec does. `shapes` stands for a missing opt."""
+    low, opt, high, plain = (shapes(flag, flags.get(flag), names) for flag in (*_ENDS, "shapes"))
     found = {}
     for name in {**low, **opt, **high, **plain}:
-        tuned = opt.get(name, plain.get(name))
-        if tuned is None or (name in low) != (name in high):
-            raise SettingsError(
-                f"Give '{name}' in all of --minShapes, --optShapes and --maxShapes, or in --shapes alone."
-            )
+        tuned = next(given[name] for given in (opt, plain, high, low) if name in given)
         own = found[name] = Bounds(low.get(name, tuned), tuned, high.get(name, tuned))
         if not len(own.min) == len(tuned) == len(own.max) or not own.holds(tuned):
             raise SettingsError(f"The shapes of '{name}' need the same number of axes, with min <= opt <= max on each.")
@@ -65,15 +65,24 @@ def model_settings(inputs: Sequence[Declared], given: Mapping[str, Bounds]) -> d
             stated[tensor.name] = {"values": {"min": own.min, "opt": own.opt, "max": own.max}}
             continue
         shape = [f"axis{len(stated)}_{n}" for n in range(len(own.opt))] if tensor.shape is None else list(named)
+        if (
+            shape
+            and len(shape) == len(own.opt)
+            and (size := shape[0]) == _fixed_batch(inputs)
+            and not size == own.min[0] == own.max[0]
+        ):
+            shape[0], own = BATCH, replace(own, min=(min(int(size), own.min[0]), *own.min[1:]))
         fits = len(shape) == len(own.opt) and all(
             isinstance(axis, str) or axis == low == high
             for axis, low, high in zip(shape, own.min, own.max, strict=True)
         )
-        if 0 in own.min:
-            raise SettingsError(f"An empty '{tensor.name}' cannot be checked, so sizes start at 1. Raise its 0.")
+        if 0 in own.max or 0 in own.min[:1]:
+            raise SettingsError(f"'{tensor.name}' may be empty at its min, and not on axis 0. Raise its 0.")
         if not fits:
             takes = "x".join(map(str, named)) or "scalar"
-            raise SettingsError(f"The model's '{tensor.name}' is {takes}. Only its named axes can be set.")
+            raise SettingsError(
+                f"The model's '{tensor.name}' is {takes}. Only its batch and its named axes can be set."
+            )
         for position, axis in enumerate(shape):
             if isinstance(axis, str):
                 sizes = {end: getattr(own, end)[position] for end in ("min", "opt", "max")}
@@ -81,7 +90,19 @@ def model_settings(inputs: Sequence[Declared], given: Mapping[str, Bounds]) -> d
                     shape[position] = apart = f"axis{len(stated)}_{position}"
                     dims[apart] = sizes
         stated[tensor.name] = {"shape": shape}
-    return {"inputs": stated, "dims": dims}
+    for shape in (entry["shape"] for entry in stated.values() if BATCH not in entry.get("shape", [BATCH])):
+        # A recurrent state has the batch on a later axis, which the file may not name.
+        alike = [a for a in shape if str(a).startswith("axis") and dims[a] == dims.get(BATCH)]
+        if len(alike) == 1:
+            shape[shape.index(alike[0])] = BATCH
+    used = {axis for entry in stated.values() for axis in entry.get("shape", ())}
+    return {"inputs": stated, "dims": {axis: sizes for axis, sizes in dims.items() if axis in used}}
+
+
+def _fixed_batch(inputs: Sequence[Declared]) -> int | None:
+    """Return the size of axis 0, if the file fixes the same one for all inputs."""
+    sizes = {tensor.shape[0] for tensor in inputs if tensor.shape and len(tensor.shape) > 1}
+    return size if len(sizes) == 1 and isinstance(size := sizes.pop(), int) else None
 
 
 def _gives_values(tensor: Declared, own: Bounds) -> bool:
@@ -102,22 +123,14 @@ def open_axes(inputs: Sequence[Declared], given: Mapping[str, Bounds]) -> str | 
     return "--shapes=" + ",".join(f"{name}:{text}" for name, text in sizes.items())
 
 
-def workspace(pools: str) -> int | None:
-    """Read `workspace:4096` or `workspace:4G`. With no unit it is MiB."""
-    size = None
-    for pool in pools.split(","):
-        if not (found := re.fullmatch(r"(\w+):(\d+(?:\.\d+)?)(?:([KMG])(?:i?B)?|(B))?", pool.strip(), re.IGNORECASE)):
-            raise SettingsError(f"--memPoolSize: expected workspace:SIZE, such as workspace:4096 or 4G, not '{pool}'.")
-        if found[1] == "workspace":
-            size = int(float(found[2]) * 1024 ** "BKMG".index((found[3] or found[4] or "M").upper()))
-        else:
-            warn(f"--memPoolSize: only the workspace is set, and {found[1]} keeps TensorRT's default.")
-    return size
-
-
-def settings_of(inputs: Sequence[Declared], options: Namespace) -> dict[str, Any]:
-    """Return the settings of the model and of the engine, as params.yaml would have them."""
-    given = bounds(vars(options), [tensor.name for tensor in inputs])
+def settings_of(inputs: Sequence[Declared], options: Namespace) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """Return the model's `inputs` and `dims`, and the engine's `build.profiles`."""
+    names = [tensor.name for tensor in inputs]
+    flags = [own for _, own in sorted((options.profiles or {0: {}}).items())]
+    each = [bounds({**own, "shapes": options.shapes if len(flags) == 1 else None}, names) for own in flags]
+    if any(own.keys() != each[0].keys() for own in each):
+        raise SettingsError("Every --profile must give shapes for the same inputs.")
+    given = {name: _spanning([own[name] for own in each]) for name in each[0]}
     if not options.data and (example := open_axes(inputs, given)):
         raise SettingsError(
             f"The model has dynamic axes. Give their sizes, as in {example}; a range, with --minShapes, --optShapes "
@@ -126,31 +139,45 @@ def settings_of(inputs: Sequence[Declared], options: Namespace) -> dict[str, Any
     settings = model_settings(inputs, given)
     if options.max_batch and any(BATCH in shape for shape in entries.named_shapes(inputs)):
         settings["dims"].setdefault(BATCH, {"min": 1, "opt": options.max_batch, "max": options.max_batch})
-    ranged = any(own.min != own.max for own in given.values()) or any(
-        not isinstance(axis, int) for tensor in inputs if tensor.name not in given for axis in tensor.shape or ()
-    )
-    ranged = ranged or any(tensor.shape is None and tensor.name not in given for tensor in inputs)
-    pools = options.memPoolSize or (options.workspace and f"workspace:{options.workspace}")
-    build = {
-        "workspace": workspace(pools) if pools else options.workspace_bytes,
-        "optimization_level": options.builderOptimizationLevel,
-        "aux_streams": options.maxAuxStreams,
-        "tf32": not options.noTF32,
-        # One profile, as trtexec makes: other programs use profile 0 for every shape.
-        "profiles": [{}] if ranged else [],
+    for axis, sizes in settings["dims"].items():
+        if options.shapeStep and axis != BATCH:
+            sizes["step"] = options.shapeStep
+    ranged = any(sizes["min"] != sizes["max"] for sizes in settings["dims"].values())
+    settings["dims"] |= (sums := _cache_sums(settings["dims"]))
+    if len(each) > 1:
+        profiles = (_dims_of(own, settings["inputs"]) for own in each)
+        return settings, [{axis: sizes for axis, sizes in own.items() if axis not in sums} for own in profiles]
+    ranged |= any(own.min != own.max for own in given.values())
+    open_shapes = (tensor.shape for tensor in inputs if tensor.name not in given)
+    ranged |= any(shape is None or not all(isinstance(axis, int) for axis in shape) for shape in open_shapes)
+    # One profile, as trtexec makes: other programs use profile 0 for every shape.
+    return settings, [{}] if ranged else []
+
+
+def _cache_sums(dims: Mapping[str, Mapping[str, int]]) -> dict[str, str]:
+    """Find the axes that are, at the min, opt and max, a KV cache's length plus that of the new tokens."""
+    sizes = {axis: np.array([own[end] for end in ("min", "opt", "max")]) for axis, own in dims.items() if axis != BATCH}
+    caches = [axis for axis in sizes if np.ptp(sizes[axis]) and (not sizes[axis][0] or "past" in axis.lower())]
+    found: dict[str, str] = {}
+    for total, past in itertools.product(sizes, caches):
+        new = sizes[total] - sizes[past]
+        named = (axis for axis in sizes if axis not in (total, past, *found) and np.array_equal(sizes[axis], new))
+        term = next(named, None) or (not np.ptp(new) and str(new[0]))
+        if term and new.min() > 0 and not {total, past} & found.keys():
+            found[total] = f"{past} + {term}"
+            say(f"The axis '{total}' is taken to be {found[total]}, as it is in the shapes given.")
+    return found
+
+
+def _spanning(each: Sequence[Bounds]) -> Bounds:
+    low, high = (zip(*(getattr(own, end) for own in each), strict=False) for end in ("min", "max"))
+    return Bounds(tuple(map(min, low)), each[0].opt, tuple(map(max, high)))
+
+
+def _dims_of(given: Mapping[str, Bounds], stated: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        axis: {end: getattr(own, end)[position] for end in ("min", "opt", "max")}
+        for name, own in given.items()
+        for position, axis in enumerate(stated[name].get("shape", ()))
+        if isinstance(axis, str)
     }
-    engine = {"precision": _precision(options), "backend": options.backend, "build": build}
-    return settings | engine | ({} if options.maxError is None else {"validate": {"max_error": options.maxError}})
-
-
-def _precision(options: Namespace) -> str:
-    """`--int8 --fp16` is trtexec's usual way to ask for int8."""
-    for pair in (("int8", "fp8"), ("fp16", "bf16")):
-        chosen = [name for name in pair if getattr(options, name)]
-        if len(chosen) > 1:
-            raise SettingsError(f"An engine has one precision. Choose --{pair[0]} or --{pair[1]}.")
-        if chosen:
-            return chosen[0]
-    if options.best:
-        warn("--best gives fp16 here. For int8, give --int8 and --data.")
-    return "fp16" if options.bits == 16 or options.best else "fp32"

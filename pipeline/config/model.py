@@ -161,5 +161,7 @@ class ExportSettings(Section):
 class Model(ExportSettings, DataSettings, SourceSettings):
     """A trained model and its samples."""
 
+    skip_rewrites: Annotated[tuple[Annotated[str, one_of(dict.fromkeys(registry.REWRITES, ()))], ...], listed(str)] = ()
+    """Rewrites that are not applied to the graph."""
     deploy: str | tuple[str, ...] | None = None
     """The engine that is packaged, or one for each target."""

@@ -12,7 +12,7 @@ from pipeline.config.fields import Count, Names, Positive, Section, Share, liste
 _SPELLINGS = spelled(float32="fp32", float="fp32", float16="fp16", half="fp16", bfloat16="bf16", float8="fp8")
 Precision = Annotated[Literal["fp32", "fp16", "bf16", "int8", "fp8"], _SPELLINGS]
 QUANTIZED = ("int8", "fp8")
-_Repair = Literal["cpu", "engine", False]
+_Repair = Literal["cpu", "engine", "auto", False]
 
 
 def _repair(value: Any) -> Any:
@@ -62,7 +62,8 @@ class Search(Section):
 class PrecisionSettings(Section):
     precision: Precision = "fp32"
     repair: Annotated[_Repair, shorthand(_repair, _Repair)] = "cpu"
-    """Keep nodes in higher precision to meet the tolerance, scoring graphs on the `cpu` or each real `engine`."""
+    """Keep nodes in higher precision to meet the tolerance, scoring graphs on the `cpu`, each real `engine`, or the
+    first and then, with a GPU, the second (`auto`)."""
     io: Annotated[Literal["fp32", "fp16"], _SPELLINGS] = "fp32"
     """`fp16` makes the float inputs and outputs fp16 too."""
     keep_fp32: Pins = Pins()
@@ -72,4 +73,4 @@ class PrecisionSettings(Section):
     @property
     def repairs_engines(self) -> bool:
         """Whether repair builds and runs an engine for each trial."""
-        return self.repair == "engine" and self.precision != "fp32"
+        return self.repair in ("engine", "auto") and self.precision != "fp32"

@@ -46,7 +46,7 @@ def align(feed: Feed, wanted: Sequence[Declared | Tensor], nhwc: Sequence[str] =
 def _shaped(array: Stored, tensor: Declared | Tensor, nhwc: bool, origin: str) -> Stored:
     if array.dtype.kind not in "biuf":
         raise BadSetting(("data",), f"'{tensor.name}' in {origin} holds {array.dtype}. An engine takes numbers only.")
-    if 0 in array.shape:
+    if 0 in array.shape[:1]:
         raise BadSetting(("data",), f"'{tensor.name}' in {origin} is empty, with shape {list(array.shape)}. Remove it.")
     if tensor.shape is None:
         return array

@@ -13,7 +13,7 @@ from pipeline.data.align import Aligned, align, cast
 from pipeline.data.interface import Interface
 from pipeline.data.ranges import Point, Ranges, checked_points
 from pipeline.errors import BadSetting
-from pipeline.runtime.manifest import Array, Arrays
+from pipeline.runtime.manifest import Array, Arrays, related
 
 SAMPLES = "samples"
 
@@ -51,7 +51,9 @@ def resize(inputs: Mapping[str, Array], interface: Interface, point: Mapping[str
         array = inputs[tensor.name]
         for position, axis in enumerate(tensor.shape):
             size = point.get(axis, array.shape[position]) if isinstance(axis, str) else axis
-            if size != array.shape[position]:
+            if size and not array.shape[position]:
+                array = np.zeros((*array.shape[:position], size, *array.shape[position + 1 :]), array.dtype)
+            elif size != array.shape[position]:
                 array = np.take(array, np.arange(size), position, mode="wrap")
         resized[tensor.name] = array
     return resized
@@ -69,7 +71,7 @@ def samples(data: feeds.Dataset, interface: Interface, ranges: Ranges, limit: in
     for feed in synthetic.read(interface) if interface.random else data.feeds():
         for batch in _cut(align(feed, interface.inputs, interface.nhwc), interface, most, left):
             own = point_of(batch.inputs, interface)
-            point = {axis: ranges[axis].nearest(size) for axis, size in own.items()}
+            point = related(ranges, {axis: ranges[axis].nearest(size) for axis, size in own.items()})
             resized = any(point[axis] != size for axis, size in own.items() if axis != interface.batch)
             inputs = resize(batch.inputs, interface, point)
             yield replace(batch, inputs=inputs, resized=resized, labels=None if resized else batch.labels)

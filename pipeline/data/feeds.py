@@ -80,7 +80,16 @@ def _feeds_in(result: object, name: str) -> Iterator[Feed]:
                     f"{origin} is a {type(item).__name__}. Yield a dict of arrays by input name, "
                     f"with any targets under '{LABELS}'.",
                 )
-            yield Feed(origin, {str(key): _to_array(value) for key, value in named.items()})
+            for part in _one_by_one(named):
+                yield Feed(origin, {str(key): _to_array(value) for key, value in part.items()})
+
+
+def _one_by_one(named: Mapping[Any, Any]) -> list[Mapping[Any, Any]]:
+    """A lone list of images of different sizes is one feed for each."""
+    for name, items in named.items() if len(named) == 1 else ():
+        if isinstance(items, list | tuple) and len({tuple(getattr(item, "shape", ())) for item in items}) > 1:
+            return [{name: _to_array(item)[None]} for item in items]
+    return [named]
 
 
 def _are_class_labels(inputs: object, labels: object) -> bool:

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from pipeline.config.dims import sums
 from pipeline.config.model import Input, SourceSettings
 from pipeline.console import warn
 from pipeline.data import feeds, ranges, synthetic
@@ -76,8 +77,7 @@ def infer_signature(
     interface = replace(interface, stated_values=tuple(name for name, given in source.inputs.items() if given.values))
     if interface.random:
         synthetic.check(interface, data.dims)
-        interface = replace(interface, ranges=ranges.resolve(interface, data.dims))
-    return interface
+    return replace(interface, ranges=ranges.resolve(interface, data.dims if interface.random else sums(data.dims)))
 
 
 def _from_feed(first: feeds.Feed | None, source: SourceSettings, fallback: Declared) -> list[Declared]:
@@ -187,6 +187,12 @@ def _find_batch(wanted: list[Declared], shapes: list[list[Axis]], seen: Seen, so
             return None
     for index in leading:
         shapes[index][0] = called
+    # A recurrent state has the batch on a later axis.
+    rows = next(seen.sizes(i, shape.index(called)) for i, shape in enumerate(shapes) if called in shape)
+    for index, shape in enumerate(shapes):
+        fitting = [axis for axis, size in enumerate(shape) if size is None and seen.sizes(index, axis) == rows]
+        if wanted[index].shape is not None and called not in shape and len(fitting) == 1:
+            shape[fitting[0]] = called
     return called
 
 
@@ -204,8 +210,15 @@ def _ranges(interface: Interface, seen: Seen) -> dict[str, Range]:
                         f"'{tensor.name}' in {seen.origins[shapes]} has shape {list(shape)}, where {tensor} needs "
                         f"{expected} on axis {position}. Correct the data, or the shape under `inputs`.",
                     )
+                if not size and (cut or axis == interface.batch):
+                    raise BadSetting(
+                        ("data",),
+                        f"'{tensor.name}' in {seen.origins[shapes]} is empty, with shape {list(shape)}. Remove it.",
+                    )
                 if isinstance(axis, str):
                     counts.setdefault(axis, Counter())[size] += count
+    for axis in (axis for axis, sizes in counts.items() if not max(sizes)):
+        raise BadSetting(("data",), f"the axis '{axis}' is empty in every sample. Add a sample in which it is not.")
     return {
         axis: Range(1, (1,), min(max(sizes), DEFAULT_MAX_BATCH))
         if axis == interface.batch

@@ -44,6 +44,7 @@ class Interface:
     nhwc: tuple[str, ...] = ()  # inputs that the model itself takes channels-last
     stated_values: tuple[str, ...] = ()  # inputs whose range of values the user has given
     pixels: dict[str, Pixels] = field(default_factory=dict)
+    mixes_samples: bool = False  # by design, as where one quantization scale is taken over the whole batch
 
     def batch_axis(self, tensor: Tensor) -> int | None:
         """Return the axis of an input along which its samples lie."""
@@ -68,4 +69,5 @@ class Interface:
             nhwc=tuple(record["nhwc"]),
             stated_values=tuple(record["stated_values"]),
             pixels={name: Pixels(**steps) for name, steps in record["pixels"].items()},
+            mixes_samples=record.get("mixes_samples", False),
         )

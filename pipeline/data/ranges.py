@@ -8,7 +8,7 @@ from dataclasses import replace
 from pipeline.config.dims import Dim, overridden
 from pipeline.data.interface import BATCH, Interface
 from pipeline.errors import BadSetting, suggest
-from pipeline.runtime.manifest import Bounds, Profile, Range
+from pipeline.runtime.manifest import Bounds, Profile, Range, related, terms
 
 MAX_OPT_POINTS = 16
 _MOST_VALUES = 2**31 - 1
@@ -27,12 +27,33 @@ def resolve(interface: Interface, *layers: Mapping[str, Dim]) -> Ranges:
         except ValueError:
             raise BadSetting(("dims",), "these contradict the model's dims. Give min, opt and max in full.") from None
     ranges = {name: complete(name, dims.get(name, Dim()), default) for name, default in interface.ranges.items()}
+    if interface.batch and not ranges[interface.batch].min:
+        raise BadSetting(("dims", interface.batch), "a batch holds at least one sample. Raise its `min` to 1.")
+    ranges = _with_sums(interface, ranges)
     if (count := math.prod(len(sizes.opt) for sizes in ranges.values())) > MAX_OPT_POINTS:
         raise BadSetting(
             ("dims",), f"the opt lists cross to {count} profiles, and the limit is {MAX_OPT_POINTS}. Shorten them."
         )
     _check_sizes(interface, ranges)
     return ranges
+
+
+def _with_sums(interface: Interface, ranges: Ranges) -> Ranges:
+    """Give each axis that is a sum the range that its terms reach."""
+    sums = {axis: sizes.equals for axis, sizes in ranges.items() if sizes.equals}
+    for axis, text in sums.items():
+        for term in filter(None, (term for _, term in terms(text))):
+            if term in sums or term not in ranges:
+                others = [name for name in ranges if name not in sums]
+                problem = (
+                    f"'{term}' is no dynamic axis with sizes of its own, in {'; '.join(map(str, interface.inputs))}."
+                )
+                raise BadSetting(("dims", axis), f"{problem} {suggest(term, others)}")
+    low, high = (related(ranges, _end(ranges, end)) for end in ("min", "max"))
+    tuned = related(ranges, {axis: sizes.opt[-1] for axis, sizes in ranges.items()})
+    for axis in (axis for axis in sums if low[axis] < 0):
+        raise BadSetting(("dims", axis), f"{sums[axis]} can be {low[axis]}. Raise the `min` of its terms.")
+    return ranges | {axis: Range(low[axis], (tuned[axis],), high[axis], equals=text) for axis, text in sums.items()}
 
 
 def _check_sizes(interface: Interface, ranges: Ranges) -> None:
@@ -66,14 +87,18 @@ def _axis(interface: Interface, name: str) -> str:
 def complete(name: str, dim: Dim, default: Range) -> Range:
     """Fill what `dim` leaves open from the default, bending the default to fit what is given."""
     step = dim.step or 1
-    given = [size for size in (dim.min, *dim.opt, dim.max) if size]
+    given = dim.given
+    if equals := dim.equals or default.equals:
+        if given:
+            raise BadSetting(("dims", name), f"it equals {equals}, which sets its sizes. Give those of its terms.")
+        return replace(default, equals=equals)
     anchor = given[0] if given else 0  # sizes lie a whole number of steps from this one
     if any((size - anchor) % step for size in given):
         raise BadSetting(("dims", name), f"{given} do not lie whole steps of {step} apart. Change them or `step`.")
     low = min([default.min, *given])
-    low = dim.min or low + (anchor - low) % step
+    low = low + (anchor - low) % step if dim.min is None else dim.min
     high = max([default.max, low, *given])
-    high = dim.max or high + (anchor - high) % step
+    high = high + (anchor - high) % step if dim.max is None else dim.max
     whole = Range(low, (), high, step)
     return Range(low, tuple(sorted(set(dim.opt or map(whole.nearest, default.opt)))), high, step)
 
@@ -89,22 +114,22 @@ def stated_profiles(interface: Interface, ranges: Ranges, stated: Sequence[Mappi
                 whole = ranges[axis := _axis(interface, name)]
             except BadSetting as error:
                 raise BadSetting(key, error.problem) from None
-            if outside := [size for size in (dim.min, *dim.opt, dim.max) if size and size not in whole]:
+            if outside := [size for size in dim.given if size not in whole]:
                 raise BadSetting(key, f"{outside[0]} is outside the engine's range, {whole}. Widen `dims`.")
             if len(dim.opt) > 1 or dim.step:
                 raise BadSetting(
                     key, "a profile has one opt and no step of its own. Add a profile, or set it in `dims`."
                 )
-            sizes = Range(dim.min or whole.min, (), dim.max or whole.max, whole.step)
+            sizes = replace(whole, **dim.model_dump(include={"min", "max"}, exclude_none=True))
             own[axis] = replace(sizes, opt=dim.opt or (sizes.nearest(whole.opt[-1]),))
-        found.append(own)
+        found.append(_with_sums(interface, own))
     return found
 
 
 def opt_points(ranges: Ranges, stated: Sequence[Ranges] = ()) -> list[Point]:
     """Return the tuned shapes: of the stated profiles, or else of the crossed `opt` lists."""
     return [
-        dict(zip(part, sizes, strict=True))
+        related(part, dict(zip(part, sizes, strict=True)))
         for part in stated or [ranges]
         for sizes in itertools.product(*(r.opt for r in part.values()))
     ]
@@ -123,13 +148,13 @@ def checked_points(ranges: Ranges, stated: Sequence[Ranges] = ()) -> list[tuple[
             ("min", _end(part, "min")),
             *(("opt", point) for point in opt_points(part)),
             ("max", _end(part, "max")),
-            ("between", {name: _between(sizes) for name, sizes in part.items()}),
+            ("between", related(part, {name: between(sizes) for name, sizes in part.items()})),
         )
     ]
     return [(role, point) for index, (role, point) in enumerate(points) if all(point != p for _, p in points[:index])]
 
 
-def _between(sizes: Range) -> int:
+def between(sizes: Range) -> int:
     """Return a size near the middle that is not tuned. An odd one finds more, so it is preferred."""
     middle = sizes.nearest((sizes.min + sizes.max) // 2)
     reach = len(sizes.opt) + 1

@@ -8,7 +8,7 @@ from pipeline.config.dims import Dim
 from pipeline.data.feeds import Feed
 from pipeline.data.interface import BATCH, Declared, Interface
 from pipeline.errors import BadSetting
-from pipeline.runtime.manifest import Array, Shape
+from pipeline.runtime.manifest import Array, Shape, related
 
 _ORIGIN = "the random inputs"
 _ROWS = 32
@@ -16,14 +16,15 @@ _ROWS = 32
 
 def shapes(inputs: Sequence[Declared], dims: Mapping[str, Dim]) -> Iterator[Feed]:
     """Yield one feed that has the inputs' shapes and takes no memory."""
-    arrays = {}
+    arrays, leading = {}, {tensor.shape[0] for tensor in inputs if tensor.shape} - {None}
     for tensor in inputs:
         if tensor.shape is None:
             raise BadSetting(("inputs", tensor.name), "with no `data`, this input needs a shape. Add one, or `data`.")
         shape = []
         for position, axis in enumerate(tensor.shape):
             dim = dims.get(str(axis or f"{tensor.name}_{position}"), Dim())
-            shape.append(axis if isinstance(axis, int) else (*dim.opt, dim.max or _ROWS)[0] if position else _ROWS)
+            size = (*dim.opt, dim.max or _ROWS)[0] or dim.max or 1
+            shape.append(axis if isinstance(axis, int) else _ROWS if axis in leading or not position else size)
         arrays[tensor.name] = np.broadcast_to(np.zeros((), tensor.dtype or "float32"), shape)
     yield Feed(_ORIGIN, arrays)
 
@@ -32,7 +33,7 @@ def check(interface: Interface, dims: Mapping[str, Dim]) -> None:
     """Refuse to guess the range of any axis but the batch."""
     for axis in interface.ranges:
         dim = dims.get(axis, Dim())
-        if axis != interface.batch and not (dim.opt or dim.max):
+        if axis != interface.batch and not (dim.opt or dim.max or dim.equals):
             raise BadSetting(
                 ("dims", axis),
                 f"with no `data`, nothing gives the sizes of this axis of {'; '.join(map(str, interface.inputs))}. "
@@ -42,7 +43,10 @@ def check(interface: Interface, dims: Mapping[str, Dim]) -> None:
 
 def read(interface: Interface) -> Iterator[Feed]:
     generator = np.random.default_rng(0)
-    sizes = {axis: r.max if axis in (interface.batch, BATCH) else r.opt[0] for axis, r in interface.ranges.items()}
+    sizes = {
+        axis: r.max if axis in (interface.batch, BATCH) else r.opt[0] or r.max for axis, r in interface.ranges.items()
+    }
+    sizes = related(interface.ranges, sizes)
     arrays = {t.name: random(generator, t.at(sizes), np.dtype(t.dtype).name) for t in interface.inputs}
     for name, bounds in interface.values.items():
         if any(bounds.max):

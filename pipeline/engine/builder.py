@@ -12,6 +12,7 @@ from pipeline.console import warn
 from pipeline.engine import progress, timing_cache, weak_typing
 from pipeline.engine.options import configure, needs_weak_typing
 from pipeline.errors import BadSetting, PipelineError
+from pipeline.graph import lint
 from pipeline.runtime.manifest import Profile, Shape, Tensor
 from pipeline.runtime.trt import Backend
 
@@ -100,7 +101,8 @@ class Builder:
             if not any(text in message for text in _HARMLESS):
                 warn(f"{self.backend}: {message}")
         if engine is None:
-            raise PipelineError(f"{self.backend} could not build the engine: {self.backend.take_errors()}")
+            errors = self.backend.take_errors()
+            raise PipelineError(f"{self.backend} could not build the engine: {lint.explain_build_failure(errors)}")
         return engine
 
     def _add_profile(self, config: Any, profile: Profile) -> None:

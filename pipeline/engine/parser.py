@@ -45,7 +45,7 @@ def refuse_operators(backend: Backend, nodes: Sequence[ir.Node], or_plugins: boo
     network = backend.create_network(builder)
     parser = backend.api.OnnxParser(network, backend.logger)
     if lacking := [node for node in nodes if not node.domain and not _supports(backend, parser, node)]:
-        raise _refusal(backend, [f"{edit.label(node)}: not supported. {lint.way_out(node)}" for node in lacking])
+        raise _refusal(backend, lint.describe_faults((node, "not supported") for node in lacking))
 
 
 def parse(builder: Builder, path: Path) -> Any:
@@ -100,13 +100,13 @@ def _parse(backend: Backend, network: Any, path: Path) -> Any:
     for error in errors:
         reasons.setdefault(_node_name(error, nodes), _reason(error.desc()))
     # The parser stops at its first fault, so each operator is asked about too.
-    faults = []
+    refused = []
     for node in nodes:
         known = _supports(backend, None if parsed else parser, node)
         reason = reasons.pop(str(node.name), None)
         if not known or reason is not None:
-            faults.append(f"{edit.label(node)}: {reason if known else 'not supported'}. {lint.way_out(node)}")
-    faults += reasons.values()
+            refused.append((node, str(reason) if known else "not supported"))
+    faults = [*lint.describe_faults(refused), *reasons.values()]
     if faults or not parsed:
         logged = backend.take_errors()
         raise _refusal(backend, faults or [logged])

@@ -106,6 +106,16 @@ def rename_ends(model: ir.Model, inputs: Mapping[str, str], outputs: Mapping[str
         graph.outputs.append(node.outputs[0])
 
 
+def part_outputs_from_inputs(model: ir.Model) -> None:
+    """An engine cannot give an input back under the same name, so that output gets `_out` after it."""
+    graph = model.graph
+    for index, value in enumerate(graph.outputs):
+        if value.is_graph_input():
+            copy = ir.Value(name=f"{value.name}_out", type=value.type, shape=value.shape)
+            graph.append(ir.node("Identity", [value], outputs=[copy]))
+            graph.outputs[index] = copy
+
+
 def conform(model: ir.Model, inputs: Iterable[Tensor], outputs: Iterable[Tensor]) -> None:
     """Declare exactly these inputs and outputs, and forget all other shapes, which exporters often leave wrong."""
     graph = model.graph

@@ -1,8 +1,28 @@
-"""The graph passes that only some backends or releases need. A backend's `Parser` names them, and `build` runs them."""
+"""The graph passes that have names. docs/operators.md describes them for users."""
 
 from pipeline.graph import explicit, opset17
+from pipeline.graph.lowering import bits, defined, deformable, fused, linear, misread, quantized, scatter, sequences
 from pipeline.graph.passes import Rewrite
 
+# Every TensorRT needs these. `simplify` runs them, and checks the result against the source model.
+LOWERINGS: dict[str, type[Rewrite]] = {
+    "quantized": quantized.ComputeQuantizedInFloat,
+    "ort-fused": fused.UnfuseOrtOperators,
+    "int32-bias": quantized.DequantizeBiases,
+    "functions": defined.ExpandFunctions,
+    "sequences": sequences.UnrollSequences,
+    "scatter": scatter.ReduceScatters,
+    "dft": linear.DftAsMatMul,
+    "col2im": linear.Col2ImAsConvolution,
+    "deform-conv": deformable.DeformConvAsGridSample,
+    "antialias": linear.AntialiasAsMatMul,
+    "tf-nearest": misread.NearestAsHalfPixel,
+    "einsum": misread.EinsumInLowerCase,
+    "bits": bits.BitsAsArithmetic,
+    "ceil-mode": misread.PoolWithoutCeilMode,
+    "rnn-layout": misread.SequenceAxisFirst,
+}
+# Only some backends or releases need these. A backend's `Parser` names them, and `build` runs them.
 PASSES: dict[str, type[Rewrite]] = {
     "opset-17": opset17.LowerToOpset17,
     "shape-slices": explicit.SliceShapes,

@@ -23,6 +23,12 @@ def label(node: ir.Node) -> str:
     return f"{node.op_type} node '{node.name}'".replace("\n", "\\n")
 
 
+def labels(nodes: Sequence[ir.Node]) -> str:
+    """Name a group of nodes of one kind."""
+    names = " and ".join(f"'{node.name}'" for node in nodes[:2]).replace("\n", "\\n")
+    return label(nodes[0]) if len(nodes) == 1 else f"{nodes[0].op_type}: {len(nodes)} nodes, such as {names}"
+
+
 def name_nodes(model: ir.Model) -> None:
     """Give a name to each node that has none, so that a message can point at it."""
     for index, node in enumerate(model.graph.all_nodes()):

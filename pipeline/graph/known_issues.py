@@ -12,7 +12,7 @@ def _has_input(node: ir.Node, index: int) -> bool:
     return len(node.inputs) > index and node.inputs[index] is not None
 
 
-def _window_in_padding(node: ir.Node) -> bool:
+def window_in_padding(node: ir.Node) -> bool:
     """Whether, for some input size, rounding up starts a last window past the input's end."""
     kernel = node.attributes.get_ints("kernel_shape", ())
     strides, dilations = (node.attributes.get_ints(name, [1] * len(kernel)) for name in ("strides", "dilations"))
@@ -36,7 +36,7 @@ _RANDOM = ("RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLi
 # The operators, which of their nodes are affected, and what was seen with the way out.
 _DOUBTS: list[tuple[tuple[str, ...], Callable[[ir.Node], bool], str]] = [
     (("Attention",), lambda node: _has_input(node, 6), "ignores `nonpad_kv_seqlen`. Give a mask instead"),
-    (("AveragePool", "MaxPool"), _window_in_padding, "keeps a last window that lies in the padding. Unset `ceil_mode`"),
+    (("AveragePool", "MaxPool"), window_in_padding, "keeps a last window that lies in the padding. Unset `ceil_mode`"),
     (
         ("GridSample",),
         lambda node: node.attributes.get_string("mode") == "cubic",

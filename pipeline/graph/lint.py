@@ -1,23 +1,37 @@
 """Find the nodes that make a graph wrong on any backend, and know the way out for those that TensorRT refuses."""
 
+import re
+from collections.abc import Iterable
+
 import onnx_ir as ir
 
 from pipeline.errors import PipelineError
 from pipeline.graph import edit
 
 DATA_DEPENDENT = ("NonZero", "NonMaxSuppression")
+RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 _ON_THE_HOST = "End the model before it and compute the rest on the host, or rewrite it with other operators."
 _NEEDS_TENSORRT = (
     "The size of its output depends on the data, which `backend: tensorrt` can build and RTX cannot. "
     "Use that backend, or return the mask or the raw scores and finish on the host."
 )
 _NEEDS_QDQ = (
-    "TensorRT takes quantized models in QuantizeLinear/DequantizeLinear form only. Export that, or the float model."
+    "TensorRT takes only symmetric QuantizeLinear/DequantizeLinear nodes. Start from the float model, and set "
+    "`precision: int8`."
 )
 _WAYS_OUT = {
     **dict.fromkeys(DATA_DEPENDENT, _NEEDS_TENSORRT),
     **dict.fromkeys(
         ["QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger", "DynamicQuantizeLinear"], _NEEDS_QDQ
+    ),
+    "TopK": (
+        "TensorRT sorts at most 3,840 values. Take fewer with topk, lower that axis's `max`, or return the scores and "
+        "sort them on the host."
+    ),
+    "DFT": "Give the transformed axis one size, of at most 8,192, and it is rewritten as a matmul.",
+    **dict.fromkeys(
+        ["SequenceAt", "SequenceEmpty", "SequenceInsert", "ConcatFromSequence", "SplitToSequence"],
+        "A list is rewritten only if its length is fixed. Give its loop a fixed count, or work on one tensor.",
     ),
     "Det": "Write the determinant out with Mul and Sub for a small matrix, or compute it on the host.",
     "Unique": "Return the tensor before it, and call np.unique on the host.",
@@ -32,6 +46,44 @@ def way_out(node: ir.Node) -> str:
             "custom operators, or name its plugin under `plugins`, with `backend: tensorrt`."
         )
     return _WAYS_OUT.get(node.op_type, _ON_THE_HOST)
+
+
+def describe_faults(faults: Iterable[tuple[ir.Node, str]]) -> list[str]:
+    """Return one line for each operator and reason, with the way out."""
+    groups: dict[tuple[str, str, str], list[ir.Node]] = {}
+    for node, reason in faults:
+        groups.setdefault((node.op_type, reason, way_out(node)), []).append(node)
+    return [f"{edit.labels(nodes)}: {reason}. {advice}" for (_, reason, advice), nodes in groups.items()]
+
+
+def explain_build_failure(log: str) -> str:
+    """Add the way out, where TensorRT's message names a node that is beyond one of its limits."""
+    found = re.search(r"ITopKLayer (.+?): .*K exceeds", log)
+    return f"TopK node '{found[1]}' takes too many values. {_WAYS_OUT['TopK']}" if found else log
+
+
+def choices_inside(model: ir.Model) -> list[ir.Node]:
+    """Return the TopK nodes whose indices lead to a matmul or a convolution, as a router's do."""
+    found = []
+    for node in (node for node in model.graph if node.op_type == "TopK"):
+        later = set(node.outputs[1:])
+        for reader in model.graph:
+            if not later.isdisjoint(reader.inputs):
+                later.update(reader.outputs)
+                if reader.op_type in edit.MATMULS_AND_CONVS:
+                    found.append(node)
+                    break
+    return found
+
+
+def refuse_random_numbers(model: ir.Model) -> None:
+    """Call this once a graph is seen to differ from its source. Noise that has no effect does no harm."""
+    if nodes := [node for node in model.graph.all_nodes() if node.op_type in RANDOM and not node.domain]:
+        raise PipelineError(
+            f"The model draws random numbers, so no engine can match it: {edit.labels(nodes)}.\n"
+            "Make the noise an input of the model, and put samples of it in `data`. In an ONNX file, replace the "
+            "node's output with a graph input of the same name."
+        )
 
 
 def refuse_training_mode(model: ir.Model) -> None:

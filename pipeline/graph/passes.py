@@ -17,6 +17,8 @@ class RewriteResult(ir.passes.PassResult):
 class Rewrite(ir.passes.InPlacePass):
     """An `onnx_ir` pass that names what it changed, as in `NarrowFloat64().apply(model).changed`."""
 
+    warning: str | None = None  # what users must know whenever it changes a graph
+
     @abc.abstractmethod
     def rewrite(self, model: ir.Model) -> Iterator[str | None]:
         """Change the model in place, and yield the name of each node or tensor that is changed."""

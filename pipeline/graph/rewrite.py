@@ -105,7 +105,8 @@ def _rearranged(source: ir.Value) -> list[ir.Value] | None:
         if value.is_graph_output():
             return None
         for use in value.uses():
-            if use.node.op_type in MOVES_DATA:
+            is_nearest = use.node.op_type == "Resize" and use.node.attributes.get_string("mode") in (None, "nearest")
+            if use.node.op_type in MOVES_DATA or is_nearest:
                 found += [output for output in use.node.outputs if output not in found]
                 joins += list(use.node.inputs) if use.node.op_type == "Concat" else []
             elif use.node.op_type not in ("Cast", "Shape", "Size"):

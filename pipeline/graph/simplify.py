@@ -3,13 +3,15 @@
 import contextlib
 import inspect
 import io
+from collections import Counter
+from collections.abc import Collection
 
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from pipeline.errors import import_without
-from pipeline.graph import attention, edit, files, large_initializers, rewrite
+from pipeline.graph import attention, catalogue, edit, files, large_initializers, rewrite
 
 _OLDEST_OPSET = 13
 _UPGRADED_OPSET = 17
@@ -24,6 +26,12 @@ def prepare(model: ir.Model) -> list[str]:
     rewrite.CastUint8First().apply(model)
     rewrite.RespellDefaults().apply(model)
     return rewrite.NarrowFloat64().apply(model).changed
+
+
+def lower(model: ir.Model, skipped: Collection[str] = ()) -> Counter[str]:
+    """Rewrite the operators that TensorRT lacks. Return how many nodes each rewrite has replaced."""
+    passes_by_name = {name: lowering() for name, lowering in catalogue.LOWERINGS.items() if name not in skipped}
+    return +Counter({name: len(lowering.apply(model).changed) for name, lowering in passes_by_name.items()})
 
 
 def simplified(model: ir.Model) -> ir.Model:

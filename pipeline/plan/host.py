@@ -79,6 +79,11 @@ class Host:
         chosen = self.backend(paths.named(settings.path).backend(settings.backend, self))
         return settings.model_copy(update={"backend": chosen})
 
+    def with_repair(self, engine: Engine) -> Engine:
+        """With no GPU, `repair: auto` is `cpu`. So it is on a frozen machine, which takes the graphs as they are."""
+        on_cpu = engine.repair == "auto" and (self.frozen or not self.gpu)
+        return engine.model_copy(update={"repair": "cpu"}) if on_cpu else engine
+
     def obstacle(self, settings: BuildSettings, precision: str, repairs_engines: bool = False) -> str | None:
         """Return why an engine cannot be made here, if it cannot. The backend must have been chosen."""
         path, module = paths.named(settings.path), backends.named(settings.backend).module

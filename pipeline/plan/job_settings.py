@@ -38,6 +38,7 @@ class JobSettings(Section):
 
     precision: str | None = None  # where there is no `conversion` to hold it
     dims: Dims | None = None  # the model's, where there is no `data` to hold them
+    skip_rewrites: tuple[str, ...] | None = None
     engine_dims: Dims | None = None
     preprocess: Preprocess | None = None
     profiles: tuple[Dims, ...] | None = None

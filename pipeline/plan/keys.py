@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from pipeline import backends, paths, registry, sources
 from pipeline.config import deploy, locations
+from pipeline.config.dims import sums
 from pipeline.config.engine import BuildSettings, Engine, PrecisionSettings
 from pipeline.config.model import Model
 from pipeline.config.precision import QUANTIZED
@@ -50,8 +51,8 @@ class Keys:
     def of_model(self, name: str, user_code: Uses) -> Iterator[Key]:
         model = self._params.models[name]
         running = _running(model, user_code)
-        # With data, the ranges make no difference to what is saved or exported.
-        data = model.model_copy(update={"dims": {}}) if model.data else model
+        # With data, the sizes in `dims` make no difference to what is saved or exported.
+        data = model.model_copy(update={"dims": sums(model.dims)}) if model.data else model
         yield self._key("save", name, name, JobSettings(source=model, data=data), running)
         yield self._key("reference", name, name, JobSettings(source=model, data=model), running)
 
@@ -63,11 +64,17 @@ class Keys:
         yield self._key(
             "export", name, name, JobSettings(source=model, export=model), _loading(model, user_code) | exporters
         )
-        yield self._key("simplify", name, name, JobSettings(), _libraries(*_GRAPH_LIBRARIES, "onnxsim"))
+        yield self._key(
+            "simplify",
+            name,
+            name,
+            JobSettings(skip_rewrites=model.skip_rewrites or None),
+            _libraries(*_GRAPH_LIBRARIES, "onnxsim"),
+        )
 
     def of_engine(self, name: str, model_code: Uses, compare_code: Uses, build_code: Uses) -> Iterator[Key]:
         """The arguments hold the user's code behind the model, behind `validate.compare`, and behind the build."""
-        engine, gpu = self._with_backend(name), self._host.gpu
+        engine, gpu = self._host.with_repair(self._with_backend(name)), self._host.gpu
         refusal = self._host.refusal(engine)
         obstacle = self._host.obstacle(engine, engine.precision, engine.repairs_engines)
         if engine.optional and (reason := str(refusal or obstacle or "").rstrip(".")):

@@ -39,11 +39,11 @@ def _check_hub(model: Model) -> None:
         raise BadSetting(("source",), f"name the model's file, as in hf://{hub.repo}/onnx/model.onnx.")
 
 
-def check_engine(engine: Engine, model: Model) -> None:
+def check_engine(engine: Engine, model: Model, is_quantized: bool = False) -> None:
     if engine.io == "fp16" and engine.precision != "fp16":
         raise BadSetting(("io",), "this needs `precision: fp16`. Set that, or remove it.")
     paths.named(engine.path).check(engine, model)
-    if engine.precision in QUANTIZED and not model.data:
+    if engine.precision in QUANTIZED and not (model.data or is_quantized):
         raise BadSetting(
             ("precision",),
             f"{engine.precision} is calibrated on real samples, and the model has no `data`. Add some, or use fp16. "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -116,12 +116,12 @@ def convert(
     settings: PrecisionSettings,
     reference: Reference,
     comparator: Comparator | None,
-    open_runner: repair.Opener,
+    runners: Mapping[str, repair.Opener],
 ) -> ConvertedGraph:
     """Return `source` in low precision. This may modify it.
 
     Given a comparator, also repair the result: search for nodes to keep in higher precision until the tolerance is
-    met. `open_runner` runs each variant that the search tries.
+    met. Each of `runners` gets a search, which goes on from the one before.
     """
     precision, quantized = settings.precision, settings.precision in QUANTIZED
     calibration_samples = holdout.choose(reference.facts.samples, settings.calibration)
@@ -146,7 +146,7 @@ def convert(
     higher_precision.RemoveQuantization(pinned).apply(base)
     in_fp32 = overflow.variances(base) if settings.repair else {}
     if settings.repair and precision != "bf16":  # bf16 has float32's range
-        in_fp32 |= overflow.beyond_fp16(base, activation_ranges.measure(base, feeds))
+        in_fp32 |= overflow.epsilons(base) | overflow.beyond_fp16(base, activation_ranges.measure(base, feeds))
     variants = _Variants(base, settings, in_fp32 | pinned)
     converted = ConvertedGraph(
         variants(frozenset()), precision, costs, variants.reasons, calibration_samples if quantized else frozenset()
@@ -155,14 +155,19 @@ def convert(
         if node.op_type in edit.MATMULS_AND_CONVS and not higher_precision.is_quantized(node):
             converted.reasons.setdefault(str(node.name), "ModelOpt expects no gain from quantizing it")
 
-    if comparator:
+    kept: frozenset[str] = frozenset()
+    for scored_on in runners if comparator else ():
         with tempfile.TemporaryDirectory() as folder:
             # Compared with the fp32 graph, as no choice of precision fixes a fault of the export.
-            every_shape = settings.repair == "engine"
             fp32_reference = holdout.record(
-                reference, calibration_samples, cpu.faithful_runner(source.clone()), every_shape, Path(folder)
+                reference, calibration_samples, cpu.faithful_runner(source.clone()), scored_on == "engine", Path(folder)
             )
-            _repair(converted, variants, settings, comparator.on(fp32_reference), open_runner, calibration_samples)
+            assert comparator
+            kept = _repair(
+                converted, variants, kept, settings, comparator.on(fp32_reference), scored_on, runners[scored_on]
+            )
+    if kept:
+        converted.seen = calibration_samples
     if not flops.is_countable(converted.model):
         converted.warnings.append(f"Matmuls in loops or branches stay in fp32, so little may be in {precision}.")
     if converted.seen and reference.facts.samples < 2:
@@ -206,21 +211,25 @@ def _as_trained(converted: ConvertedGraph, trained_in: str) -> ConvertedGraph:
 def _repair(
     converted: ConvertedGraph,
     variants: _Variants,
+    before: frozenset[str],
     settings: PrecisionSettings,
     comparator: Comparator,
+    scored_on: str,
     open_runner: repair.Opener,
-    calibration_samples: frozenset[int],
-) -> None:
+) -> frozenset[str]:
+    """Return the nodes that are kept in higher precision, with those that were `before`."""
     total = max(sum(converted.costs.values()), 1)
     shares = {name: converted.costs.get(name, 0) / total for name in converted.low_nodes()}
     allowance = sum(shares.values()) - settings.search.min_share
     with progress_bar() as bar:
         title = f"Meeting the tolerance in {settings.precision}"
-        trials = repair.Trials(variants, open_runner, comparator, settings.search.time_limit, bar, title)
+        trials = repair.Trials(
+            lambda more: variants(before | more), open_runner, comparator, settings.search.time_limit, bar, title
+        )
         outcome = search.Searcher(shares, allowance, trials, settings.search).run()
         trials.finish()
     if kept := frozenset(outcome.kept):
-        converted.model, converted.seen = variants(kept), calibration_samples
+        converted.model = variants(before | kept)
     for name, sensitivity in outcome.kept.items():
         effect = (
             "gives NaN, infinity or a wrong shape"
@@ -229,12 +238,13 @@ def _repair(
         )
         converted.reasons[name] = f"in {settings.precision}, its group of nodes alone {effect}"
     converted.repair = RepairResult(
-        scored_on=str(settings.repair),
+        scored_on=scored_on,
         outcome=outcome.ending,
         trials=trials.count,
-        lifted_nodes=len(kept),
+        lifted_nodes=len(before | kept),
         error_before=rounded(trials.errors[frozenset()]),
         best_error=rounded(trials.errors[kept]),
     )
     if outcome.ending == "time limit":
         converted.warnings.append("Repair stopped at `search.time_limit`, so another machine may give another graph.")
+    return before | kept

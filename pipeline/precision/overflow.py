@@ -10,6 +10,7 @@ from pipeline.graph import edit
 
 # Real inputs may be larger than the samples, so a tensor must stay a factor of 4 below fp16's largest value.
 LARGEST = 65504 / 4
+_SMALLEST = 2**-14  # that is normal
 
 
 def beyond_fp16(model: ir.Model, peaks: Mapping[str, float]) -> dict[str, str]:
@@ -37,6 +38,20 @@ def variances(model: ir.Model) -> dict[str, str]:
             ):
                 found.append(last := after[0])
     return {str(node.name): "it computes the variance of a normalization" for node in found}
+
+
+def epsilons(model: ir.Model) -> dict[str, str]:
+    """Return the nodes of each x / (y + epsilon) whose epsilon is subnormal in fp16, as in linear attention.
+
+    The CPU divides by that exactly. TensorRT's fused kernels have given NaN there.
+    """
+    found = []
+    for node in model.graph:
+        guard = node.inputs[-1].producer() if node.op_type in ("Div", "Reciprocal") and node.inputs[-1] else None
+        terms = map(edit.constant, guard.inputs) if guard and guard.op_type in ("Add", "Clip", "Max") else ()
+        if guard and any(term is not None and term.size == 1 and 0 < term.item() < _SMALLEST for term in terms):
+            found += [guard, node]
+    return {str(node.name): "it divides by an epsilon that is too small for fp16" for node in found}
 
 
 def _is_square(node: ir.Node) -> bool:

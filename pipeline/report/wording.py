@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from pipeline.report.metrics import Entries
-from pipeline.results import FAILED, PASSED, SKIPPED, UNVERIFIED, EngineMetrics, Verdict
+from pipeline.results import FAILED, PASSED, SKIPPED, UNVERIFIED, EngineMetrics, Verdict, describe_rewrites
 
 STALE = "This report is stale: the project has changed since it was made. Run dvc repro."
 
@@ -53,4 +53,4 @@ def latencies(entry: EngineMetrics) -> list[str]:
 def problems(entry: EngineMetrics) -> list[str]:
     """Return what a reviewer must read about an engine."""
     reason = [f"{entry.status}: {entry.reason}"] if entry.status in (FAILED, SKIPPED) else []
-    return [*reason, *entry.warnings]
+    return [*reason, *entry.warnings, *([describe_rewrites(entry.rewrites)] if entry.rewrites else ())]

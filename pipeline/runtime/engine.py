@@ -14,7 +14,7 @@ from pipeline.errors import EngineError, InputError, suggest
 from pipeline.files import read_json_object
 from pipeline.runtime import cuda, introspect, native_engine
 from pipeline.runtime.framework_engine import FrameworkEngine
-from pipeline.runtime.manifest import FILE_NAME, Arrays, Manifest, sidecar
+from pipeline.runtime.manifest import FILE_NAME, Arrays, Manifest, related, sidecar
 from pipeline.runtime.native_engine import NativeEngine
 
 
@@ -114,7 +114,7 @@ class Engine:
                 raise InputError(f"Engine '{self.manifest.name}' has no dynamic axis '{axis}'. {suggest(axis, dims)}")
             if size not in dims[axis]:
                 raise InputError(f"Axis '{axis}' is {size}; the engine takes {dims[axis]}.")
-        point = {axis: sizes.get(axis, allowed.opt[0]) for axis, allowed in dims.items()}
+        point = related(dims, {axis: sizes.get(axis, allowed.opt[0]) for axis, allowed in dims.items()})
         with (device := self._implementation.device):
             return {t.name: cuda.pinned_zeros(device, t.at(point), np.dtype(t.dtype)) for t in self.manifest.inputs}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -61,13 +62,14 @@ class Range:
     opt: tuple[int, ...]
     max: int
     step: int = 1
+    equals: str = ""  # a sum of other axes and numbers, such as `past + 2 * seq - 1`
 
     def __contains__(self, size: int) -> bool:
         return self.min <= size <= self.max and (size - self.min) % self.step == 0
 
     def __str__(self) -> str:
         sizes = str(self.min) if self.min == self.max else f"{self.min} to {self.max}"
-        return sizes + (f" in steps of {self.step}" if self.step > 1 else "")
+        return sizes + f" in steps of {self.step}" * (self.step > 1) + f" ({self.equals})" * bool(self.equals)
 
     def nearest(self, size: int) -> int:
         """Return the first allowed size that holds `size`, or else the largest."""
@@ -75,7 +77,19 @@ class Range:
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Range:
-        return cls(record["min"], tuple(record["opt"]), record["max"], record["step"])
+        return cls(record["min"], tuple(record["opt"]), record["max"], record["step"], record.get("equals", ""))
+
+
+def terms(text: str) -> list[tuple[int, str]]:
+    """Read a sum as pairs of a factor and an axis. A plain number has the axis ""."""
+    found = re.findall(r"(-?)\s*(?=\w)(\d*)(?:\s*\*\s*)?([^\W\d][\w.]*)?", text)
+    return [(int(sign + (number or "1")), axis) for sign, number, axis in found]
+
+
+def related(ranges: Mapping[str, Range], sizes: Mapping[str, int]) -> dict[str, int]:
+    """Return the sizes, with those of the axes that are sums worked out from the others."""
+    sums = {axis: terms(own.equals) for axis, own in ranges.items() if own.equals}
+    return {**sizes, **{axis: sum(n * sizes[term] if term else n for n, term in own) for axis, own in sums.items()}}
 
 
 @dataclass(frozen=True)
@@ -176,7 +190,9 @@ class Manifest:
     def write(self, path: Path) -> None:
         """Write the oldest version whose readers load this engine rightly, so that servers need not upgrade."""
         plain = not (self.hosted or self.files or self.options.keys() & _READ_ON_LOAD)
-        write_json(path, {"format_version": 1 if plain else FORMAT_VERSION, **asdict(self)})
+        record = asdict(self)
+        record["dims"] = {axis: {k: v for k, v in own.items() if v != ""} for axis, own in record["dims"].items()}
+        write_json(path, {"format_version": 1 if plain else FORMAT_VERSION, **record})
 
     @classmethod
     def load(cls, folder: str | Path) -> Manifest:

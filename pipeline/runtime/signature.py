@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.errors import EngineError, InputError, suggest
-from pipeline.runtime.manifest import Array, Manifest, Shape, Tensor
+from pipeline.runtime.manifest import Array, Manifest, Shape, Tensor, related
 
 
 class Call(NamedTuple):
@@ -99,6 +99,12 @@ class Signature:
                         f"Axis '{axis}' is {seen[axis][0]} in input '{seen[axis][1]}' and {size} in "
                         f"'{tensor.name}'; they must be equal."
                     )
+        for axis, needed in related(dims, {axis: size for axis, (size, _) in seen.items()}).items():
+            if seen[axis][0] != needed:
+                raise InputError(
+                    f"Axis '{axis}' is {seen[axis][0]} in input '{seen[axis][1]}'; it must be {dims[axis].equals}, "
+                    f"which is {needed}."
+                )
 
 
 def closed(manifest: Manifest) -> EngineError:

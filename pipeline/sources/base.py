@@ -36,6 +36,8 @@ class Snapshot(Protocol):
 class Source(Protocol):
     """The model as the user has it."""
 
+    mixes_samples: bool  # a sample's result depends on its batch by design
+
     @property
     def inputs(self) -> Sequence[Declared] | None:
         """The inputs, where the model lists them."""
@@ -94,6 +96,10 @@ class SourceSpec(Protocol):
     def holds_only_weights(self, path: Path) -> bool:
         """Whether a file needs a function that builds its architecture."""
         return False
+
+    def check_weights(self, path: Path) -> None:
+        """Raise `BadSetting` if such a file cannot be loaded."""
+        return None
 
     def external_files(self, path: Path) -> list[str]:
         """Return the files that a model file names, relative to its folder. `plan` caches the answer."""

@@ -12,7 +12,7 @@ def run(job: Job) -> None:
     from pipeline.steps.simplify import simplify
 
     exported, reference = job.input("export") / files.MODEL, Reference(job.input("reference"))
-    job.save_result(simplify(job.name, exported, reference, job.output))
+    job.save_result(simplify(job.name, exported, reference, job.output, job.key.settings.skip_rewrites or ()))
 
 
 if __name__ == "__main__":

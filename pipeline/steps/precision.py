@@ -44,11 +44,11 @@ def convert_precision(
         return PrecisionResult()
     if build:
         _refuse_what_cannot_be_built(model, settings, build)
-    runner: repair.Opener = repair.on_cpu
-    if settings.repair == "engine":
+    runners: dict[str, repair.Opener] = {} if settings.repair == "engine" else {"cpu": repair.on_cpu}
+    if settings.repairs_engines:
         assert build
-        runner = functools.partial(trial.engine_of, build)
-    converted = conversion.convert(model, settings, reference, comparator if settings.repair else None, runner)
+        runners["engine"] = functools.partial(trial.engine_of, build)
+    converted = conversion.convert(model, settings, reference, comparator if settings.repair else None, runners)
     result = converted.result()
     files.save(converted.model, folder / files.MODEL)
     holdout.save_seen(folder, converted.seen)

@@ -9,11 +9,13 @@ from pipeline.checks import reference
 from pipeline.config.dims import Dims
 from pipeline.config.engine import Preprocess
 from pipeline.console import say
-from pipeline.data.batches import without_repeats
+from pipeline.data import probing
+from pipeline.data.batches import samples, without_repeats
 from pipeline.data.feeds import Dataset
 from pipeline.data.interface import Interface
 from pipeline.data.ranges import Ranges, stated_profiles
-from pipeline.data.store import Reference
+from pipeline.data.store import Facts, Reference
+from pipeline.errors import ShapeError
 from pipeline.sources.base import Snapshot
 
 
@@ -28,8 +30,20 @@ def record_reference(
     profiles: Sequence[Dims] = (),
 ) -> Reference:
     """`preprocess` and `profiles` are an engine's, and change the inputs that it is checked on."""
-    stated = stated_profiles(interface, ranges, profiles)
-    facts = reference.record(without_repeats(model.run), data, interface, ranges, preprocess, folder, stated)
+    run = without_repeats(model.run)
+
+    def record() -> Facts:
+        stated = stated_profiles(interface, ranges, profiles)
+        return reference.record(run, data, interface, ranges, preprocess, folder, stated)
+
+    try:
+        facts = record()
+    except ShapeError:  # perhaps at a size that we chose, between those given
+        stepped = probing.with_steps(run, next(samples(data, interface, ranges, limit=1)).inputs, interface, ranges)
+        if stepped == ranges:
+            raise
+        ranges = stepped
+        facts = record()
     covered = "".join(f", {axis} {sizes}" for axis, sizes in ranges.items())
     accuracy = "" if facts.accuracy is None else f", accuracy {facts.accuracy:.2%}"
     say(f"{name}: {facts.samples} samples{covered}{accuracy}.")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pipeline.config.model import SourceSettings
 from pipeline.console import say
-from pipeline.data import batches, store
+from pipeline.data import batches, probing, store
 from pipeline.data.feeds import Dataset
 from pipeline.data.infer_signature import infer_signature
 from pipeline.data.interface import Interface
@@ -15,6 +15,13 @@ from pipeline.sources.base import Source
 from pipeline.user import code
 
 _ADVICE = "Check the data against what the model takes. If axis 0 is not a batch, give the shapes under `inputs`."
+
+
+def _may_pair_samples(interface: Interface) -> bool:
+    """Whether inputs of several kinds have the batch axis, and an output could hold a score for each pair."""
+    batched = (tensor for tensor in interface.inputs if interface.batch in tensor.shape)
+    kinds = {t.name if t.dtype.startswith("float") else t.shape for t in batched}  # tokens and their mask are one
+    return len(kinds) > 1 and any(len(tensor.shape) == 2 for tensor in interface.outputs)
 
 
 def save(name: str, source: Source, settings: SourceSettings, data: Dataset, folder: Path) -> Interface:
@@ -27,8 +34,14 @@ def save(name: str, source: Source, settings: SourceSettings, data: Dataset, fol
         except Exception:
             example = next(batches.samples(data, interface, interface.ranges, limit=1)).inputs
             outputs = tuple(source.save(folder, interface, example))
-    interface = replace(interface, outputs=outputs)
+    interface = replace(interface, outputs=outputs, mixes_samples=source.mixes_samples)
+    if interface.batch and batches.row_count(example, interface) == 2 and outputs[-1].name.split(".")[0] == "output_1":
+        interface = probing.with_one_sample_at_a_time(source.restore(folder, interface).run, example, interface)
+        example = next(batches.samples(data, interface, interface.ranges, limit=2)).inputs
+    if _may_pair_samples(interface):
+        interface = probing.with_batches_apart(source.restore(folder, interface).run, example, interface)
     interface.save(folder)
     store.save_arrays(folder / store.EXAMPLE, example)
-    say(f"{name} takes {takes}, and gives {', '.join(tensor.name for tensor in outputs)}.")
+    takes = "; ".join(map(str, interface.inputs))
+    say(f"{name} takes {takes}, and gives {', '.join(tensor.name for tensor in interface.outputs)}.")
     return interface

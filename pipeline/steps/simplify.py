@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,25 +11,29 @@ from pipeline.checks.comparator import Findings
 from pipeline.console import say, warn
 from pipeline.data.store import Reference
 from pipeline.errors import summary
-from pipeline.graph import files, known_issues
+from pipeline.graph import catalogue, files, known_issues, opsets
 from pipeline.graph import simplify as simplifier
-from pipeline.results import SimplifyResult
+from pipeline.results import SimplifyResult, describe_rewrites
 
 _NAMED_TENSORS = 5
+_OLDEST_LOWERED_OPSET = 11  # the rewrites write Round, and Clip and Pad with inputs
 
 
 @dataclass(frozen=True)
 class _Attempt:
     nodes: tuple[int, int]  # before and after
+    rewrites: dict[str, int]
     warnings: list[str]
     findings: Findings | None  # None where ONNX Runtime cannot load the result
 
 
-def simplify(name: str, exported: Path, reference: Reference, folder: Path) -> SimplifyResult:
+def simplify(
+    name: str, exported: Path, reference: Reference, folder: Path, skipped: Collection[str] = ()
+) -> SimplifyResult:
     """Write model.onnx. Where onnxsim fails or changes the results, the graph is kept as it was exported."""
     target, attempt, fault = folder / files.MODEL, None, None
     try:
-        attempt = _attempt(exported, target, reference, with_onnxsim=True)
+        attempt = _attempt(exported, target, reference, skipped, with_onnxsim=True)
     except Exception as error:
         fault = summary(error, 2)
     # The export is checked in full only to find the step to blame. If the result is right, one batch gives its figure.
@@ -37,26 +42,38 @@ def simplify(name: str, exported: Path, reference: Reference, folder: Path) -> S
     if attempt and not is_right:
         fault = graphs.regression(before, attempt.findings)
     if fault or not attempt:
-        attempt = _attempt(exported, target, reference, with_onnxsim=False)
+        attempt = _attempt(exported, target, reference, skipped, with_onnxsim=False)
         if not graphs.regression(before, attempt.findings):
             attempt.warnings.insert(0, f"onnxsim failed on this graph, which is built as exported instead: {fault}")
     for text in attempt.warnings:
         warn(text)
     say(f"{name}: {attempt.nodes[0]} nodes became {attempt.nodes[1]}.")
+    if attempt.rewrites:
+        say(f"{name}: {describe_rewrites(attempt.rewrites)}")
     checked = {"export": before, "simplify": attempt.findings}
     return SimplifyResult(
-        errors={step: f.error if f else None for step, f in checked.items()}, warnings=attempt.warnings
+        errors={step: f.error if f else None for step, f in checked.items()},
+        rewrites=attempt.rewrites,
+        warnings=attempt.warnings,
     )
 
 
-def _attempt(source: Path, target: Path, reference: Reference, with_onnxsim: bool) -> _Attempt:
+def _attempt(
+    source: Path, target: Path, reference: Reference, skipped: Collection[str], with_onnxsim: bool
+) -> _Attempt:
     model, warnings = files.load(source), []
     before = len(model.graph)
+    if model.opset_imports.get("", _OLDEST_LOWERED_OPSET) < _OLDEST_LOWERED_OPSET:
+        model = opsets.raised(model, _OLDEST_LOWERED_OPSET)
     if narrowed := simplifier.prepare(model):
         names = ", ".join(narrowed[:_NAMED_TENSORS]) + (", …" if len(narrowed) > _NAMED_TENSORS else "")
         warnings.append(f"TensorRT has no float64, so {len(narrowed)} tensors are narrowed to float32: {names}.")
-    model = simplifier.simplified(model) if with_onnxsim else model
+    rewrites = simplifier.lower(model, skipped)
+    if with_onnxsim:
+        model = simplifier.simplified(model)
+        rewrites += simplifier.lower(model, skipped)  # more shapes and constants are known now
+    warnings += filter(None, (catalogue.LOWERINGS[name].warning for name in rewrites))
     files.save(model, target)
     nodes, warnings = (before, len(model.graph)), warnings + known_issues.find(model)
     del model  # the check loads its own copy of the weights
-    return _Attempt(nodes, warnings, graphs.check(target, reference))
+    return _Attempt(nodes, dict(rewrites), warnings, graphs.check(target, reference))

@@ -50,8 +50,11 @@ def validate(name: str, engine: Path, comparator: Comparator, history: History, 
     manifest, reference, tolerances = Manifest.load(engine), comparator.reference, comparator.tolerances
     again = paths.named(manifest.path).validate_again_after_jit
     found = verdict.reach(engine, history.graphs, comparator, again, bool(gpu), history.build.parsed_shapes)
-    advised = advice.for_failure(found, history.precision, manifest.precision) if found.status == FAILED else ""
-    reason = " ".join(filter(None, (found.reason, advised, *advice.on_weak_reference(reference.facts))))
+    advised = []
+    if found.status == FAILED:
+        advised.append(advice.for_failure(found, history.precision, manifest.precision))
+        advised.append(advice.on_discrete_choices(found, history.graphs.get("simplify")))
+    reason = " ".join(filter(None, (found.reason, *advised, *advice.on_weak_reference(reference.facts))))
     say(f"{name}: {found.status}: {reason}")
     steps = history.export, history.simplify, history.precision, history.build
     last = "engine" if gpu or not history.graphs else "precision"
@@ -62,6 +65,7 @@ def validate(name: str, engine: Path, comparator: Comparator, history: History, 
             **history.precision.to_json(),
             **history.build.model_dump(mode="json", exclude_unset=True, exclude={"parsed_shapes"}),
             "reason": reason,
+            "rewrites": history.simplify.rewrites,
             "warnings": [*reference.facts.warnings, *(text for step in steps for text in step.warnings)],
             "max_error": tolerances.limit(),
             "budget": tolerances.model_dump(include=_REPORTED_TOLERANCES, exclude_none=True),

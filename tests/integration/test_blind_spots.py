@@ -76,7 +76,7 @@ def test_min_accuracy_fails_a_faithful_engine_of_a_poor_model(project):
 def test_an_output_shape_that_tensorrt_misreads_fails_with_no_gpu_too(project):
     text = """(float[batch, 1, 5, 5] x) => (float[batch, 1, 3, 3] y) {
         y = MaxPool<kernel_shape=[2, 2], strides=[2, 2], pads=[1, 1, 1, 1], ceil_mode=1>(x) }"""
-    project.single("onnx", graph(text, opset=22), {"x": normal(4, 1, 5, 5)})
+    project.single("onnx", graph(text, opset=22), {"x": normal(4, 1, 5, 5)}, skip_rewrites="ceil-mode")
     entry = project.entry()
     assert (entry["status"], entry["first_difference"]) == ("failed", "engine") and "shape" in entry["reason"]
 

@@ -96,3 +96,13 @@ def test_init_keeps_different_axes_apart(project, declared, written):
     model = project.write("m.onnx", graph(f"({declared}) => (float[?, ?] y) {{ y = Neg(a) }}"))
     project.write("params.yaml", entries.describe(model, project.root).text)
     assert [given.shape for given in params.load(project.params).models["m"].inputs.values()] == written
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_init_takes_torchscript_by_its_content_and_refuses_a_pickled_module_at_once(tmp_path):
+    torch.jit.save(torch.jit.script(torch.nn.Linear(8, 4)), tmp_path / "net.model")
+    assert "framework: torch\n    source: net.model" in entries.describe(tmp_path / "net.model", tmp_path).text
+    torch.save(torch.nn.Linear(8, 4), tmp_path / "whole.pt")
+    with pytest.raises(PipelineError, match=r"weights_only=False\)\n  torch.save\(model.state_dict"):
+        init.run(tmp_path / "project", tmp_path / "whole.pt")
+    assert not (tmp_path / "project").exists()

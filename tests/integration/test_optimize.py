@@ -187,7 +187,7 @@ def test_output_dir_keeps_the_users_files_and_after_an_error_its_engine():
         (dense(), [], {}, "`samples` gave no samples"),
         (dense(), "gone.npz", {}, "data: gone.npz does not exist"),
         ("gone.onnx", X, {}, "gone.onnx does not exist"),
-        ("mine.py:build", X, {}, r"framework: this key is missing. Add it \(torch, tensorflow, onnx\)"),
+        ("mine.py:build", X, {}, r"framework: this key is missing. Add it \(torch, tensorflow, onnx, paddle\)"),
         ({"weight": X}, X, {}, "The model is a dict. Pass a torch.nn.Module"),
     ],
 )

@@ -1,5 +1,6 @@
 """Lower precisions, budgets and repair. With a GPU these judge real engines, and without one their graphs."""
 
+import contextlib
 import json
 import os
 import re
@@ -12,12 +13,15 @@ import pytest
 from support import GOOD, HAS_GPU, REPOSITORY, RTX, dense, graph, normal
 
 from integration.test_hazards import NORM
-from pipeline.config.precision import Calibration
+from pipeline.checks.comparator import Comparator
+from pipeline.config.precision import Calibration, PrecisionSettings
+from pipeline.config.tolerances import Tolerances
 from pipeline.data import holdout
+from pipeline.data.store import Reference
 from pipeline.errors import PipelineError
 from pipeline.graph import cpu
 from pipeline.plan import host
-from pipeline.precision import quantize
+from pipeline.precision import conversion, quantize, repair
 from pipeline.runtime.manifest import Gpu
 
 X = normal(64, 32)
@@ -267,6 +271,53 @@ def test_repair_by_engine_needs_a_gpu_or_is_skipped_if_optional(project):
         project.update()
     cancelling(project, repair="engine", optional=True)
     assert project.entry()["status"] == "skipped"
+
+
+@pytest.mark.skipif(HAS_GPU, reason="needs a machine with no GPU")
+def test_repair_auto_is_cpu_where_there_is_no_gpu(project):
+    cancelling(project)
+    assert project.entry()["repair"]["scored_on"] == "cpu"
+    cancelling(project, repair="auto")
+    assert project.update() == set()
+
+
+def test_a_second_search_goes_on_from_the_first(project):
+    """It stands in for an engine with a fault in one fp16 kernel, which no backend has on demand."""
+
+    @contextlib.contextmanager
+    def faulty(model):
+        is_hit = any(node.name == "Tanh_7" and node.inputs[0].dtype == ir.DataType.FLOAT16 for node in model.graph)
+        run = cpu.faithful_runner(model)
+        yield lambda feed: {"y": run(feed)["y"] * (1 + is_hit)}
+
+    cancelling(project)
+    on_cpu, reference = kept(converted(project)), Reference(project.root / "artifacts/reference/m")
+    comparator = Comparator(reference, Tolerances().with_defaults("fp16"))
+    source, runners = (
+        ir.load(project.root / "artifacts/simplify/m/model.onnx"),
+        {"cpu": repair.on_cpu, "engine": faulty},
+    )
+    found = conversion.convert(source, PrecisionSettings(precision="fp16"), reference, comparator, runners).result()
+    assert on_cpu and {node.name for node in found.fp32_nodes} >= on_cpu | {"Tanh_7"} > on_cpu
+    assert (found.repair.scored_on, found.repair.outcome) == ("engine", "met")
+
+
+@pytest.mark.parametrize(("epsilon", "wanted"), [(1e-5, {"Add_2", "Div_3"}), (1e-3, set())])
+def test_a_division_by_a_subnormal_epsilon_stays_in_fp32(project, epsilon, wanted):
+    text = """(float[batch, 32] x) => (float[batch, 32] y) {
+        a = MatMul(x, w) b = Sigmoid(a) c = Add(b, tiny) y = Div(x, c) }"""
+    model = graph(text, w=WEIGHTS["w0"], tiny=np.float32(epsilon))
+    project.single("onnx", model, {"x": X}, {"precision": "fp16"})
+    assert kept(converted(project)) == wanted
+
+
+@pytest.mark.engine_or_graph
+def test_a_failure_behind_a_router_names_the_choice(project):
+    text = """(float[batch, 32] x) => (float[batch, 1, 32] y) {
+        scores = Add(x, big) best, chosen = TopK(scores, one) expert = Gather(w0, chosen) y = MatMul(expert, w1) }"""
+    model = graph(text, big=np.float32(4000), one=np.int64([1]), w0=WEIGHTS["w0"], w1=WEIGHTS["w1"])
+    project.single("onnx", model, {"x": X}, {"precision": "fp16", "repair": False})
+    assert "goes on from a choice (TopK node 'TopK_1')" in project.entry()["reason"]
 
 
 def overflowing(project, **engine):

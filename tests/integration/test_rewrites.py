@@ -101,7 +101,7 @@ def test_an_input_that_feeds_a_loop_keeps_its_name_and_a_doubtful_node_is_report
         z = Loop(n, go, x) <body = step (int64 i, bool again, float[1, 1, 4, 4] a) => (bool on, float[1, 1, 4, 4] b) {
             on = Identity(again) b = Add(a, a) }>
         y = MaxPool<kernel_shape=[1, 1], strides=[2, 2], ceil_mode=1>(z) }"""
-    project.single("onnx", graph(body, n=3), {"x": normal(1, 1, 4, 4), "go": np.array(True)})
+    project.single("onnx", graph(body, n=3), {"x": normal(1, 1, 4, 4), "go": np.array(True)}, skip_rewrites="ceil-mode")
     project.update("build")
     assert [tensor.name for tensor in project.manifest().inputs] == ["x", "go"]
     assert "MaxPool node 'MaxPool_1' may be wrong" in (project.root / "artifacts/simplify/m/simplify.json").read_text()

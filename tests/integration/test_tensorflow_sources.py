@@ -179,3 +179,20 @@ def test_gelu_and_a_recurrent_loop_in_fp16(project):
     model.save(project.root / "models/m.keras")
     project.single("tensorflow", "models/m.keras", {"x": x}, engine={"precision": "fp16"})
     assert project.expect({"x": x}, y=model(x))["low_precision_nodes"] > 0
+
+
+@pytest.mark.parametrize("method", ["bilinear", "nearest"])
+@pytest.mark.engine_or_graph
+def test_a_uint8_image_is_resized_and_a_constant_captured(project, method):
+    text = f"""
+        import tensorflow as tf
+
+        def build():
+            mean, image = tf.constant([1.0, 2.0, 3.0]), tf.TensorSpec([None, 6, 6, 3], tf.uint8, name="image")
+            body = lambda image: tf.cast(tf.image.resize(image, [12, 12], "{method}"), tf.float32) - mean
+            return tf.function(body, input_signature=[image])
+    """
+    feed = {"image": np.uint8(np.abs(IMAGE) * 60)}
+    function = runpy.run_path(project.write("models/net.py", text))["build"]()
+    project.single("tensorflow", "models/net.py:build", feed)
+    project.expect(feed, output=function(feed["image"]).numpy())

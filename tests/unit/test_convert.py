@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.cli import trtexec
+from pipeline.cli import trtexec, trtexec_options
 from pipeline.engine import timing_cache
 from pipeline.runtime import trt
 
@@ -19,7 +19,7 @@ def test_any_shapes_are_read_back(shapes, quoted):
 
 def test_a_star_stands_for_the_other_inputs_and_sizes_have_units():
     assert trtexec.shapes("shapes", "a:2,*:1x4", "abc") == {"a": (2,), "b": (1, 4), "c": (1, 4)}
-    sizes = [trtexec.workspace(f"workspace:{size}") for size in ("2", "2M", "2MiB", "0.5G", "2048K", "7B")]
+    sizes = [trtexec_options.workspace(f"workspace:{size}") for size in ("2", "2M", "2MiB", "0.5G", "2048K", "7B")]
     assert sizes == [2 << 20, 2 << 20, 2 << 20, 1 << 29, 2 << 20, 7]
 
 

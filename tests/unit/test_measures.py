@@ -117,3 +117,29 @@ def test_a_small_column_is_judged_across_small_batches():
     gathered = Gathered(ROWS)
     batches = [normal(2, 5, seed=seed) * [300, 300, 300, 300, 1] for seed in range(10)]
     assert [gathered.add(want * [1, 1, 1, 1, 0], want) for want in batches][-1] == pytest.approx(1)
+
+
+def test_final_boxes_are_matched_in_any_order_and_number():
+    corners = np.float32([[0, 0, 10, 10], [20, 20, 40, 40], [5, 50, 9, 60], [70, 70, 80, 80]])
+
+    def found(rows, scores=(0.9, 0.6, 0.3, 0.3), labels=(1, 2, 2, 1)):
+        return {"0.boxes": corners[rows], "0.scores": np.float32(scores)[rows], "0.labels": np.int64(labels)[rows]}
+
+    want = found([0, 1, 2])
+    assert boxes.match(found([1, 2, 0]), want) == 0
+    assert boxes.match(found([1, 3, 0]), want) == 2 / 6
+    assert boxes.match(found([0, 1]), want) == 1 / 5
+    assert boxes.match(found([0, 1]), want, min_score=0.35) == 0
+    assert boxes.match(found([0, 1] * 10 + [3]), found([0, 1] * 10 + [2])) == 0  # a tie for a long list's last place
+    assert boxes.match(found([0, 2]), want) == 1 / 5
+    assert boxes.match(found([0, 1, 2], labels=(1, 1, 2, 1)), want) == 2 / 6
+    assert boxes.match(found([0, 1, 2], scores=(0.7, 0.6, 0.3, 0.3)), want) == 2 / 6
+    assert boxes.match(found([]), want) == 1
+    table = np.concatenate([corners, [[0.9, 1], [0.6, 2], [0, 0], [0, 0]]], axis=1)[None]
+    assert boxes.match({"y": table[:, ::-1]}, {"y": table}, layout="final") == 0
+
+
+def test_rt_detrs_queries_are_matched_in_any_order():
+    want = {"logits": np.array([[[3.0, -9], [-9, 2]]]), "pred_boxes": np.array([[[0.2] * 4, [0.7] * 4]])}
+    assert boxes.match({name: array[:, ::-1] for name, array in want.items()}, want) == 0
+    assert boxes.match({**want, "logits": want["logits"][:, ::-1]}, want) == 1

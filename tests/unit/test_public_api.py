@@ -36,7 +36,7 @@ SIGNATURES = {
     "pipeline.backend:prepare": "(model, device='CUDA:0', *, backend='auto', max_engines=8, **options)",
     "pipeline.backend:run_model": "(model, inputs, device='CUDA:0', **options)",
     "pipeline.backend:run_node": "(node, inputs, device='CUDA:0', outputs_info=None, **options)",
-    "pipeline.checks.boxes:match": "(outputs, reference, *, layout='yolov8', output=None, min_score=0.25, "
+    "pipeline.checks.boxes:match": "(outputs, reference, *, layout=None, output=None, min_score=None, "
     "nms_iou=0.65, match_iou=0.9, score_margin=0.05)",
 }
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +16,10 @@ from pipeline.config import locations
 from pipeline.config.model import ExportSettings, SourceSettings
 from pipeline.data.interface import Declared, Interface
 from pipeline.errors import BadSetting, PipelineError
-from pipeline.graph import canonical, cpu, edit, files, lint
+from pipeline.graph import canonical, cpu, files, lint
 from pipeline.runtime.manifest import Arrays, Tensor
 from pipeline.sources import base, common
+from pipeline.sources.onnx.any_batch import AnyBatch
 from pipeline.user import code
 
 
@@ -63,37 +65,62 @@ class Source:
     def __init__(self, model: ir.Model, settings: SourceSettings) -> None:
         self._model = model
         self._keep = settings.outputs
+        self.mixes_samples = any(node.op_type.startswith("DynamicQuantize") for node in model.graph.all_nodes())
         self.inputs = [declared(value) for value in model.graph.inputs if not value.is_initializer()]
 
     def save(self, folder: Path, interface: Interface, example: Arrays) -> list[Tensor]:
         lint.refuse_training_mode(self._model)
+        canonical.part_outputs_from_inputs(self._model)
         available = {str(value.name): value for value in self._model.graph.outputs}
         outputs = []
-        for name in common.kept(list(available), self._keep):
+        keep = [f"{name}_out" if name not in available and f"{name}_out" in available else name for name in self._keep]
+        for name in common.kept(list(available), keep):
             output = declared(available[name])
             shape = tuple(axis if axis and axis == interface.batch else -1 for axis in output.shape or ())
             outputs.append(Tensor(name, str(output.dtype), shape))
         unranked = [tensor.name for tensor in outputs if available[tensor.name].shape is None]
-        canonical.conform(self._model, interface.inputs, outputs)
+        inputs = interface.inputs
+        if size := self._fixed_batch(interface):
+            inputs = tuple(
+                replace(t, shape=tuple(size if a == interface.batch else a for a in t.shape)) for t in inputs
+            )
+        canonical.conform(self._model, inputs, outputs)
         for name in unranked:
             available[name].shape = None
         files.save(self._model, folder / files.MODEL)
         if unranked:
-            ran = common.described(Snapshot(folder).run(example))
+            ran = common.described(Snapshot(folder, interface).run(example))
             outputs = [seen if seen.name in unranked else known for known, seen in zip(outputs, ran, strict=True)]
         return outputs
 
+    def _fixed_batch(self, interface: Interface) -> int | None:
+        """Return the batch size that the file fixes, if the settings make it dynamic."""
+        sizes = {
+            own.shape[tensor.shape.index(interface.batch)]
+            for own, tensor in zip(self.inputs, interface.inputs, strict=True)
+            if own.shape is not None and interface.batch in tensor.shape
+        }
+        return size if len(sizes) == 1 and isinstance(size := sizes.pop(), int) else None
+
     def restore(self, folder: Path, interface: Interface) -> Snapshot:
-        return Snapshot(folder)
+        return Snapshot(folder, interface)
 
 
 def restore(settings: SourceSettings, folder: Path, interface: Interface) -> Snapshot:
-    return Snapshot(folder)
+    return Snapshot(folder, interface)
 
 
 class Snapshot(base.Snapshot):
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / files.MODEL
+    def __init__(self, folder: Path, interface: Interface) -> None:
+        self._path, self._interface = folder / files.MODEL, interface
+
+    @functools.cached_property
+    def _fixed_batch(self) -> int | None:
+        """The saved graph keeps a fixed batch size, so that the reference is that of the file as it was."""
+        for value, tensor in zip(files.load(self._path).graph.inputs, self._interface.inputs, strict=True):
+            if self._interface.batch in tensor.shape and value.shape is not None:
+                return size if isinstance(size := value.shape[tensor.shape.index(self._interface.batch)], int) else None
+        return None
 
     @functools.cached_property
     def _runner(self) -> Callable[[Arrays], Arrays]:
@@ -109,17 +136,22 @@ class Snapshot(base.Snapshot):
         model = files.load(self._path)
         foreign = [node for node in model.graph.all_nodes() if node.domain not in ("", "ai.onnx", "ai.onnx.ml")]
         if foreign and not model.functions:
-            listed = "".join(f"\n  {edit.label(node)}: {lint.way_out(node)}" for node in foreign)
+            listed = "".join(f"\n  {text}" for text in lint.describe_faults((node, "unknown") for node in foreign))
             raise PipelineError(f"ONNX Runtime cannot run the model, so there is no reference: {refusal}{listed}")
         with code.blaming("Loading the model", f"ONNX Runtime refused it too: {refusal}"):
             evaluator = ReferenceEvaluator(onnx.load(self._path))
         return lambda feed: dict(zip(evaluator.output_names, map(np.asarray, evaluator.run(None, feed)), strict=True))
 
+    @functools.cached_property
+    def _any_batch(self) -> AnyBatch | None:
+        size = self._fixed_batch
+        return AnyBatch(self._path, self._runner, self._interface, size) if size else None
+
     def run(self, feed: Arrays) -> Arrays:
-        return self._runner(feed)
+        return self._any_batch.run(feed) if self._any_batch else self._runner(feed)
 
     def weights(self) -> Arrays:
         return {str(tensor.name): tensor.numpy() for tensor in files.weights(files.load(self._path))}
 
     def export(self, example: Arrays, settings: ExportSettings) -> tuple[ir.Model, str]:
-        return files.load(self._path), "none"
+        return self._any_batch.graph(example) if self._any_batch else files.load(self._path), "none"

@@ -13,6 +13,7 @@ from pipeline.config.model import ExportSettings
 from pipeline.errors import PipelineError, require
 from pipeline.graph import canonical, edit
 from pipeline.graph.passes import Rewrite
+from pipeline.graph.rewrite import MOVES_DATA
 
 DEFAULT_OPSET = 17  # gives cleaner graphs than 18
 # tf2onnx adds and merges nodes of these kinds, and which one's name survives changes from run to run.
@@ -48,6 +49,7 @@ def convert(
     proto, _ = getattr(tf2onnx.convert, entry)(*arguments, opset=opset, inputs_as_nchw=nchw)
     model = ir.from_proto(proto)
     ErfcAsErf().apply(model)
+    ResizeInFloat().apply(model)
     # tf2onnx copies an operation that it cannot convert into the graph as it is.
     unknown = [node for node in model.graph.all_nodes() if not node.domain and not onnx.defs.has(node.op_type)]
     if unknown:
@@ -73,6 +75,27 @@ class ErfcAsErf(Rewrite):
             difference = tape.op("Sub", [one, tape.op("Erf", [source], name=f"{node.name}_erf")], name=node.name)
             ir.convenience.replace_nodes_and_values(node.graph, node, [node], tape.nodes, node.outputs, [difference])
             yield node.name
+
+
+class ResizeInFloat(Rewrite):
+    """TensorFlow interpolates integers to floats. tf2onnx leaves out that Cast."""
+
+    def rewrite(self, model: ir.Model) -> Iterator[str | None]:
+        nodes = [node for node in model.graph.all_nodes() if node.op_type == "Resize"]
+        for node in (node for node in nodes if node.attributes.get_string("mode", "nearest") != "nearest"):
+            source = first = node.inputs[0]
+            while (
+                first is not None
+                and first.dtype is None
+                and (before := first.producer())
+                and before.op_type in MOVES_DATA
+            ):
+                first = before.inputs[0]
+            if source is not None and first is not None and first.dtype is not None and first.dtype.is_integer():
+                assert isinstance(node.graph, ir.Graph)
+                node.graph.insert_before(node, cast := edit.cast(source, ir.DataType.FLOAT, f"{node.name}_float"))
+                node.replace_input_with(0, cast.outputs[0])
+                yield node.name
 
 
 def _layer_of(node: ir.Node) -> str:

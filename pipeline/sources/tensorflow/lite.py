@@ -54,6 +54,7 @@ class _Model:
 
 
 class Source:
+    mixes_samples = False
     fallback = Declared("input")
 
     def __init__(self, path: Path, settings: SourceSettings) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ def _specs(interface: Interface) -> list[Any]:
 
 
 class Source:
+    mixes_samples = False
     fallback = Declared("input", "float32")
 
     def __init__(self, loaded: Loaded, settings: SourceSettings) -> None:
@@ -89,6 +91,11 @@ class Snapshot(base.Snapshot):
         specs = _specs(self._interface)
         inputs = {spec.name: tensor.name for spec, tensor in zip(specs, self._interface.inputs, strict=True)}
         outputs = {tensor.name: f"output_{index}" for index, tensor in enumerate(self._interface.outputs)}
+        # tf2onnx takes a constant that was made outside the function for an input, so each is made again inside it.
+        (serve,) = self._module.serve.concrete_functions
+        serve.set_external_captures(
+            [t if t.dtype == tf.resource else functools.partial(tf.constant, t.numpy()) for t in serve.captured_inputs]
+        )
         function = tf.function(lambda *tensors: dict(zip(outputs.values(), self._module.serve(*tensors), strict=True)))
         nchw = [f"{old}:0" for old, name in inputs.items() if name in self._interface.nhwc]
         return exporting.convert("from_function", (function, specs), nchw, inputs, outputs, settings)

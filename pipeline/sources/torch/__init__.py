@@ -19,7 +19,7 @@ def is_torchscript(path: Path) -> bool:
 class Torch(SourceSpec):
     name = "torch"
     module = "torch"
-    suffixes = (".pt", ".pth", ".pt2", ".ts", ".torchscript", ".ckpt", ".bin", ".safetensors")
+    suffixes = (".pt", ".pth", ".pt2", ".ts", ".torchscript", ".jit", ".ckpt", ".bin", ".safetensors")
     own_settings = ("weights", "exporter", "opset")
     run_libraries = ("torch",)
     export_libraries = ("onnxscript",)
@@ -29,6 +29,15 @@ class Torch(SourceSpec):
     def owns_object(self, model: object) -> bool:
         torch = sys.modules.get("torch")
         return torch is not None and isinstance(model, torch.nn.Module | torch.export.ExportedProgram)
+
+    def owns_file(self, path: Path) -> bool:
+        return super().owns_file(path) or is_torchscript(path)
+
+    def check_weights(self, path: Path) -> None:
+        self.framework()
+        from pipeline.sources.torch import weights
+
+        weights.read(path)
 
     def holds_only_weights(self, path: Path) -> bool:
         return path.suffix != ".pt2" and not is_torchscript(path)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -46,6 +48,15 @@ def _takes_more(module: torch.nn.Module) -> bool:
     )
 
 
+def _takes_a_list(module: torch.nn.Module, name: str) -> bool:
+    """Whether a parameter is a list of tensors, as the images of torchvision's detectors are."""
+    if isinstance(module, torch.jit.ScriptModule):
+        types = {argument.name: argument.type for argument in module.forward.schema.arguments}  # type: ignore[attr-defined]
+    else:
+        types = {key: parameter.annotation for key, parameter in inspect.signature(module.forward).parameters.items()}
+    return bool(re.fullmatch(r"(typing\.)?[Ll]ist\[(torch\.)?Tensor\]", str(types.get(name))))
+
+
 class Flat(torch.nn.Module):
     """The reference and the export both go through this, so they call the model in the same way."""
 
@@ -58,6 +69,7 @@ class Flat(torch.nn.Module):
         self._keep = settings.outputs
         taken, takes_any = parameters(loaded.module)
         self._by_keyword = set(names) <= set(taken) or (takes_any and (not taken or taken[0] in names))
+        self.lists = [name for name in names if _takes_a_list(loaded.module, name)]
         in_stated_order = len(names) == 1 or list(settings.inputs) == names
         misplaced = any(name in taken and taken.index(name) != index for index, name in enumerate(names))
         if len(names) > 1 and len(taken) == 1 and not (self._arrange or self._by_keyword or _takes_more(loaded.module)):
@@ -75,11 +87,12 @@ class Flat(torch.nn.Module):
         return tuple(torch.from_numpy(np.array(feed[name])) for name in self._names)
 
     def named(self, *tensors: torch.Tensor) -> dict[str, torch.Tensor]:
-        by_name = dict(zip(self._names, tensors, strict=True))
+        by_name: dict[str, Any] = dict(zip(self._names, tensors, strict=True))
+        by_name |= {name: list(by_name[name]) for name in self.lists}
         if self._arrange:
             args, kwargs = self._arrange(by_name)
         else:
-            args, kwargs = ((), by_name) if self._by_keyword else (tensors, {})
+            args, kwargs = ((), by_name) if self._by_keyword else (tuple(by_name.values()), {})
         result = self.model(*args, **kwargs)
         return common.named_outputs(result, lambda value: isinstance(value, torch.Tensor), self._keep, self._names)
 

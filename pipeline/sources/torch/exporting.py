@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 import torch
 
@@ -18,11 +19,13 @@ from pipeline.data import batches
 from pipeline.data.interface import Interface
 from pipeline.errors import BadSetting, PipelineError, summary
 from pipeline.graph import attention, canonical, files
-from pipeline.runtime.manifest import Arrays
+from pipeline.runtime.manifest import Arrays, related
 from pipeline.sources.torch.calling import Flat, inference
+from pipeline.sources.torch.experts import dense_experts
 
 DEFAULT_OPSET = 18
 _OLDEST_DYNAMO_OPSET = 18
+_MADE_FOR_TRACING = frozenset(("torch", "torchvision"))  # their branches only check arguments, or choose a kernel
 
 
 def export(flat: Flat, interface: Interface, example: Arrays, settings: ExportSettings) -> tuple[ir.Model, str]:
@@ -38,11 +41,13 @@ def export(flat: Flat, interface: Interface, example: Arrays, settings: ExportSe
     failures: list[str] = []
     for name, exporter in exporters.items():
         try:
-            with quiet() as notices, inference():
+            with quiet() as notices, inference(), dense_experts(flat):
                 model = exporter(flat, interface, tensors, opset)
         except Exception as error:
             failures.append(f"The {name} exporter failed with {summary(_first_cause(error))}")
             continue
+        if not settings.opset and (needed := _opset_needed(model)) > opset:
+            return export(flat, interface, example, settings.model_copy(update={"opset": needed, "exporter": name}))
         if model.opset_imports[""] != opset:
             raise BadSetting(("opset",), f"the {name} exporter cannot write this model at opset {opset}. Remove this.")
         branches = _frozen_branches(notices)
@@ -54,9 +59,19 @@ def export(flat: Flat, interface: Interface, example: Arrays, settings: ExportSe
             )
         model.meta["warnings"] = [f"Tracing keeps one side of the Python branches at {branches}."] if branches else []
         if failures:
-            warn(f"{failures[0]}\nThe {name} exporter is used instead. Set `exporter: {name}` to skip the first try.")
+            warn(
+                f"{failures[0].splitlines()[0][:300]}\n"
+                f"The {name} exporter is used instead. Set `exporter: {name}` to skip the first try."
+            )
         return model, name
     raise PipelineError("\n".join([*failures, "Rewrite the operation that is named, or try another `opset`."]))
+
+
+def _opset_needed(model: ir.Model) -> int:
+    """The exporter writes some operators, such as DeformConv, at an opset that does not have them yet."""
+    operators = {node.op_type for node in model.graph.all_nodes() if not node.domain and onnx.defs.has(node.op_type)}
+    opsets = range(model.opset_imports[""], onnx.defs.onnx_opset_version() + 1)
+    return next(opset for opset in opsets if all(onnx.defs.has(operator, opset) for operator in operators))
 
 
 def _recurs_over_a_dynamic_axis(flat: Flat, interface: Interface) -> bool:
@@ -70,7 +85,7 @@ def _frozen_branches(notices: list[warnings.WarningMessage]) -> str:
     lines = (
         f"{Path(notice.filename).name}:{notice.lineno}"
         for notice in notices
-        if "Python boolean" in str(notice.message) and "/torch/" not in Path(notice.filename).as_posix()
+        if "Python boolean" in str(notice.message) and _MADE_FOR_TRACING.isdisjoint(Path(notice.filename).parts)
     )
     return ", ".join(dict.fromkeys(lines))
 
@@ -78,13 +93,15 @@ def _frozen_branches(notices: list[warnings.WarningMessage]) -> str:
 def _widened(flat: Flat, interface: Interface, example: Arrays) -> Arrays:
     """Repeat dynamic axes of size 1, which tracing would take for constants, where the model allows that."""
     point = batches.point_of(example, interface)
-    wider = batches.resize(example, interface, {axis: max(size, 2) for axis, size in point.items()})
+    wider = batches.resize(
+        example, interface, related(interface.ranges, {axis: max(size, 2) for axis, size in point.items()})
+    )
     try:
         with inference():
-            flat(*flat.tensors(wider))
+            outputs = flat(*flat.tensors(wider))
     except Exception:
         return example
-    return wider
+    return wider if len(outputs) == len(interface.outputs) and not flat.lists else example
 
 
 def _dynamo(flat: Flat, interface: Interface, tensors: tuple[torch.Tensor, ...], opset: int) -> ir.Model:
@@ -121,6 +138,7 @@ def _module_of(node: ir.Node) -> str:
 def _torchscript(flat: Flat, interface: Interface, tensors: tuple[torch.Tensor, ...], opset: int) -> ir.Model:
     dynamic = {t.name: {i: axis for i, axis in enumerate(t.shape) if isinstance(axis, str)} for t in interface.inputs}
     folder = tempfile.TemporaryDirectory()
+    torch._C._jit_set_onnx_log_enabled(False)  # or a failure prints the whole graph
     path = Path(folder.name, files.MODEL)
     scripted = any(isinstance(module, torch.jit.ScriptModule) for module in flat.modules())
     torch.onnx.export(

@@ -46,6 +46,8 @@ def _is_in_files(settings: SourceSettings) -> bool:
 
 
 class Source:
+    mixes_samples = False
+
     def __init__(self, loaded: loading.Loaded, settings: SourceSettings, in_files: bool) -> None:
         """With `in_files`, loading again gives the same weights, so the snapshot holds only their hash."""
         if settings.weights:

@@ -27,7 +27,7 @@ _HARMLESS: list[Any] = [
 
 def load_into(module: torch.nn.Module, path: Path) -> None:
     expected = module.state_dict()
-    stored = _state(_read(path), path)
+    stored = read(path)
     forms = [stored, *({re.sub(pattern, "", key): value for key, value in stored.items()} for pattern in _WRAPPERS)]
     state = max((form for form in forms if len(form) == len(stored)), key=lambda form: len(form.keys() & expected))
     # safetensors stores tied weights once.
@@ -50,6 +50,10 @@ def load_into(module: torch.nn.Module, path: Path) -> None:
     module.load_state_dict({**expected, **state}, strict=True)
 
 
+def read(path: Path) -> dict[str, Any]:
+    return _state(_read(path), path)
+
+
 def _identity(tensor: Any) -> tuple[Any, ...] | None:
     if not isinstance(tensor, torch.Tensor) or torch.nn.parameter.is_lazy(tensor) or not tensor.numel():
         return None
@@ -68,7 +72,9 @@ def _read(path: Path) -> Any:
         raise BadSetting(
             ("weights",),
             f"{path} holds {f'a {kind[1]}' if kind else 'something other than tensors'}, and unpickling that could "
-            "run code. Save the weights alone: torch.save(model.state_dict(), path).",
+            "run code. If you trust the file, save the weights alone:\n"
+            f"  model = torch.load({str(path)!r}, weights_only=False)\n"
+            "  torch.save(model.state_dict(), 'weights.pt')",
         ) from None
     except Exception as error:
         raise BadSetting(("weights",), f"{path} cannot be read ({summary(error, 1)}). Is the file whole?") from None

@@ -1,0 +1,231 @@
+"""Files as other tools write them, through `convert`. With a GPU, their engines are run."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnxruntime import quantization
+from PIL import Image
+from support import GOOD, dense, graph, normal
+
+from pipeline.runtime import Manifest
+
+pytestmark = pytest.mark.engine_or_graph
+X = {"x": normal(4, 4, 6, 6)}
+CNN = """c = Conv<pads=[1, 1, 1, 1]>(x, w, b) r = Relu(c) g = GlobalAveragePool(r) f = Reshape(g, flat)
+    y = Gemm(f, v, b)"""
+CONSTANTS = {
+    "w": normal(4, 4, 3, 3) / 6,
+    "b": normal(4),
+    "v": normal(4, 4),
+    "gain": normal(6),
+    "halves": np.float32([1, 1, 0.5, 0.5]),
+    "last": np.int64([-1]),
+    "places": np.int64([[0], [2], [2], [1]]),
+    "rows": np.int64([0, 4, 36]),
+    "image": np.int64([7, 7]),
+    "block": np.int64([2, 2]),
+    "six": np.int64(6),
+    "flat": np.int64([-1, 4]),
+}
+
+
+def write(body, opset=18, batch="batch", **more):
+    used = {name: array for name, array in (CONSTANTS | more).items() if f" {name}" in body}
+    model = graph(f"(float[{batch}, 4, 6, 6] x) => (float y) {{ {body} }}", opset, **used)
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    if "com.microsoft" in body:
+        model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    onnx.save(model, "m.onnx")
+    np.savez("d.npz", **X)
+
+
+def convert(run, *flags):
+    result = run("convert", "m.onnx", "-o", "m.trt", "--json", *flags)
+    assert result["status"] == GOOD, result["reason"]
+    return result, Manifest.read(Path("m.trt.manifest.json"))
+
+
+REWRITTEN = {
+    "ort-fused": ("a = com.microsoft.BiasGelu(x, gain) y = SimplifiedLayerNormalization(a, gain)", 18),
+    "functions": ("y = CenterCropPad<axes=[2, 3]>(x, image)", 18),
+    "sequences": (
+        "e = SequenceEmpty() a = SequenceInsert(e, x) l = SequenceInsert(a, x) y = ConcatFromSequence<axis=1>(l)",
+        18,
+    ),
+    "scatter": (
+        't = Transpose<perm=[1, 0, 2, 3]>(x) s = ScatterND<reduction="add">(t, places, t) '
+        "y = Transpose<perm=[1, 0, 2, 3]>(s)",
+        18,
+    ),
+    "dft": ("u = Unsqueeze(x, last) y = DFT<axis=3, onesided=1>(u)", 18),
+    "col2im": ("r = Reshape(x, rows) y = Col2Im(r, image, block)", 18),
+    "deform-conv": (
+        "o = Concat<axis=1>(x, x, x, x, x) a, z = Split<axis=1>(o, parts) y = DeformConv<pads=[1, 1, 1, 1]>(x, w, a)",
+        19,
+    ),
+    "antialias": ('y = Resize<mode="linear", antialias=1>(x, , halves)', 18),
+    "einsum": ('y = Einsum<equation="B C I D, B C J D -> B C I J">(x, x)', 18),
+    "bits": ("i = Cast<to=7>(x) a = BitwiseAnd(i, six) y = Cast<to=1>(a)", 18),
+    "ceil-mode": ("y = MaxPool<kernel_shape=[2, 2], strides=[7, 7], pads=[1, 1, 1, 1], ceil_mode=1>(x)", 22),
+}
+
+
+@pytest.mark.parametrize("precision", [[], ["--fp16"]], ids=["fp32", "fp16"])
+@pytest.mark.parametrize("rewrite", REWRITTEN)
+def test_what_tensorrt_lacks_is_rewritten_and_named(run, rewrite, precision):
+    write(*REWRITTEN[rewrite], parts=np.int64([18, 2]))
+    np.savez("d.npz", x=np.round(X["x"] * 8) / 4)
+    assert list(convert(run, "--data=d.npz", *precision)[0]["rewrites"]) == [rewrite]
+
+
+def test_a_rewrite_is_in_the_report_and_can_be_switched_off(project, monkeypatch):
+    monkeypatch.chdir(project.root)
+    write(*REWRITTEN["ceil-mode"])
+    project.single("onnx", "m.onnx", X)
+    assert project.entry()["rewrites"] == {"ceil-mode": 1}
+    assert "ceil-mode (1 node)" in (project.root / "reports/index.html").read_text(encoding="utf-8")
+    project.single("onnx", "m.onnx", X, skip_rewrites="ceil-mode")
+    assert (project.entry()["status"], project.entry()["rewrites"]) == ("failed", {})
+
+
+@pytest.mark.parametrize(
+    ("options", "flags", "rewrite"),
+    [
+        ({"extra_options": {"ActivationSymmetric": True}}, ["--int8", "--shapes=x:4x4x6x6"], "int32-bias"),
+        ({}, ["--data=d.npz"], "quantized"),
+        (
+            {"quant_format": quantization.QuantFormat.QOperator, "activation_type": quantization.QuantType.QUInt8},
+            ["--data=d.npz"],
+            "quantized",
+        ),
+        (None, ["--data=d.npz"], "quantized"),
+    ],
+)
+def test_onnx_runtimes_quantized_files_build(run, options, flags, rewrite):
+    class Reader(quantization.CalibrationDataReader):
+        feeds = iter([X])
+
+        def get_next(self):
+            return next(self.feeds, None)
+
+    write(CNN if rewrite == "quantized" else "f = Flatten(x) y = Gemm(f, wide, b)", 17, wide=normal(144, 4))
+    if options is None:
+        quantization.quantize_dynamic("m.onnx", "m.onnx", weight_type=quantization.QuantType.QUInt8)
+    else:
+        quantization.quantize_static("m.onnx", "m.onnx", Reader(), **options)
+    result, _ = convert(run, *flags)
+    assert list(result["rewrites"]) == [rewrite]
+    assert any("built in float" in text for text in result["warnings"]) == (rewrite == "quantized")
+
+
+def test_a_fixed_batch_becomes_dynamic_on_request(run):
+    write(CNN, batch=1, flat=np.int64([1, 4]))
+    result, manifest = convert(run, "--minShapes=x:1x4x6x6", "--maxShapes=x:8x4x6x6")
+    assert (manifest.dims["batch"].max, result["batch_independent"]) == (8, True)
+
+
+def test_a_freed_batch_may_be_on_a_later_axis_or_a_multiple_and_gets_its_class_token(run):
+    text = """(float[1, 4, 8] x) => (float[5, 8] rows, float[5, 1, 8] turned, float[1, 1, 8] same) {
+        all = Concat<axis=1>(token, x) rows = Reshape(all, flat) turned = Transpose<perm=[1, 0, 2]>(all)
+        same = Tanh(token) }"""
+    onnx.save(graph(text, token=normal(1, 1, 8), flat=np.int64([5, 8])), "m.onnx")
+    assert convert(run, "--minShapes=x:1x4x8", "--maxShapes=x:3x4x8")[1].dims["batch"].max == 3
+
+
+def test_a_batch_that_cannot_be_freed_is_refused_though_the_samples_would_hide_that(run):
+    text = "(float[1, 4] x, float[1, 4] mask) => (float[1, 4] y) { first = Gather(mask, zero) y = Mul(x, first) }"
+    onnx.save(graph(text, zero=np.int64([0])), "m.onnx")
+    np.savez("d.npz", x=normal(4, 4), mask=np.ones((4, 4), "f"))
+    said = run("convert", "m.onnx", "--data=d.npz", "--minShapes=*:1x4", "--maxShapes=*:4x4", code=2)
+    assert "Export it again with a dynamic batch" in said
+
+
+@pytest.mark.parametrize("most", [1, 4])
+def test_a_mask_is_as_long_as_the_cache_and_the_new_tokens(run, most):
+    text = f"""(float[1, {"seq" if most > 1 else 1}] x, float[1, p] past, float[1, t] mask) => (float[1, t] y) {{
+        all = Concat<axis=1>(past, x) y = Mul(all, mask) }}"""
+    onnx.save(graph(text), "m.onnx")
+    shapes = ["--minShapes=x:1x1,past:1x0,mask:1x1", "--optShapes=x:1x1,past:1x8,mask:1x9"]
+    _, manifest = convert(run, *shapes, f"--maxShapes=x:1x{most},past:1x16,mask:1x{16 + most}")
+    assert manifest.dims["t"].equals == ("p + seq" if most > 1 else "p + 1")
+
+
+def test_a_file_of_an_old_opset_is_rewritten_too(run):
+    write(
+        "q = QuantizeLinear(x, scale, zero) y = DequantizeLinear(q, scale, zero)",
+        10,
+        scale=np.float32(0.1),
+        zero=np.uint8(99),
+    )
+    assert convert(run, "--data=d.npz")[0]["rewrites"] == {"quantized": 2}
+
+
+@pytest.mark.parametrize(("flags", "step"), [([], 8), (["--shapeStep=16"], 16)])
+def test_the_step_is_inferred_from_the_sizes_given(run, flags, step):
+    body = "s = AveragePool<kernel_shape=[8], strides=[8]>(x) l = Resize(s, , up) y = Add(x, l)"
+    onnx.save(graph(f"(float[1, 1, w] x) => (float[1, 1, w] y) {{ {body} }}", up=np.float32([1, 1, 8])), "m.onnx")
+    _, manifest = convert(run, "--minShapes=x:1x1x32", "--optShapes=x:1x1x64", "--maxShapes=x:1x1x128", *flags)
+    assert manifest.dims["w"].step == step
+
+
+@pytest.mark.parametrize(
+    "flags", [["--data=d.npz"], ["--minShapes=x:1x8,state:2x1x8", "--maxShapes=x:8x8,state:2x8x8"]]
+)
+def test_a_state_follows_the_batch_and_may_be_given_back(run, flags):
+    text = "(float[?, 8] x, float[2, ?, 8] state) => (float[2, ?, 8] y, float[2, ?, 8] state) { y = Add(state, x) }"
+    onnx.save(graph(text), "m.onnx")
+    np.savez("d.npz", x=normal(4, 8), state=normal(2, 4, 8))
+    _, manifest = convert(run, *flags)
+    assert [tensor.shape for tensor in manifest.inputs] == [("batch", 8), (2, "batch", 8)]
+    assert [tensor.name for tensor in manifest.outputs] == ["y", "state_out"]
+
+
+@pytest.mark.parametrize(
+    ("body", "said"),
+    [
+        (
+            "n = RandomNormalLike(x) y = Add(x, n)",
+            "RandomNormalLike node 'RandomNormalLike_0'.\nMake the noise an input",
+        ),
+        ("f = Flatten(x) t = Tile(f, times) y, i = TopK(t, many)", "TensorRT sorts at most 3,840 values"),
+        ("a = Det(x) c = Det(x2) e = Det(x3) y = Sum(a, c, e)", "Det: 3 nodes, such as"),
+    ],
+)
+def test_what_cannot_convert_gets_one_message_with_the_way_out(run, body, said):
+    write(
+        f"x2 = Tanh(x) x3 = Relu(x) {body}" if "Det" in body else body, times=np.int64([1, 30]), many=np.int64([4000])
+    )
+    assert run("convert", "m.onnx", "--data=d.npz", code=1).count(said) == 1
+
+
+def test_trtexecs_other_flags_are_honoured_or_noted(run):
+    write(CNN)
+    formats = ["--fp16", "--inputIOFormats=fp16:chw", "--outputIOFormats=fp16:chw", "--layerPrecisions=Gemm*:fp32"]
+    profiles = ["--profile=0", "--optShapes=x:1x4x6x6", "--profile=1", "--minShapes=x:2x4x6x6", "--maxShapes=x:8x4x6x6"]
+    result, manifest = convert(run, *formats, *profiles, "--workspace=4G", "--device=0")
+    assert {tensor.dtype for tensor in (*manifest.inputs, *manifest.outputs)} == {"float16"}
+    assert (manifest.options["workspace"], len(result["fp32_nodes"])) == (4 << 30, 1)
+    assert [(p.shapes["x"].min[0], p.shapes["x"].max[0]) for p in manifest.profiles[:2]] == [(1, 1), (2, 8)]
+    said = run("convert", "m.onnx", "--useCudaGraph", "--warmUp=500", "--tacticSources=-CUDNN")
+    assert "no effect on the engine: --useCudaGraph, --warmUp, --tacticSources" in said
+    assert "fp16:chw to both" in run("convert", "m.onnx", "--fp16", "--inputIOFormats=fp16:chw", code=2)
+    assert "'x' is float32" in run("convert", "m.onnx", "--inputIOFormats=uint8:chw", code=2)
+
+
+def test_a_file_in_fp16_is_labelled_so(run):
+    text = "(float16[batch, 8] x) => (float16[batch, 4] y) { y = MatMul(x, w) }"
+    onnx.save(graph(text, w=np.float16(normal(8, 4))), "m.onnx")
+    assert convert(run)[1].precision == "fp16"
+    onnx.save(dense(), "m.onnx")
+    assert convert(run)[1].precision == "fp32"
+
+
+def test_a_folder_of_images_is_data(run):
+    onnx.save(graph("(float[batch, 3, 6, 6] x) => (float[batch, 3, 6, 6] y) { y = Tanh(x) }"), "m.onnx")
+    Path("photos").mkdir()
+    for number in range(3):
+        Image.fromarray(np.uint8(normal(9, 7, 3, seed=number).clip(0, 2) * 99)).save(f"photos/{number}.png")
+    result, _ = convert(run, "--data=photos", "--mean=0.5")
+    assert (result["samples"], result["random_inputs"]) == (3, False)
