@@ -9,6 +9,7 @@ from pipeline.files import read_json
 
 RESULTS = Path(__file__).with_name("results.json")
 PREDICTIONS = Path(__file__).with_name("prediction.json")
+ZOO = Path(__file__).with_name("zoo.json")
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 START, END = "<!-- results -->\n", "<!-- end of results -->\n"
 PEERS = (("host", "polygraphy"), ("device", "torch-compile"), ("device", "raw-graph"), ("stream", "floor"))
@@ -89,6 +90,25 @@ def render_predictions(results: dict[str, Any]) -> str:
     return f"{results['gpu']}; {results['backend']}.\n\n{_table(head, rows)}"
 
 
+def render_zoo(results: dict[str, Any]) -> str:
+    def ran_on(row: dict[str, Any]) -> str:
+        versions = (f"{name} {version}" for name, version in row.get("toolchain", {}).items() if "tensorrt" in name)
+        return ", ".join([*versions, *filter(None, [row.get("gpu")])])
+
+    rows = [
+        (
+            f"`{name}`",
+            row["library"],
+            row["status"],
+            row.get("error") or "",
+            ran_on(row),
+            ", ".join(row.get("rewrites", ())),
+        )
+        for name, row in results.items()
+    ]
+    return _table(["Model", "From", "Result", "Error", "Backend and GPU", "Rewritten"], rows)
+
+
 def _with_tables(page: Path, *tables: str) -> str:
     """Put each table between the next pair of markers."""
     before, *sections = page.read_text(encoding="utf-8").split(START)
@@ -102,6 +122,7 @@ def updated_page() -> str:
 def updated_pages() -> dict[Path, str]:
     others = {
         "precision.md": [render_predictions(read_json(PREDICTIONS))],
+        "architectures.md": [render_zoo(read_json(ZOO))],
         "operators.md": [operators.table(file) + "\n" for file in (operators.RESULTS, operators.TENSORRT_RESULTS)],
     }
     pages = {PAGE.with_name(name): tables for name, tables in others.items()}
