@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import Field, model_validator
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from pipeline.config.fields import Count, Integer, Section, listed, shorthand
 
@@ -26,6 +26,11 @@ class Dim(Section):
     """Sizes are min, min + step, and so on."""
     equals: str | None = None
     """A sum of other axes and numbers, such as `past + seq`, in place of sizes."""
+
+    @model_serializer(mode="wrap")
+    def _as_stored(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        """Keys that users have committed have no `equals`, and must stay equal."""
+        return {key: value for key, value in serialize(self).items() if key != "equals" or value}
 
     @property
     def given(self) -> list[int]:

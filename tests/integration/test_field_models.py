@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from onnxruntime import quantization
+from ort_quantizer import quantize
 from PIL import Image
 from support import GOOD, dense, graph, normal
 
@@ -104,17 +105,8 @@ def test_a_rewrite_is_in_the_report_and_can_be_switched_off(project, monkeypatch
     ],
 )
 def test_onnx_runtimes_quantized_files_build(run, options, flags, rewrite):
-    class Reader(quantization.CalibrationDataReader):
-        feeds = iter([X])
-
-        def get_next(self):
-            return next(self.feeds, None)
-
     write(CNN if rewrite == "quantized" else "f = Flatten(x) y = Gemm(f, wide, b)", 17, wide=normal(144, 4))
-    if options is None:
-        quantization.quantize_dynamic("m.onnx", "m.onnx", weight_type=quantization.QuantType.QUInt8)
-    else:
-        quantization.quantize_static("m.onnx", "m.onnx", Reader(), **options)
+    quantize(Path("m.onnx"), None if options is None else X, **options or {})
     result, _ = convert(run, *flags)
     assert list(result["rewrites"]) == [rewrite]
     assert any("built in float" in text for text in result["warnings"]) == (rewrite == "quantized")

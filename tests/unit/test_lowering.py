@@ -9,6 +9,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from onnx.reference import ReferenceEvaluator
 from onnxruntime import quantization
+from ort_quantizer import quantize
 from support import graph, normal
 
 from pipeline import registry
@@ -102,8 +103,8 @@ def test_a_transformer_that_is_fused_and_then_quantized(tmp_path, seed):
     feed = {"ids": np.int32([[1, 1, 1, 0], [1, 1, 0, 0]])}
     proto = model_of(body, feed, packed=normal(8, 24) / 3, biases=normal(24), **weights)
     proto.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
-    options = {"weight_type": quantization.QuantType.QUInt8, "extra_options": {"DefaultTensorType": 1}}
-    quantization.quantize_dynamic(proto, tmp_path / "m.onnx", **options)
+    onnx.save(proto, tmp_path / "m.onnx")
+    quantize(tmp_path / "m.onnx", extra_options={"DefaultTensorType": 1})
     assert "QAttention" in {node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node}
     check("quantized", onnx.load(tmp_path / "m.onnx"), feed, "DynamicQuantizeLinear")
 
@@ -118,7 +119,7 @@ QUANTIZERS = {
         "quant_format": quantization.QuantFormat.QOperator,
     },
     "symmetric": {"extra_options": {"ActivationSymmetric": True}},
-    "dynamic": None,
+    "dynamic": {},
 }
 
 
@@ -132,19 +133,10 @@ def test_what_onnx_runtimes_quantizers_write(tmp_path, kind, seed):
     onnx.save(graph(f"(float[n, 4, 5, 5] x) => (float[n, 3] y) {{ {body} }}", **weights), source := tmp_path / "a.onnx")
     feed = {"x": normal(6, 4, 5, 5, seed=seed)}
 
-    class Reader(quantization.CalibrationDataReader):
-        feeds = iter([feed])
-
-        def get_next(self):
-            return next(self.feeds, None)
-
-    if QUANTIZERS[kind] is None:
-        quantization.quantize_dynamic(source, tmp_path / "b.onnx", weight_type=quantization.QuantType.QUInt8)
-    else:
-        quantization.quantize_static(source, tmp_path / "b.onnx", Reader(), **QUANTIZERS[kind])
+    quantize(source, None if kind == "dynamic" else feed, **QUANTIZERS[kind])
     gone = "QuantizeLinear DequantizeLinear QLinearConv QLinearMatMul ConvInteger MatMulInteger DynamicQuantizeLinear"
     rewrite, gone = ("int32-bias", "") if kind == "symmetric" else ("quantized", gone)
-    check(rewrite, onnx.load(tmp_path / "b.onnx"), feed, gone)
+    check(rewrite, onnx.load(source), feed, gone)
 
 
 @quick
