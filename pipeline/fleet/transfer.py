@@ -28,9 +28,9 @@ class Transfer:
         self._common = [params.document.path.absolute().parent.resolve() / params.document.path.name]
         self._top = modules.repository(params.root)
         files = {path for key in plan.values() for path in self._files(key)}
-        self._base = Path(
-            os.path.commonpath([self._top, *files, *(p for key in plan.values() for p in self._read(key))])
-        )
+        self._sources = Path(os.path.commonpath([self._top, *files]))
+        # A worker's copy has the project's whole path, so that no `..` leads out of it to the worker's own files.
+        self._base = Path(self._top.anchor)
         self._stored: dict[Path, Any] = {}
 
     def _files(self, key: Key) -> list[Path]:
@@ -57,7 +57,7 @@ class Transfer:
     def request(self, key: Key, commands: tuple[str, ...], sees_gpu: bool) -> JobRequest:
         # A package of the user's that is installed as editable must come from the copy, and not the worker's own.
         folders = (Path(entry).resolve() for entry in sys.path if entry)
-        own = [f for f in folders if f.is_relative_to(self._base) and not modules.is_installed(f)]
+        own = [f for f in folders if f.is_relative_to(self._sources) and not modules.is_installed(f)]
         return JobRequest(
             commands,
             project=self._relative(self._layout.root),

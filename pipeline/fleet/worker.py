@@ -17,6 +17,7 @@ from pipeline.fleet.file_bundle import FileBundle
 from pipeline.plan import host
 from pipeline.plan.layout import Layout
 from pipeline.plan.memo import Memo
+from pipeline.plan.traced import COPY_ROOT
 
 
 class Killed(Exception):
@@ -73,7 +74,7 @@ def _traced(key: Path) -> dict[str, str | None]:
 
 
 def _environment(request: JobRequest, base: Path) -> dict[str, str]:
-    given = {**os.environ, **request.environment, "PYTHONUTF8": "1"}
+    given = {**os.environ, **request.environment, "PYTHONUTF8": "1", COPY_ROOT: None if request.in_place else str(base)}
     environment = {name: value for name, value in given.items() if value is not None}
     first = {"PATH": [Path(sys.executable).parent], "PYTHONPATH": [base / path for path in request.python_path]}
     for name, folders in first.items():

@@ -24,6 +24,7 @@ from pipeline.plan.memo import Memo
 from pipeline.user import modules, tracer
 
 States = dict[str, str | None]
+COPY_ROOT = "TRT_PIPELINE_COPY_ROOT"  # on a fleet's worker, the folder that stands for the driver's whole disk
 _EXISTS, _UNSTABLE = "exists", "it changed while it was read"
 
 
@@ -131,7 +132,7 @@ def _was_written(path: Path, modified: int | None, trace: tracer.Trace) -> bool:
 
 def _name(path: Path, given: str, trace: tracer.Trace) -> str:
     """Name a path so that a clone in another folder, or of another user, finds its own."""
-    if path.is_relative_to(trace.top) or not Path(given).is_absolute():
+    if path.is_relative_to(os.environ.get(COPY_ROOT) or trace.top) or not Path(given).is_absolute():
         name = Path(os.path.relpath(path, trace.root)).as_posix()
         return f"./{name}" if name[0] in "$~" else name
     return ("~" / path.relative_to(Path.home()) if path.is_relative_to(Path.home()) else path).as_posix()

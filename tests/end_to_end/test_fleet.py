@@ -14,6 +14,7 @@ import pytest
 from rich.console import Console
 from support import GOOD, HAS_GPU, Project, dense, graph, normal, snapshot, stages_run
 
+from pipeline.data.store import Reference
 from pipeline.errors import SettingsError
 from pipeline.fleet import dispatch, transfer
 from pipeline.fleet.progress import ProgressTable
@@ -217,6 +218,9 @@ def test_a_worker_is_sent_what_the_code_turns_out_to_read(tmp_path):
     with cluster(plain={"num_cpus": 2}) as ray:
         project.command("fleet", "--address", ray.address)
     assert statuses(project) == dict.fromkeys(models, GOOD)
+    first = {name: next(Reference(project.root / "artifacts/reference" / name).batches()) for name in models}
+    seen = {name: batch.inputs["x"].max() for name, batch in first.items()}
+    assert seen == {"counted": 101, "listed": 101, "outside": 1, "globbed": 1, "harmless": 1}
     assert stages_run(project.repro()) <= {"plan", "report", "gate", "package"}
 
 
