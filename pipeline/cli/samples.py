@@ -128,15 +128,15 @@ def _from_images(manifest: Manifest, options: Namespace) -> tuple[Arrays, str]:
     settings = image_settings(tensor, manifest.profiles[0].shapes[tensor.name].opt, options, options.torch_mode)
     if options.c not in (None, channels := 1 if settings.color == "gray" else 3):
         raise SettingsError(f"The engine takes {tensor}, with {channels} channels. Remove -c.")
-    assert settings.size
     settings = settings.model_copy(update={"size": (options.h or settings.size[0], options.w or settings.size[1])})
     batch = np.stack([images.load(path, settings) for path in options.input]).astype(tensor.dtype)
     return {tensor.name: batch}, f"{len(batch)} {describe(settings)}"
 
 
 def describe(settings: Images) -> str:
-    steps = f", as (pixel * {settings.scale:.6g} - {list(settings.mean)}) / {list(settings.std)}"
-    return f"{settings.color} images{steps * (settings.dtype != 'uint8')}"
+    if settings.dtype == "uint8":
+        return f"{settings.color} images"
+    return f"{settings.color} images, as (pixel * {settings.scale:.6g} - {list(settings.mean)}) / {list(settings.std)}"
 
 
 def image_settings(tensor: Tensor, shape: Shape, options: Namespace, channels_first: bool = False) -> Images:

@@ -221,3 +221,10 @@ def test_a_folder_of_images_is_data(run):
         Image.fromarray(np.uint8(normal(9, 7, 3, seed=number).clip(0, 2) * 99)).save(f"photos/{number}.png")
     result, _ = convert(run, "--data=photos", "--mean=0.5")
     assert (result["samples"], result["random_inputs"]) == (3, False)
+
+
+def test_images_go_into_a_uint8_input_as_they_are(run):
+    onnx.save(graph("(uint8[batch, 6, 6, 3] x) => (float[batch, 6, 6, 3] y) { y = Cast<to=1>(x) }"), "m.onnx")
+    Path("photos").mkdir()
+    Image.fromarray(np.uint8(normal(6, 6, 3).clip(0, 2) * 99)).save("photos/0.png")
+    assert "The samples are rgb images. " in run("convert", "m.onnx", "--data=photos")
