@@ -52,7 +52,7 @@ def on_discrete_choices(found: Verdict, graph: Path | None) -> str:
     if not (nodes := lint.choices_inside(files.load(graph))):
         return ""
     return (
-        f"The model goes on from a choice ({edit.labels(nodes)}), and rounding changes that where scores nearly tie. "
+        f"Later layers use top-k indices ({edit.labels(nodes)}), which rounding changes where scores nearly tie. "
         "If so, judge the task's result with `validate.compare` or `min_agreement`, or use fp32."
     )
 

@@ -77,7 +77,9 @@ def model_settings(inputs: Sequence[Declared], given: Mapping[str, Bounds]) -> d
             for axis, low, high in zip(shape, own.min, own.max, strict=True)
         )
         if 0 in own.max or 0 in own.min[:1]:
-            raise SettingsError(f"'{tensor.name}' may be empty at its min, and not on axis 0. Raise its 0.")
+            raise SettingsError(
+                f"'{tensor.name}': a size of 0 is allowed in --minShapes and --optShapes, but not on axis 0."
+            )
         if not fits:
             takes = "x".join(map(str, named)) or "scalar"
             raise SettingsError(

@@ -317,7 +317,7 @@ def test_a_failure_behind_a_router_names_the_choice(project):
         scores = Add(x, big) best, chosen = TopK(scores, one) expert = Gather(w0, chosen) y = MatMul(expert, w1) }"""
     model = graph(text, big=np.float32(4000), one=np.int64([1]), w0=WEIGHTS["w0"], w1=WEIGHTS["w1"])
     project.single("onnx", model, {"x": X}, {"precision": "fp16", "repair": False})
-    assert "goes on from a choice (TopK node 'TopK_1')" in project.entry()["reason"]
+    assert "use top-k indices (TopK node 'TopK_1')" in project.entry()["reason"]
 
 
 def overflowing(project, **engine):
