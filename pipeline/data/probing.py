@@ -17,14 +17,9 @@ Run = Callable[[Arrays], Arrays]
 def _shapes_at(run: Run, example: Arrays, interface: Interface, point: Point) -> dict[str, Shape] | None:
     """Return the shapes of the outputs, or None where the model fails."""
     try:
-        return {
-            name: array.shape
-            for name, array in run(
-                batches.resize(
-                    example, interface, related(interface.ranges, batches.point_of(example, interface) | point)
-                )
-            ).items()
-        }
+        sizes = related(interface.ranges, batches.point_of(example, interface) | point)
+        outputs = run(batches.resize(example, interface, sizes))
+        return {name: array.shape for name, array in outputs.items()}
     except Exception:
         return None
 

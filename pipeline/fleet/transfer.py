@@ -48,8 +48,8 @@ class Transfer:
         return [p for group in own for p in group if p not in ours and (len(group) == 1 or is_visible(p.name))]
 
     def _needs(self, key: Key) -> list[Path]:
-        read = (path for path in self._read(key) if path.is_relative_to(self._base))
-        return [*self._common, *self._files(key), *read, *(self._layout.output(*job) for job in key.reads())]
+        outputs = (self._layout.output(*job) for job in key.reads())
+        return [*self._common, *self._files(key), *self._read(key), *outputs]
 
     def _relative(self, path: Path) -> str:
         return path.relative_to(self._base).as_posix()

@@ -59,6 +59,17 @@ def declared(value: ir.Value) -> Declared:
     return Declared(str(value.name), value.type.dtype.numpy().name, None if value.shape is None else shape)
 
 
+def _fixed_batch(model: ir.Model, interface: Interface) -> int | None:
+    """Return the batch size that the graph fixes, if the settings make it dynamic."""
+    inputs = (declared(value) for value in model.graph.inputs if not value.is_initializer())
+    sizes = {
+        own.shape[tensor.shape.index(interface.batch)]
+        for own, tensor in zip(inputs, interface.inputs, strict=True)
+        if own.shape is not None and interface.batch in tensor.shape
+    }
+    return size if len(sizes) == 1 and isinstance(size := sizes.pop(), int) else None
+
+
 class Source:
     fallback = Declared("input")
 
@@ -80,7 +91,7 @@ class Source:
             outputs.append(Tensor(name, str(output.dtype), shape))
         unranked = [tensor.name for tensor in outputs if available[tensor.name].shape is None]
         inputs = interface.inputs
-        if size := self._fixed_batch(interface):
+        if size := _fixed_batch(self._model, interface):
             inputs = tuple(
                 replace(t, shape=tuple(size if a == interface.batch else a for a in t.shape)) for t in inputs
             )
@@ -93,15 +104,6 @@ class Source:
             outputs = [seen if seen.name in unranked else known for known, seen in zip(outputs, ran, strict=True)]
         return outputs
 
-    def _fixed_batch(self, interface: Interface) -> int | None:
-        """Return the batch size that the file fixes, if the settings make it dynamic."""
-        sizes = {
-            own.shape[tensor.shape.index(interface.batch)]
-            for own, tensor in zip(self.inputs, interface.inputs, strict=True)
-            if own.shape is not None and interface.batch in tensor.shape
-        }
-        return size if len(sizes) == 1 and isinstance(size := sizes.pop(), int) else None
-
     def restore(self, folder: Path, interface: Interface) -> Snapshot:
         return Snapshot(folder, interface)
 
@@ -113,14 +115,6 @@ def restore(settings: SourceSettings, folder: Path, interface: Interface) -> Sna
 class Snapshot(base.Snapshot):
     def __init__(self, folder: Path, interface: Interface) -> None:
         self._path, self._interface = folder / files.MODEL, interface
-
-    @functools.cached_property
-    def _fixed_batch(self) -> int | None:
-        """The saved graph keeps a fixed batch size, so that the reference is that of the file as it was."""
-        for value, tensor in zip(files.load(self._path).graph.inputs, self._interface.inputs, strict=True):
-            if self._interface.batch in tensor.shape and value.shape is not None:
-                return size if isinstance(size := value.shape[tensor.shape.index(self._interface.batch)], int) else None
-        return None
 
     @functools.cached_property
     def _runner(self) -> Callable[[Arrays], Arrays]:
@@ -144,7 +138,8 @@ class Snapshot(base.Snapshot):
 
     @functools.cached_property
     def _any_batch(self) -> AnyBatch | None:
-        size = self._fixed_batch
+        """The saved graph keeps a fixed batch size, so that the reference is that of the file as it was."""
+        size = self._interface.batch and _fixed_batch(files.load(self._path), self._interface)
         return AnyBatch(self._path, self._runner, self._interface, size) if size else None
 
     def run(self, feed: Arrays) -> Arrays:
