@@ -26,6 +26,17 @@ def test_it_saves_and_times_the_outputs_for_arrays_and_images(run, means_engine,
 
 
 @pytest.mark.gpu
+def test_an_engine_that_takes_uint8_gets_an_images_own_pixels(run):
+    text = """(uint8[batch, 6, 6, 3] x) => (float[batch, 3] y) {
+        f = Cast<to=1>(x) y = ReduceMean<axes=[1, 2], keepdims=0>(f) }"""
+    onnx.save(graph(text), "m.onnx")
+    run("convert", "m.onnx", "-o", "m.trt", "--shapes=x:1x6x6x3")
+    Image.new("RGB", (5, 9), (255, 51, 7)).save("a.png")
+    run("infer", "m.trt", "-i", "a.png", "--output", "out.npz")
+    assert_close(np.load("out.npz")["y"], [[255, 51, 7]])
+
+
+@pytest.mark.gpu
 def test_an_engine_from_tensorrts_own_api_loads_with_its_profiles(run):
     backend = trt.load(BACKEND.name)
     builder = backend.create_builder()
