@@ -12,6 +12,7 @@ _FIRST_WITH = {"bf16": "10.0", "fp8": "10.0", "strip_weights": "10.0", "weight_s
 _PARSER_OF_8 = Parser(
     rewrites=("opset-17", "shape-slices", "layer-norm-bias", "kernel-shapes", "quantizer-defaults"),
     newest_opset=17,
+    unlisted_operators=("NonMaxSuppression", "NonZero", "RoiAlign"),
     ignored_attributes={
         **dict.fromkeys(("GRU", "LSTM", "RNN"), "layout"),
         **dict.fromkeys(("ScatterElements", "ScatterND"), "reduction"),

@@ -29,8 +29,10 @@ def _refusal(backend: Backend, faults: Sequence[str]) -> Refused:
 
 
 def _supports(backend: Backend, parser: Any, node: ir.Node) -> bool:
-    never = node.op_type in backend.spec.unsupported_operators
-    return not never and (parser is None or bool(parser.supports_operator(node.op_type)))
+    if node.op_type in backend.spec.unsupported_operators:
+        return False
+    unlisted = backend.spec.parser(backend.version).unlisted_operators
+    return parser is None or node.op_type in unlisted or bool(parser.supports_operator(node.op_type))
 
 
 def refuse_operators(backend: Backend, nodes: Sequence[ir.Node], or_plugins: bool = False) -> None:

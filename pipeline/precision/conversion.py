@@ -144,9 +144,12 @@ def convert(
     base = quantize.calibrate(source, precision, settings.calibration.method, feeds) if quantized else source
     base = _at_a_fitting_opset(base, _half_of(settings))
     higher_precision.RemoveQuantization(pinned).apply(base)
-    in_fp32 = overflow.variances(base) if settings.repair else {}
+    in_fp32 = overflow.variances(base) | overflow.rankings(base) if settings.repair else {}
+    suspects = {}
     if settings.repair and precision != "bf16":  # bf16 has float32's range
-        in_fp32 |= overflow.epsilons(base) | overflow.beyond_fp16(base, activation_ranges.measure(base, feeds))
+        peaks = activation_ranges.measure(base, feeds)
+        in_fp32 |= overflow.epsilons(base) | overflow.beyond_fp16(base, peaks)
+        suspects = {} if quantized else overflow.below_fp16(base, peaks)
     variants = _Variants(base, settings, in_fp32 | pinned)
     converted = ConvertedGraph(
         variants(frozenset()), precision, costs, variants.reasons, calibration_samples if quantized else frozenset()
@@ -164,7 +167,7 @@ def convert(
             )
             assert comparator
             kept = _repair(
-                converted, variants, kept, settings, comparator.on(fp32_reference), scored_on, runners[scored_on]
+                converted, variants, kept, suspects, settings, comparator.on(fp32_reference), scored_on, runners[scored_on]
             )
     if kept:
         converted.seen = calibration_samples
@@ -212,6 +215,7 @@ def _repair(
     converted: ConvertedGraph,
     variants: _Variants,
     before: frozenset[str],
+    suspects: Mapping[str, str],
     settings: PrecisionSettings,
     comparator: Comparator,
     scored_on: str,
@@ -226,11 +230,14 @@ def _repair(
         trials = repair.Trials(
             lambda more: variants(before | more), open_runner, comparator, settings.search.time_limit, bar, title
         )
-        outcome = search.Searcher(shares, allowance, trials, settings.search).run()
+        outcome = search.Searcher(shares, allowance, trials, settings.search).run(suspects)
         trials.finish()
     if kept := frozenset(outcome.kept):
         converted.model = variants(before | kept)
     for name, sensitivity in outcome.kept.items():
+        if sensitivity is None:
+            converted.reasons[name] = suspects[name]
+            continue
         effect = (
             "gives NaN, infinity or a wrong shape"
             if math.isinf(sensitivity)

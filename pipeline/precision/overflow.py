@@ -1,4 +1,4 @@
-"""Find the nodes that must stay in float32 before any search, as fp16 could overflow in them."""
+"""Find the nodes that must stay in float32 before any search, as fp16 lacks the range or the digits for them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from pipeline.graph import edit
+from pipeline.graph import edit, lint
 
 # Real inputs may be larger than the samples, so a tensor must stay a factor of 4 below fp16's largest value.
 LARGEST = 65504 / 4
@@ -21,6 +21,31 @@ def beyond_fp16(model: ir.Model, peaks: Mapping[str, float]) -> dict[str, str]:
         if peak > LARGEST:
             found[str(node.name)] = f"its values reach {peak:.3g}"
     return found
+
+
+def below_fp16(model: ir.Model, peaks: Mapping[str, float]) -> dict[str, str]:
+    """Return each node that reads or writes an activation all of whose values are subnormal in fp16.
+
+    Most of these do no harm, as in a branch that training has switched off. So they are only suspects, for repair.
+    """
+    found = {}
+    for node in model.graph:
+        activations = (v for v in (*node.inputs, *node.outputs) if v is not None and edit.constant(v) is None)
+        if (peak := min((peaks.get(str(v.name)) or 1 for v in activations), default=1)) < _SMALLEST:
+            found[str(node.name)] = f"its values stay below {peak:.2g}, where fp16 underflows"
+    return found
+
+
+def rankings(model: ir.Model) -> dict[str, str]:
+    """Return a router's TopK and each NonMaxSuppression, with the nodes between them and the last matmuls.
+
+    Scores that differ can round to one fp16 value, and NMS sets its classes apart by adding thousands to the boxes.
+    """
+    found = {*lint.choices_inside(model), *(node for node in model.graph if node.op_type == "NonMaxSuppression")}
+    for node in reversed(model.graph):
+        if node.op_type not in (*edit.MATMULS_AND_CONVS, "Shape") and not found.isdisjoint(node.successors()):
+            found.add(node)
+    return {str(node.name): "it leads to a choice that rounding would change" for node in model.graph if node in found}
 
 
 def variances(model: ir.Model) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 The search knows nodes by name only. `Trials` runs the graph with a given set of them kept.
 
+0. If keeping the suspects, whose values underflow, meets the tolerance, that is the result.
 1. Measure each group's sensitivity: the error when that group alone is in low precision. The most sensitive
    groups are split in two and measured again.
 2. The most sensitive groups, per FLOP, go back to the higher precision until the tolerance is met.
@@ -25,7 +26,7 @@ from pipeline.results import RepairOutcome
 
 Group = tuple[str, ...]
 _SEGMENTS, _SPLITS, _RETURNS = 4, 10, 16
-MOST_TRIALS = 4 + 2 * _SEGMENTS + 2 * _SPLITS + 5 + _RETURNS
+MOST_TRIALS = 5 + 2 * _SEGMENTS + 2 * _SPLITS + 5 + _RETURNS
 _HEAVY = 4  # a node with this many times the median node's FLOPs is grouped apart from the light ones
 _ROUNDING = 1e-12
 _NODE_COST = 0.25  # keeping all nodes in fp32 costs this much on top of their FLOPs, for the casts and the memory
@@ -47,7 +48,7 @@ class Trials(Protocol):
 
 @dataclass(frozen=True)
 class Outcome:
-    kept: dict[str, float]  # each node, with the sensitivity of its group
+    kept: dict[str, float | None]  # each node, with the sensitivity of its group; None if it was a suspect
     usage: float
     ending: RepairOutcome
 
@@ -60,11 +61,11 @@ class Searcher:
         self._sensitivities: dict[str, float] = {}
         self._usages: dict[frozenset[str], float] = {}
 
-    def run(self) -> Outcome:
+    def run(self, suspects: Iterable[str] = ()) -> Outcome:
         ending: RepairOutcome | None = None
         try:
             self._usages[frozenset()] = self._trials.usage(frozenset())
-            if self._usages[frozenset()] > self._aim and self._all:
+            if self._usages[frozenset()] > self._aim and self._all and not self._mended_by(suspects):
                 if self._trials.usage(self._all, 1) > 1:
                     ending = "not the precision"
                 else:
@@ -72,8 +73,13 @@ class Searcher:
         except OutOfTime:
             ending = "time limit"
         kept = min(self._usages, key=self._rank)
-        sensitivities = {name: self._sensitivities[name] for name in self._shares if name in kept}
+        sensitivities = {name: self._sensitivities.get(name) for name in self._shares if name in kept}
         return Outcome(sensitivities, self._usages[kept], ending or ("met" if self._usages[kept] <= 1 else "missed"))
+
+    def _mended_by(self, suspects: Iterable[str]) -> bool:
+        kept = self._all.intersection(suspects)
+        goal = self._aim if self._usages[frozenset()] <= 1 else 1
+        return bool(kept) and self._share(kept) <= self._allowance + _ROUNDING and self._meets(kept, goal)
 
     def _rank(self, kept: frozenset[str]) -> tuple[bool, float, float]:
         """The cheapest within the aim; else the cheapest within the tolerance; else the least wrong."""

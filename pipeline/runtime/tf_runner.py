@@ -34,6 +34,11 @@ def command(python: str, script: str) -> list[str]:
     return [str(interpreter(python)), "-I", script]
 
 
+def environment() -> dict[str, str]:
+    """Left to itself, TensorFlow takes all of the GPU's free memory from other programs."""
+    return {"TF_FORCE_GPU_ALLOW_GROWTH": "true", **os.environ}
+
+
 @functools.cache
 def tensorflow_version(python: Path) -> str | None:
     try:
@@ -65,7 +70,7 @@ class Runner:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env={"TF_FORCE_GPU_ALLOW_GROWTH": "true", **os.environ},
+            env=environment(),
         )
         self._run = self._ask
         self._ask(None)
@@ -84,16 +89,14 @@ class Runner:
                 tf_server.send(self._process.stdin, arrays)
             results, error = tf_server.receive(self._process.stdout)
         except (EOFError, OSError):
-            self._log.seek(0)
-            results, error = (
-                [],
-                "its process ended. " + " ".join(self._log.read().decode(errors="replace").splitlines()[-3:]),
-            )
+            results, error = [], "its process ended."
         except KeyboardInterrupt:
             self._process.kill()  # or the next call would read this one's answer
             raise
         if error:
-            raise EngineError(f"Engine '{self._manifest.name}' failed in TensorFlow: {error}")
+            self._log.seek(0)  # only the log says why an engine has failed
+            said = "".join(f"\n  {line}" for line in self._log.read().decode(errors="replace").splitlines()[-3:])
+            raise EngineError(f"Engine '{self._manifest.name}' failed in TensorFlow: {error}{said}")
         return results
 
     def accept(self, name: str, value: Any) -> Any:
