@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import torch
+from cuda.bindings import driver
 
 from pipeline.config.engine import DEFAULT_MAX_ERROR
+from pipeline.runtime import DeviceArray, cuda
 
 Contender = Callable[[int], object]  # does this many calls, without waiting at the end
 ROUNDS, CALLS = 7, 40
@@ -22,23 +23,33 @@ def repeat(call: Callable[[int], object]) -> Contender:
     return run
 
 
+def synchronize() -> None:
+    with cuda.Device(0):
+        cuda.check(driver.cuCtxSynchronize())
+
+
 def race(contenders: Mapping[str, Contender], calls: int = CALLS) -> dict[str, float]:
     """Return each contender's milliseconds per call: the median of several rounds, after one that is not counted."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(1 + ROUNDS):
         for name, contender in contenders.items():
-            torch.cuda.synchronize()
+            synchronize()
             start = time.perf_counter()
             contender(calls)
-            torch.cuda.synchronize()
+            synchronize()
             times[name].append((time.perf_counter() - start) / calls * 1e3)
     return {name: round(statistics.median(rounds[1:]), 4) for name, rounds in times.items()}
 
 
-def checked(name: str, got: Any, want: Any) -> float:
+def checked(name: str, got: Any, want: Any, precision: str = "fp16") -> float:
     """Return the worst sample's relative error. A wrong contender ends the benchmark."""
-    got, want = (np.asarray(a.float().cpu() if torch.is_tensor(a) else a).reshape(len(a), -1) for a in (got, want))
+    synchronize()
+    got, want = (_on_host(array).astype(np.float32).reshape(array.shape[0], -1) for array in (got, want))
     error = float((np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1)).max())
-    if not error <= DEFAULT_MAX_ERROR["fp16"]:
+    if not error <= DEFAULT_MAX_ERROR[precision]:
         raise SystemExit(f"{name} is wrong: its error is {error:.3g}.")
     return float(f"{error:.2g}")
+
+
+def _on_host(array: Any) -> Any:
+    return array.numpy() if isinstance(array, DeviceArray) else np.asarray(getattr(array, "cpu", lambda: array)())

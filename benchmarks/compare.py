@@ -1,62 +1,100 @@
-"""Race the runtime against its peers on this machine's GPU, and write results.json: python -m benchmarks.compare"""
+"""Race the runtime against its peers on this machine's GPU, and write results.json.
+
+python -m benchmarks.compare [--tensorrt PYTHON]
+"""
 
 from __future__ import annotations
 
+import argparse
 import itertools
+import json
 import multiprocessing
 import os
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import polygraphy
 import torch
 import transformers
 
-from benchmarks import contests, table
-from pipeline.files import read_json, write_json
-from pipeline.plan import params, planner
-from pipeline.runtime import Manifest, cuda
-from pipeline.stages import runner
+from benchmarks import contests, engines, full_tensorrt, table
+from pipeline.files import write_json
+from pipeline.plan import params
+from pipeline.runtime import cuda
 
 PARAMS = Path(__file__).parent / "project" / "params.yaml"
-LAYOUT = runner.layout_of(PARAMS)
-MIXED = "bert-mixed"
+_BATCHES = (1, 32)
 
 
-def build(name: str) -> None:
-    runner.update(PARAMS, "validate", [name], run=runner.run_planned, exclusive=False)
-    verdict = read_json(LAYOUT.output("validate", name) / "verdict.json")
-    if verdict["status"] != "passed":
-        raise SystemExit(f"{name} is {verdict['status']}: {verdict['reason']}")
+class Contest(NamedTuple):
+    model: str
+    batch: int
+    set_up: Callable[..., contests.Timing]
+    engine: str | None = None
 
 
-def contest(name: str, batch: int, built: Any, barrier: Any, turn: Any) -> dict[str, Any]:
-    """Compile beside the builds and the other contests, and then time with the GPU and the cores to itself."""
-    folder = LAYOUT.output("build", name)
+CONTESTS = [
+    *(Contest(model, batch, contests.against_peers, model) for model in contests.MODELS for batch in _BATCHES),
+    Contest("resnet50", 32, partial(contests.alone, on_gpu=False), "resnet50-fp16-io"),
+    Contest("bert-base", 32, partial(contests.alone, on_gpu=True), "bert-base-fp8"),
+    *(Contest(model, 1, contests.concurrent, model) for model in ("resnet50", "bert-base")),
+    Contest("bert-base", 1, contests.mixed_lengths, "bert-mixed"),
+    *(
+        Contest(model, batch, partial(contests.torch_compile, max_autotune=autotune))
+        for model, batch, autotune in itertools.product(("resnet50", "bert-base"), _BATCHES, (True, False))
+    ),
+]
+
+
+def run(contest: Contest, built: Any, barrier: Any, turn: Any) -> dict[str, Any] | None:
+    """Set up beside the builds and the other contests, and then time with the GPU and the cores to itself.
+
+    A contest that fails gives None, so that it does not cost the others their results.
+    """
+    entry: dict[str, Any] = {"model": contest.model, "batch": contest.batch}
     try:
         try:
-            compiled = [] if name == MIXED else contests.compile_with_torch(name, batch)
-            built.wait()
-            time = contests.against_peers(name, folder, batch, compiled) if compiled else contests.mixed_lengths(folder)
+            if contest.engine:
+                built.wait()
+                folder, about = engines.validated(PARAMS, contest.engine)
+                entry |= about
+            measure = contest.set_up(contest.model, contest.batch, *([folder] if contest.engine else []))
         finally:
             barrier.wait()
         with turn:
-            result = time()
-            print(name, result, flush=True)
-        return result
+            print(json.dumps(entry := entry | measure()), flush=True)
+        return entry
+    except (Exception, SystemExit):
+        traceback.print_exc()
+        return None
     finally:
         barrier.wait()  # freeing memory would disturb whoever is timing
+
+
+def on_tensorrt(python: str, *arguments: str) -> str | None:
+    command = [python, "-m", full_tensorrt.__name__, *arguments]
+    ended = subprocess.run(command, env={**os.environ, "TRT_PIPELINE_FROZEN": "1"}, stdout=subprocess.PIPE, text=True)
+    print(ended.stdout, flush=True)
+    return None if ended.returncode else ended.stdout
+
+
+def build_on_tensorrt(python: str) -> None:
+    engines.update(full_tensorrt.PARAMS, "precision")
+    on_tensorrt(python)
 
 
 def start_times() -> dict[str, float]:
     with tempfile.TemporaryDirectory() as cache:
 
         def start(*flags: str) -> float:
-            command = [sys.executable, "-m", "benchmarks.start", str(LAYOUT.output("build", "resnet50")), *flags]
+            command = [sys.executable, "-m", "benchmarks.start", str(engines.validated(PARAMS, "resnet50")[0]), *flags]
             return float(subprocess.check_output(command, env={**os.environ, "TRT_PIPELINE_CACHE": cache}))
 
         cold = start()
@@ -67,33 +105,33 @@ def start_times() -> dict[str, float]:
         }
 
 
-def main() -> None:
-    gpu, names = cuda.describe(), [*contests.MODELS, MIXED]
-    planner.write(planner.make(params.load(PARAMS)), LAYOUT)
+def main(tensorrt: str | None, chosen: list[Contest]) -> None:
     spawn = multiprocessing.get_context("spawn")
-    entries = [*itertools.product(contests.MODELS, contests.BATCHES), (MIXED, 1)]
-    with spawn.Manager() as manager, ProcessPoolExecutor(len(entries), spawn) as pool:
-        built, ready, turn = manager.Event(), manager.Barrier(len(entries)), manager.Lock()
-        futures = [pool.submit(contest, name, batch, built, ready, turn) for name, batch in entries]
-        try:
-            with ProcessPoolExecutor(len(names), spawn) as builders:
-                list(builders.map(build, names))
-        finally:
-            built.set()
-        *times, mixed = [future.result() for future in futures]
+    with spawn.Manager() as manager, ProcessPoolExecutor(len(chosen), spawn) as pool, ThreadPoolExecutor() as threads:
+        built, barrier, turn = manager.Event(), manager.Barrier(len(chosen) + 1), manager.Lock()
+        futures = [pool.submit(run, contest, built, barrier, turn) for contest in chosen]
+        elsewhere = [threads.submit(build_on_tensorrt, tensorrt)] if tensorrt else []
+        builds = [threads.submit(engines.update, PARAMS, "validate", [*{c.engine for c in chosen if c.engine}])]
+        builds[0].add_done_callback(lambda _: built.set())
+        for error in filter(None, [build.exception() for build in (*builds, *elsewhere)]):
+            traceback.print_exception(error)
+        barrier.wait()
+        barrier.wait()
+        times = [future.result() for future in futures]
+    for name in params.load(full_tensorrt.PARAMS).engines if tensorrt else ():
+        times.append(json.loads(line.splitlines()[-1]) if (line := on_tensorrt(str(tensorrt), name)) else None)
     versions = {module.__name__: module.__version__ for module in (torch, transformers, polygraphy)}
-    results = {
-        "gpu": gpu.name,
-        "versions": Manifest.load(LAYOUT.output("build", "resnet50")).toolchain | versions,
-        "ratios": table.ratios(times),
-        "times": times,
-        "mixed_lengths_ms": mixed,
-        "resnet50_start_s": start_times(),
-        "tuning": {name: read_json(LAYOUT.output("build", name) / "tuning.json")["tuning"] for name in contests.MODELS},
-    }
+    finished = list(filter(None, times))
+    for entry in finished:
+        versions |= entry.pop("toolchain", {})
+    results = {"gpu": cuda.describe().name, "versions": versions, "ratios": table.ratios(finished), "times": finished}
     write_json(table.RESULTS, results)
-    print(table.render(results))
+    write_json(table.RESULTS, results | {"resnet50_start_s": start_times()})
+    if None in times:
+        sys.exit(f"{times.count(None)} contests have failed, and are missing from {table.RESULTS}.")
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--tensorrt", metavar="PYTHON", help="an interpreter that has full TensorRT and this package")
+    main(parser.parse_args().tensorrt, CONTESTS)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import itertools
 import random
+import time
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +16,17 @@ import torch
 
 from benchmarks import clock, peers
 from benchmarks.project.models import nets
-from pipeline.runtime import Buckets, Engine, trt
+from benchmarks.raw_graph import RawGraph
+from pipeline.runtime import Batcher, Buckets, Engine, trt
 
 MODELS: dict[str, tuple[Callable[[], Any], Callable[..., dict[str, Any]]]] = {
     "resnet50": (nets.resnet50, nets.images),
     "bert-base": (nets.bert, nets.tokens),
     "vit-b16": (nets.vit, nets.images),
 }
-BATCHES = (1, 32)
 _FEEDS = 4  # taken in turn, so that the host's caches do not hold the input
 _STREAMED = 200
+_THREADS = 32
 _LENGTHS = (11, 19, 24, 37, 45, 58, 70, 83, 101, 120)
 Timing = Callable[[], dict[str, Any]]
 
@@ -31,84 +34,124 @@ Timing = Callable[[], dict[str, Any]]
 def _expected(model: Any, feed: dict[str, Any]) -> Any:
     torch.backends.cudnn.allow_tf32 = False
     with torch.no_grad():
-        return model.cuda()(**peers.on_gpu(feed))[0]
+        return model.eval().cuda()(**peers.on_gpu(feed))[0]
 
 
-def compile_with_torch(name: str, batch: int) -> list[Callable[[int], Any]]:
-    """A model of images is compiled in both memory formats, and the faster one counts."""
-    build, make_feed = MODELS[name]
-    model, feed = build().eval(), make_feed(batch, 0)
-    return [peers.torch_compile(model, feed, last) for last in ((True, False) if "pixel_values" in feed else (False,))]
+def torch_compile(model: str, batch: int, max_autotune: bool) -> Timing:
+    build, make_feed = MODELS[model]
+    module, feed = build().eval(), make_feed(batch, 0)
+    compiled = peers.torch_compile(module, feed, max_autotune)
+    errors = {"torch-compile": clock.checked(f"torch.compile on {model}", compiled(0), _expected(module, feed))}
+    mode = "max-autotune" if max_autotune else "reduce-overhead"
+    return lambda: {"mode": mode, "ms": clock.race({"torch-compile": clock.repeat(compiled)}), "errors": errors}
 
 
-def against_peers(name: str, folder: Path, batch: int, compiled: list[Callable[[int], Any]]) -> Timing:
-    build, make_feed = MODELS[name]
-    model, feeds = build().eval(), [make_feed(batch, seed) for seed in range(_FEEDS)]
-    engine = Engine.load(folder)
-    manifest, profile = engine.manifest, BATCHES.index(batch)
-    backend, serialized, output = (
-        trt.load(manifest.backend),
-        (folder / manifest.file).read_bytes(),
-        manifest.outputs[0].name,
-    )
+def against_peers(model: str, batch: int, folder: Path) -> Timing:
+    build, make_feed = MODELS[model]
+    feeds, engine = [make_feed(batch, seed) for seed in range(_FEEDS)], Engine.load(folder)
+    manifest, profile = engine.manifest, engine.manifest.dims["batch"].opt.index(batch)
+    serialized, output = (folder / manifest.file).read_bytes(), manifest.outputs[0].name
     tensors, pinned = peers.on_gpu(feeds[0]), engine.pinned_inputs(batch=batch)
     for key, array in feeds[0].items():
         pinned[key][...] = array
-    raw = peers.RawGraph(backend, serialized, profile, feeds[0], output)
+    raw = RawGraph(trt.load(manifest.backend), serialized, profile, feeds[0], output)
     polygraphy = peers.polygraphy(serialized, profile)
+    result = torch.as_tensor(raw.output, device="cuda")
     uploads = [(tensors[key], torch.from_numpy(array).pin_memory()) for key, array in feeds[0].items()]
-    downloaded = torch.empty_like(raw.output, device="cpu").pin_memory()
-    want = _expected(model, feeds[0])
+    downloaded = torch.empty_like(result, device="cpu").pin_memory()
+    outputs = {
+        "host": engine(feeds[0])[output],
+        "device": engine(tensors)[output],
+        "stream": list(engine.map([pinned] * 4))[-1][output],
+        "polygraphy": polygraphy(feeds[0])[output],
+        "raw-graph": raw(),
+    }
+    want = _expected(build(), feeds[0])
+    errors = {who: clock.checked(f"{who} on {model}", got, want, manifest.precision) for who, got in outputs.items()}
 
-    def time() -> dict[str, Any]:
-        formats = clock.race({str(number): clock.repeat(call) for number, call in enumerate(compiled)})
-        fastest = compiled[int(min(formats, key=formats.__getitem__))]
-        outputs = {
-            "host": engine(feeds[0])[output],
-            "device": engine(tensors)[output],
-            "stream": list(engine.map([pinned] * 4))[-1][output],
-            "polygraphy": polygraphy(feeds[0])[output],
-            "raw-graph": raw(),
-            "torch-compile": fastest(0),
-        }
-        errors = {who: clock.checked(f"{who} on {name}", got, want) for who, got in outputs.items()}
+    def measure() -> dict[str, Any]:
         times = clock.race(
             {
                 "host": clock.repeat(lambda index: engine(feeds[index % _FEEDS])),
                 "polygraphy": clock.repeat(lambda index: polygraphy(feeds[index % _FEEDS])),
                 "device": clock.repeat(lambda _: engine(tensors)),
-                "torch-compile": clock.repeat(fastest),
                 "raw-graph": clock.repeat(raw),
                 "upload": clock.repeat(lambda _: [to.copy_(source, non_blocking=True) for to, source in uploads]),
-                "download": clock.repeat(lambda _: downloaded.copy_(raw.output, non_blocking=True)),
+                "download": clock.repeat(lambda _: downloaded.copy_(result, non_blocking=True)),
             }
         )
         streamed = {"stream": lambda count: deque(engine.map(itertools.repeat(pinned, count)), maxlen=0)}
-        times |= clock.race(streamed, _STREAMED if batch == 1 else _STREAMED // 2)
+        times |= clock.race(streamed, _STREAMED if batch == 1 else _STREAMED // 4)
         times["floor"] = max(times["upload"], times["download"], times["raw-graph"])
-        return {"model": name, "batch": batch, "ms": times, "errors": errors, "torch_formats_ms": [*formats.values()]}
+        return {"ms": times, "errors": errors}
 
-    return time
+    return measure
 
 
-def mixed_lengths(folder: Path) -> Timing:
+def alone(model: str, batch: int, folder: Path, on_gpu: bool) -> Timing:
+    """Time a variant of an engine. Its peers are those of the plain one."""
+    build, make_feed = MODELS[model]
+    feeds, engine = [make_feed(batch, seed) for seed in range(_FEEDS)], Engine.load(folder)
+    want, measure = _expected(build(), feeds[0]), "device" if on_gpu else "host"
+    feeds = list(map(peers.on_gpu, feeds)) if on_gpu else feeds
+    got = engine(feeds[0])[engine.manifest.outputs[0].name]
+    errors = {measure: clock.checked(engine.manifest.name, got, want, engine.manifest.precision)}
+    return lambda: {"ms": clock.race({measure: clock.repeat(lambda n: engine(feeds[n % _FEEDS]))}), "errors": errors}
+
+
+def concurrent(model: str, batch: int, folder: Path) -> Timing:
+    """Each thread calls again as soon as it has its result. A time is that of the whole, divided by the calls."""
+    build, make_feed = MODELS[model]
+    feeds, engine, module = [make_feed(batch, seed) for seed in range(_THREADS)], Engine.load(folder), build()
+    engine.warm_up()
+    runners: dict[str, Callable[[Any], Any]] = {"concurrent": Batcher(engine), "unbatched": engine}
+    pool, output = ThreadPoolExecutor(_THREADS), engine.manifest.outputs[0].name
+    want = torch.cat([_expected(module, feed) for feed in feeds])
+    latencies: dict[str, list[float]] = {name: [] for name in runners}
+    errors = dict.fromkeys(runners, 0.0)
+    results: dict[str, list[Any]] = {}
+
+    def load(name: str) -> clock.Contender:
+        def client(feed: Any, count: int) -> Any:
+            for _ in range(count):
+                start, result = time.perf_counter(), runners[name](feed)
+                latencies[name].append(time.perf_counter() - start)
+            return result[output]
+
+        return lambda count: results.update({name: list(pool.map(client, feeds, itertools.repeat(count)))})
+
+    def measure() -> dict[str, Any]:
+        times = clock.race({name: load(name) for name in runners})
+        for name in runners:
+            errors[name] = clock.checked(f"{name} on {model}", np.concatenate(results[name]), want)
+        counted = {name: every[_THREADS * clock.CALLS :] for name, every in latencies.items()}
+        lone = clock.race({name: clock.repeat(lambda _, run=run: run(feeds[0])) for name, run in runners.items()})  # type: ignore[misc]
+        return {
+            "ms": {name: round(milliseconds / _THREADS, 4) for name, milliseconds in times.items()},
+            "p99_ms": {name: round(float(np.percentile(own, 99)) * 1e3, 2) for name, own in counted.items()},
+            "lone_ms": lone,
+            "errors": errors,
+        }
+
+    return measure
+
+
+def mixed_lengths(model: str, batch: int, folder: Path) -> Timing:
     """Ten sequence lengths in random order, none of them tuned."""
-    feeds = [nets.tokens(1, length, length) for length in _LENGTHS]
+    feeds = [nets.tokens(batch, length, length) for length in _LENGTHS]
     order = random.Random(0).choices(feeds, k=clock.CALLS)
     runners: dict[str, Callable[[Any], Any]] = {
-        "no graphs": Engine.load(folder, graphs=False),
-        "default": Engine.load(folder),
-        "buckets": Buckets(Engine.load(folder), "sequence"),
+        "unpadded": Engine.load(folder, pad=False),
+        "mixed": Engine.load(folder),
+        "buckets": Buckets(Engine.load(folder, pad=False), "sequence"),
     }
-    model = nets.bert().eval()
-    for name, run in runners.items():
-        for feed in feeds:
-            clock.checked(name, np.asarray(run(feed)["last_hidden_state"]), _expected(model, feed))
+    module = MODELS[model][0]()
+    errors = {
+        name: max(clock.checked(name, run(feed)["last_hidden_state"], _expected(module, feed)) for feed in feeds)
+        for name, run in runners.items()
+    }
 
     def stream(run: Callable[[Any], Any]) -> clock.Contender:
         return clock.repeat(lambda index: run(order[index % len(order)]))
 
-    def time() -> dict[str, Any]:
-        return dict(clock.race({name: stream(run) for name, run in runners.items()}))
-
-    return time
+    return lambda: {"ms": clock.race({name: stream(run) for name, run in runners.items()}), "errors": errors}

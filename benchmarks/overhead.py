@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from benchmarks import clock, peers
+from benchmarks.raw_graph import RawGraph
 from pipeline.checks.benchmark import tuned_batches
 from pipeline.config.engine import Build
 from pipeline.data.store import Reference
@@ -29,7 +30,7 @@ def main(project: str, name: str) -> None:
         weights = parser.parse(exact, layout.output("precision", name) / files.MODEL)
         serialized = exact.build(Build(), engine.manifest.profiles[:1], "Building the exact engine")
         del weights
-        raw, tensors = peers.RawGraph(backend, serialized, 0, batch.inputs, output), peers.on_gpu(batch.inputs)
+        raw, tensors = RawGraph(backend, serialized, 0, batch.inputs, output), peers.on_gpu(batch.inputs)
         clock.checked("the raw graph", raw(), batch.outputs[output])
         clock.checked("the engine", engine(tensors)[output], batch.outputs[output])
         times = clock.race({"engine": clock.repeat(lambda _: engine(tensors)), "raw": clock.repeat(raw)}, calls=200)

@@ -1,5 +1,6 @@
 """Write the tables of the JSON files here into the docs: python -m benchmarks.table"""
 
+import itertools
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -12,26 +13,29 @@ PREDICTIONS = Path(__file__).with_name("prediction.json")
 ZOO = Path(__file__).with_name("zoo.json")
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 START, END = "<!-- results -->\n", "<!-- end of results -->\n"
-PEERS = (("host", "polygraphy"), ("device", "torch-compile"), ("device", "raw-graph"), ("stream", "floor"))
+PEERS = (
+    ("device", "torch-compile"),
+    ("device", "tensorrt-default"),
+    ("host", "polygraphy"),
+    ("concurrent", "unbatched"),
+    ("mixed", "buckets"),
+    ("device", "raw-graph"),
+    ("stream", "floor"),
+)
+_SHARED = ("torch-compile", "tensorrt-default", "polygraphy")  # these run the model, and so stand against any engine
 
 
-def best_ms(entry: dict[str, Any], who: str) -> float:
-    """`torch.compile` is also timed while its memory format is chosen, and is often quicker there."""
-    return float(min([entry["ms"][who], *(entry["torch_formats_ms"] if who == "torch-compile" else ())]))
-
-
-def ratios(times: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [
-        {
-            "model": entry["model"],
-            "batch": entry["batch"],
-            "measure": measure,
-            "peer": peer,
-            "ratio": round(best_ms(entry, peer) / best_ms(entry, measure), 3),
-        }
-        for entry in times
-        for measure, peer in PEERS
-    ]
+def ratios(times: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A peer that was timed in several ways gets its best time."""
+    rows = []
+    for (measure, peer), entry in itertools.product(PEERS, times):
+        alike = [other for other in times if (other["model"], other["batch"]) == (entry["model"], entry["batch"])]
+        theirs = [other["ms"][peer] for other in (alike if peer in _SHARED else [entry]) if peer in other["ms"]]
+        if theirs and (ours := entry["ms"].get(measure)):
+            about = {key: entry[key] for key in ("model", "batch", "backend", "precision", "engine")}
+            figures = {"ms": ours, "peer_ms": min(theirs), "ratio": round(min(theirs) / ours, 3)}
+            rows.append({**about, "measure": measure, "peer": peer, **figures})
+    return rows
 
 
 def _table(head: list[str], rows: Iterable[Iterable[object]]) -> str:
@@ -39,38 +43,43 @@ def _table(head: list[str], rows: Iterable[Iterable[object]]) -> str:
 
 
 def render(results: dict[str, Any]) -> str:
-    times = {(entry["model"], entry["batch"]): entry for entry in results["times"]}
+    times = results["times"]
+    keys = "measure", "peer", "model", "batch", "engine", "backend", "precision"
     rows = [
-        (
-            r["measure"],
-            r["peer"],
-            r["model"],
-            r["batch"],
-            *(f"{best_ms(times[r['model'], r['batch']], who):.3f}" for who in (r["measure"], r["peer"])),
-            f"{r['ratio']:.2f}",
-        )
-        for r in sorted(
-            results["ratios"], key=lambda r: (r["measure"] != "host", r["measure"], r["peer"] == "raw-graph")
-        )
+        (*(row[key] for key in keys), f"{row['ms']:.3f}", f"{row['peer_ms']:.3f}", f"{row['ratio']:.2f}")
+        for row in results["ratios"]
     ]
+    threads = [
+        (entry["model"], way, round(1e3 / entry["ms"][who]), entry["p99_ms"][who], f"{entry['lone_ms'][who]:.3f}")
+        for entry in times
+        if "p99_ms" in entry
+        for who, way in (("unbatched", "The engine"), ("concurrent", "A `Batcher`"))
+    ]
+    ways = {"unpadded": "`pad=False`", "mixed": "The default", "buckets": "`Buckets`"}
+    mixed = [(way, f"{entry['ms'][who]:.3f}") for entry in times for who, way in ways.items() if who in entry["ms"]]
+    modes = [(e["model"], e["batch"], e["mode"], f"{e['ms']['torch-compile']:.3f}") for e in times if "mode" in e]
+    trials = {entry["engine"]: entry["tuning"] for entry in times if "tuning" in entry}
     tuning = [
-        (name, trial["candidate"], trial["device_ms"] or "", trial["outcome"])
-        for name, trials in results["tuning"].items()
-        for trial in trials
+        (name, trial["candidate"], trial["device_ms"] or "", trial["outcome"].partition(":")[0])
+        for name in trials
+        for trial in trials[name]
     ]
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     return "\n".join(
         [
             f"{results['gpu']}; {versions}.\n",
-            _table(["Measure", "Peer", "Model", "Batch", "Ours, ms", "Peer, ms", "Ratio"], rows),
+            _table([*map(str.capitalize, keys), "Ours, ms", "Peer, ms", "Ratio"], rows),
+            "### Concurrent callers\n",
+            _table(["Model", "32 threads call", "Samples/s", "p99, ms", "A lone caller, ms"], threads),
+            "### Mixed sequence lengths\n",
+            _table(["BERT-base at batch 1, ten lengths mixed", "ms per call"], mixed),
+            "### The modes of `torch.compile`\n",
+            _table(["Model", "Batch", "Mode", "ms"], modes),
             "### Start-up\n",
             "Each start is a new process. A cold one has an empty [kernel cache](runtime.md#kernel-cache).\n",
             _table(["ResNet-50, `load` to the first result", "Seconds"], results["resnet50_start_s"].items()),
-            "### Mixed sequence lengths\n",
-            "The rows are `graphs=False`, the default, and [`Buckets`](runtime.md#shapes-and-cuda-graphs).\n",
-            _table(["BERT-base at batch 1, ten lengths mixed", "ms per call"], results["mixed_lengths_ms"].items()),
             "### What `tune` gains\n",
-            _table(["Model", "`tune` candidate", "Mean ms", "Outcome"], tuning),
+            _table(["Engine", "`tune` candidate", "Mean ms", "Outcome"], tuning),
         ]
     )
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import NoReturn
 
-__all__ = ["BadSetting", "EngineError", "InputError", "PipelineError", "SettingsError", "ShapeError"]
+__all__ = ["BadSetting", "EngineError", "InputError", "PipelineError", "QueueFull", "SettingsError", "ShapeError"]
 
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -49,6 +49,10 @@ class EngineError(PipelineError):
 
 class InputError(EngineError, ValueError):
     """An engine was called with a wrong name, dtype or shape."""
+
+
+class QueueFull(EngineError):
+    """More calls are waiting than a `Batcher` may hold."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

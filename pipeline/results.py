@@ -104,6 +104,14 @@ class OutputError(Record):
     cosine: float
 
 
+class PaddingResult(Record):
+    """What happens when one axis is padded with zeros up to the next tuned size."""
+
+    same_result: bool
+    speedup: float | None = None  # on a stream of mixed lengths; None where that was not timed
+    by_default: bool = False
+
+
 class Provenance(Record):
     source: str | None = None
     revision: str | None = None
@@ -140,6 +148,8 @@ class Verdict(BuildResult, PrecisionResult, ExportResult, Outcome):
     agreement: float | None = None
     batch_axis: str | None = None
     batch_independent: bool | None = None
+    padding: dict[str, PaddingResult] = Field(default_factory=dict)
+    split_batches: dict[int, int] = Field(default_factory=dict)
     outputs: dict[str, OutputError] = Field(default_factory=dict)
     shapes: list[dict[str, int]] = Field(default_factory=list)
     max_error: float | None = None

@@ -1,12 +1,12 @@
 # Stating these two spares `tune` three builds a model: on RTX 1.4 their other values give the same engine.
-defaults: {precision: fp16, build: {tune: true, optimization_level: 3, aux_streams: 0}}
+defaults: {backend: rtx, precision: fp16, build: {tune: true, optimization_level: 3, aux_streams: 0}}
 
 models:
   resnet50:
     framework: torch
     source: models/nets.py:resnet50
     data: models/nets.py:images
-    dims: &batches {batch: {min: 1, opt: [1, 32], max: 32}}
+    dims: &batches {batch: {min: 1, opt: [1, 16, 32], max: 32}}
   bert-base:
     framework: torch
     source: models/nets.py:bert
@@ -17,7 +17,7 @@ models:
     framework: torch
     source: models/nets.py:vit
     data: models/nets.py:images
-    dims: *batches
+    dims: {batch: {min: 1, opt: [1, 32], max: 32}}
   bert-mixed:
     framework: torch
     source: models/nets.py:bert
@@ -30,6 +30,8 @@ models:
 
 engines:
   resnet50: {model: resnet50}
+  resnet50-fp16-io: {model: resnet50, io: fp16, dims: {batch: {min: 16, opt: [16, 32]}}}
   bert-base: {model: bert-base}
+  bert-base-fp8: {model: bert-base, precision: fp8, dims: {batch: 32}}
   vit-b16: {model: vit-b16}
   bert-mixed: {model: bert-mixed, build: {tune: false}}

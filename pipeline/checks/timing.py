@@ -9,6 +9,7 @@ import numpy as np
 
 _WARM_UP = 10
 _FEWEST, _MOST = 30, 2000
+CLEAR_GAIN = 1.05
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,17 @@ def latency(call: Callable[[], object], seconds: float = 0.5) -> Latency:
         times.append(time.perf_counter() - start)
     p50, p99 = np.percentile(times, [50, 99]) * 1e3
     return Latency(round(float(p50), 4), round(float(p99), 4), len(times))
+
+
+def speedup(new: Callable[[], object], old: Callable[[], object], rounds: int = 6) -> float:
+    """Return how many times as fast `new` is, by the best of calls that take turns: load disturbs those least."""
+    times = np.zeros((rounds, 2))
+    for turn in np.ndindex(times.shape):
+        start = time.perf_counter()
+        (new, old)[turn[1]]()
+        times[turn] = time.perf_counter() - start
+    of_new, of_old = times.min(axis=0)
+    return round(float(of_old / of_new), 2)
 
 
 def interval(stream: Callable[[int], Iterable[object]], count: int) -> float:

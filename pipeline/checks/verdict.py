@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 from pipeline import backends
-from pipeline.checks import call_order, graphs, timing
+from pipeline.checks import call_order, graphs, padding, splitting, timing
 from pipeline.checks.comparator import Comparator, Findings
 from pipeline.checks.measures import rounded
 from pipeline.data import batches
@@ -17,6 +18,7 @@ from pipeline.files import hash_file
 from pipeline.graph import cpu
 from pipeline.results import FAILED, PASSED, UNVERIFIED, OutputError, ParsedShapes, Status, Verdict
 from pipeline.runtime import Engine, compatibility
+from pipeline.runtime import manifest as manifests
 from pipeline.runtime.manifest import Manifest
 
 
@@ -37,11 +39,13 @@ def reach(
     if names and hash_file(stages[names[-1]]) != manifest.hashes["onnx"]:
         return _verdict(FAILED, "The engine was built from another graph. Run `dvc repro`.", first_difference="engine")
     if on_gpu:
-        with Engine.load(folder) as engine:
+        with Engine.load(folder, pad=False) as engine:
             findings = comparator(engine)
             if again_after_jit and backends.named(manifest.backend).compiles_at_run_time and not findings.problems:
                 timing.wait_until_idle()  # later calls run the kernels that are being compiled now
                 findings = comparator(engine)
+            if not findings.problems and not manifest.hosted:
+                _find_shortcuts(engine, comparator, findings)
             if not findings.problems:
                 call_order.check(folder, engine, comparator, findings)
         names.append("engine")
@@ -53,7 +57,9 @@ def reach(
         return _verdict(UNVERIFIED, reason)
     else:
         try:
-            findings = comparator(without_repeats(cpu.faithful_runner(stages[names[-1]])))
+            findings = comparator(run := without_repeats(cpu.faithful_runner(stages[names[-1]])))
+            if not findings.problems:
+                findings.padding = padding.check(run, manifest, comparator, findings.error or 0, timed=False)
         except cpu.CannotRun as error:
             if manifest.plugins:
                 return _verdict(UNVERIFIED, "It is built, and nothing has checked it: its plugins need a GPU.")
@@ -69,6 +75,15 @@ def reach(
     if on_gpu:
         return _verdict(PASSED, "The engine met its tolerances on the GPU.", "gpu", findings)
     return _verdict(UNVERIFIED, "Its graph met the tolerances on the CPU; no GPU has run the engine.", "cpu", findings)
+
+
+def _find_shortcuts(engine: Engine, comparator: Comparator, findings: Findings) -> None:
+    """Find what the runtime may do to make this engine's calls faster."""
+    manifest, reference = engine.manifest, comparator.reference
+    findings.padding = padding.check(engine, manifest, comparator, findings.error or 0, timed=True)
+    if findings.batch_independent:
+        manifest = replace(manifest, findings=manifests.Findings(reference.interface.batch))
+        findings.split_batches = splitting.check(engine, manifest, reference)
 
 
 def _misread_shapes(parsed: Sequence[ParsedShapes], comparator: Comparator) -> Findings:
@@ -108,6 +123,8 @@ def _verdict(
         source_accuracy=found.source_accuracy,
         agreement=found.agreement,
         batch_independent=found.batch_independent,
+        padding=found.padding,
+        split_batches=found.split_batches,
         outputs=outputs,
         shapes=found.shapes,
     )

@@ -1,7 +1,18 @@
 """The graph passes that have names. docs/operators.md describes them for users."""
 
 from pipeline.graph import explicit, opset17
-from pipeline.graph.lowering import nms_guard, bits, defined, deformable, fused, linear, misread, quantized, scatter, sequences
+from pipeline.graph.lowering import (
+    bits,
+    defined,
+    deformable,
+    fused,
+    linear,
+    misread,
+    nms_guard,
+    quantized,
+    scatter,
+    sequences,
+)
 from pipeline.graph.passes import Rewrite
 
 # Every TensorRT needs these. `simplify` runs them, and checks the result against the source model.

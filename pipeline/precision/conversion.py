@@ -167,7 +167,14 @@ def convert(
             )
             assert comparator
             kept = _repair(
-                converted, variants, kept, suspects, settings, comparator.on(fp32_reference), scored_on, runners[scored_on]
+                converted,
+                variants,
+                kept,
+                suspects,
+                settings,
+                comparator.on(fp32_reference),
+                scored_on,
+                runners[scored_on],
             )
     if kept:
         converted.seen = calibration_samples

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pipeline import backends, paths
 from pipeline.files import is_worth_linking, link_or_keep
-from pipeline.results import Outcome
+from pipeline.results import Verdict
 from pipeline.runtime import compatibility
 from pipeline.runtime import manifest as manifests
 from pipeline.runtime.manifest import Manifest, Tensor
@@ -36,7 +36,7 @@ def max_batch_size(manifest: Manifest, batch: str | None) -> int:
     return sizes.max if leads and (sizes.min, sizes.step) == (1, 1) and sizes.max > 1 else 0
 
 
-def write(engine: Path, batch: str | None, folder: Path, verdict: Outcome | None = None) -> str:
+def write(engine: Path, batch: str | None, folder: Path, verdict: Verdict | None = None) -> str:
     """Copy an engine's folder into a model's, and return Triton's backend. `batch` holds independent samples."""
     manifest = Manifest.load(engine)
     compatibility.read_engine(engine, manifest)
@@ -51,7 +51,7 @@ def write(engine: Path, batch: str | None, folder: Path, verdict: Outcome | None
         if is_worth_linking(copy):
             link_or_keep(engine / name, copy)
     if verdict:
-        manifest.with_verdict(verdict.status, verdict.reason).write(copies[manifests.FILE_NAME])
+        manifest.with_verdict(verdict).write(copies[manifests.FILE_NAME])
     if backend == _PYTHON:
         shutil.copyfile(Path(__file__).with_name("triton_model.py"), version / "model.py")
     (folder / "config.pbtxt").write_text(config(manifest, batch), encoding="utf-8", newline="\n")

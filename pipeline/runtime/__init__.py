@@ -3,13 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from pipeline.errors import EngineError, InputError
+from pipeline.errors import EngineError, InputError, QueueFull
 from pipeline.runtime.manifest import Manifest
 
-__all__ = ["Buckets", "DeviceArray", "Engine", "EngineError", "InputError", "Manifest"]
-_HOMES = {"Buckets": "buckets", "DeviceArray": "device_arrays", "Engine": "engine"}
+__all__ = ["Batcher", "Buckets", "DeviceArray", "Engine", "EngineError", "InputError", "Manifest", "QueueFull"]
+_HOMES = {"Batcher": "batcher", "Buckets": "buckets", "DeviceArray": "device_arrays", "Engine": "engine"}
 
 if TYPE_CHECKING:
+    from pipeline.runtime.batcher import Batcher
     from pipeline.runtime.buckets import Buckets
     from pipeline.runtime.device_arrays import DeviceArray
     from pipeline.runtime.engine import Engine

@@ -9,13 +9,17 @@ from __future__ import annotations
 import functools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 
+import numpy as np
+
 from pipeline.runtime import cuda
+from pipeline.runtime.manifest import Array
 
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-THREADS = min(6, _CORES)  # the caller's among them; more are no faster
+THREADS = min(8, _CORES)  # the caller's among them; more are no faster
+PIECE_BYTES = 1 << 20  # one thread copies this in about the time that it takes to wake another
 _Task = tuple[Callable[[int], None], int, "SimpleQueue[Exception | None]"]
 
 
@@ -57,3 +61,14 @@ def share(work: Callable[[int], None], pieces: int, device: cuda.Device) -> None
         errors = [done.get() for _ in range(1, pieces)]
     for error in filter(None, errors):
         raise error
+
+
+def copy_each(targets: Sequence[Array], sources: Sequence[Array], device: cuda.Device) -> None:
+    """Copy each array to its target, on as many threads as their size repays."""
+    count = max(1, min(THREADS, len(targets), sum(target.nbytes for target in targets) // PIECE_BYTES))
+
+    def work(piece: int) -> None:
+        for target, source in zip(targets[piece::count], sources[piece::count], strict=True):
+            np.copyto(target, source)
+
+    share(work, count, device)

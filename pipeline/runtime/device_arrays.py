@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,12 +25,24 @@ class View(NamedTuple):
 
 
 class DeviceArray:
-    """A finished result on the GPU. Any library takes it, through `__cuda_array_interface__` or DLPack."""
+    """An array on the GPU. Any library takes it, through `__cuda_array_interface__` or DLPack, once it is finished."""
 
     def __init__(self, device: cuda.Device, shape: Shape, dtype: np.dtype[Any]) -> None:
         self.shape, self.dtype, self._device = shape, dtype, device
-        self._memory = cuda.DeviceMemory(device, math.prod(shape) * dtype.itemsize)
-        self.address = self._memory.address
+        self.memory = cuda.DeviceMemory(device, math.prod(shape) * dtype.itemsize)
+        self.last_use: cuda.Event | None = None  # the end of an engine's work on it
+        self.is_shared = False  # another library may be using its memory, on a stream that we do not know
+
+    @property
+    def address(self) -> int:
+        self.is_shared = True
+        return self._finished()
+
+    def _finished(self) -> int:
+        if self.last_use:
+            with self._device:
+                self.last_use.synchronize()
+        return self.memory.address
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -51,7 +64,7 @@ class DeviceArray:
         """Copy it to the host."""
         array = np.empty(self.shape, self.dtype)
         with self._device:
-            cuda.copy_now(array.ctypes.data, self.address, array.nbytes)
+            cuda.copy_now(array.ctypes.data, self._finished(), array.nbytes)
         return array
 
 
@@ -103,7 +116,26 @@ class Library:
 
     def empty(self, shape: Shape, dtype: np.dtype[Any]) -> tuple[Any, int]:
         array = DeviceArray(self._device, shape, dtype)
-        return array, array.address
+        return array, array.memory.address
+
+    def queued(self, arrays: Iterable[Any], stream: int) -> None:
+        """Note that work on these arrays has been put on a stream."""
+
+
+class Own(Library):
+    """DeviceArrays that no other library has seen. Events order the work on them, so a call need not wait."""
+
+    waits = False
+
+    def view(self, array: Any, stream: int, written: bool = False) -> View:
+        if array.last_use:
+            array.last_use.hold(stream)
+        return View(array.memory.address, array.shape, array.dtype.name, array.__dlpack_device__()[1], array)
+
+    def queued(self, arrays: Iterable[Any], stream: int) -> None:
+        (done := cuda.Event(self._device)).record(stream)
+        for array in arrays:
+            array.last_use = done
 
 
 class Torch(Library):
@@ -145,6 +177,8 @@ def kind_of(value: Any) -> type[Library] | None:
     """Return the kind of a GPU array, and None for anything on the host."""
     if isinstance(value, np.ndarray):
         return None
+    if isinstance(value, DeviceArray) and not value.is_shared:
+        return Own
     if _is_from(value, "torch", "Tensor"):
         return Torch if value.is_cuda else None
     if _is_from(value, "cupy", "ndarray"):
@@ -152,6 +186,15 @@ def kind_of(value: Any) -> type[Library] | None:
     if hasattr(value, "__cuda_array_interface__"):
         return Library
     return Library if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == dlpack.CUDA else None
+
+
+def from_host(array: Array, device: cuda.Device) -> DeviceArray:
+    ordered = np.asarray(array, order="C")
+    with device:
+        copy = DeviceArray(device, ordered.shape, ordered.dtype)
+        cuda.copy_now(copy.memory.address, ordered.ctypes.data, ordered.nbytes)
+        cuda.synchronize(cuda.DEFAULT_STREAM)  # a copy from pageable memory can return before it has arrived
+    return copy
 
 
 def _is_from(value: object, module: str, name: str) -> bool:

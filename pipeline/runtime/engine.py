@@ -13,9 +13,11 @@ import numpy as np
 from pipeline.errors import EngineError, InputError, suggest
 from pipeline.files import read_json_object
 from pipeline.runtime import cuda, introspect, native_engine
+from pipeline.runtime.device_arrays import DeviceArray, from_host
 from pipeline.runtime.framework_engine import FrameworkEngine
 from pipeline.runtime.manifest import FILE_NAME, Arrays, Manifest, related, sidecar
 from pipeline.runtime.native_engine import NativeEngine
+from pipeline.runtime.signature import Signature
 
 
 def locate(path: str | Path, device: int = 0, allow_host_code: bool = False) -> tuple[Path, Manifest]:
@@ -53,6 +55,7 @@ class Engine:
 
     def __init__(self, implementation: NativeEngine | FrameworkEngine) -> None:
         self.manifest = implementation.manifest
+        self.padding, self.device = implementation.padding, implementation.device
         self._implementation = implementation
 
     @classmethod
@@ -67,6 +70,7 @@ class Engine:
         weights: str | Path | None = None,
         allow_host_code: bool = False,
         require_passed: bool = False,
+        pad: bool = True,
     ) -> Engine:
         """Load an engine's folder or file, after checking its hash, TensorRT version and GPU against its manifest.
 
@@ -76,6 +80,9 @@ class Engine:
 
         Every `opt` shape gets a CUDA graph. `max_graphs` bounds how many other shapes keep one. `cache` keeps the
         kernels that RTX compiles on disk. `weights` is an ONNX file to refit an engine built with `refit` from.
+
+        Where validation has found it harmless and faster, host arrays are padded to the next `opt` size, and the
+        results cut back. `pad=False` turns that off.
         """
         folder, manifest = locate(path, device, allow_host_code)
         _check_verdict(manifest, require_passed)
@@ -87,7 +94,7 @@ class Engine:
             return cls(FrameworkEngine(folder, manifest, device))
         loaded = native_engine.deserialize(folder, manifest, device, graphs, cache, Path(weights) if weights else None)
         with loaded.device:
-            return cls(NativeEngine(loaded, max_graphs))
+            return cls(NativeEngine(loaded, max_graphs, pad))
 
     def __call__(self, feed: Mapping[str, Any], *, out: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Run one batch. The results are the caller's to keep, and are on the GPU if an input is.
@@ -115,8 +122,15 @@ class Engine:
             if size not in dims[axis]:
                 raise InputError(f"Axis '{axis}' is {size}; the engine takes {dims[axis]}.")
         point = related(dims, {axis: sizes.get(axis, allowed.opt[0]) for axis, allowed in dims.items()})
-        with (device := self._implementation.device):
-            return {t.name: cuda.pinned_zeros(device, t.at(point), np.dtype(t.dtype)) for t in self.manifest.inputs}
+        with self.device:
+            return {
+                t.name: cuda.pinned_zeros(self.device, t.at(point), np.dtype(t.dtype)) for t in self.manifest.inputs
+            }
+
+    def to_device(self, feed: Mapping[str, Any]) -> dict[str, DeviceArray]:
+        """Copy inputs to the GPU, for a program that has no array library there."""
+        (signature := Signature(self.manifest)).check_names(feed)
+        return {t.name: from_host(signature.host_array(t, feed[t.name]), self.device) for t in self.manifest.inputs}
 
     def warm_up(self) -> None:
         """Compile and capture every `opt` shape now, and not on its first call."""

@@ -29,7 +29,7 @@ class Executor:
         self._libraries: dict[type[Library], Library] = {}
 
     def prepare(self, feed: Mapping[str, Any]) -> tuple[ExecutionContext, Arrays]:
-        arrays = {t.name: self.signature.host_array(t, feed[t.name]) for t in self.loaded.manifest.inputs}
+        arrays = self.signature.host_arrays(feed)
         return self.contexts.context_for(self.signature.call(arrays)), arrays
 
     def start(self, feed: Mapping[str, Any]) -> ExecutionContext:
@@ -58,8 +58,9 @@ class Executor:
     ) -> dict[str, Any]:
         """Work on the caller's own stream, so that the call is ordered like any other operation of their library."""
         loaded = self.loaded
+        plain = device_arrays.Own if kinds == {device_arrays.Own} else Library
         library = self._library(
-            next((kind for kind in (device_arrays.Torch, device_arrays.CuPy) if kind in kinds), Library)
+            next((kind for kind in (device_arrays.Torch, device_arrays.CuPy) if kind in kinds), plain)
         )
         stream = library.stream()
         arrays = {
@@ -78,7 +79,9 @@ class Executor:
                     else:
                         self._staging.upload(array, binding, stream)
                 self._run(context, stream)
-                return self._results(context, library, stream, out, targets)
+                results = self._results(context, library, stream, out, targets)
+                library.queued((*feed.values(), *results.values()), stream)
+                return results
             finally:
                 if waits:
                     cuda.synchronize(stream)

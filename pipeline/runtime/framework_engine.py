@@ -36,6 +36,7 @@ class FrameworkEngine:
     """It checks calls as a native engine does. It has no CUDA graphs, no overlap in `map`, and no times by layer."""
 
     graph_count = 0
+    padding = None
 
     def __init__(self, folder: Path, manifest: Manifest, device: int) -> None:
         content = compatibility.read_engine(folder, manifest)

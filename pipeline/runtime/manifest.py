@@ -21,6 +21,8 @@ FRAMEWORK_RUNNERS = {"torch-tensorrt": "torch_runner", "tf-trt": "tf_runner"}
 if TYPE_CHECKING:
     import numpy as np
 
+    from pipeline.results import Verdict
+
     Array = np.ndarray[Any, np.dtype[Any]]
 else:
     Array = Any  # `plan` reads this module, and is quicker without NumPy
@@ -70,6 +72,11 @@ class Range:
     def __str__(self) -> str:
         sizes = str(self.min) if self.min == self.max else f"{self.min} to {self.max}"
         return sizes + f" in steps of {self.step}" * (self.step > 1) + f" ({self.equals})" * bool(self.equals)
+
+    @property
+    def buckets(self) -> list[int]:
+        """The sizes that padding fills up to."""
+        return sorted({*self.opt, self.max})
 
     def nearest(self, size: int) -> int:
         """Return the first allowed size that holds `size`, or else the largest."""
@@ -147,6 +154,20 @@ class Target:
 
 
 @dataclass(frozen=True)
+class Findings:
+    """What validation has shown that the runtime may do."""
+
+    independent_axis: str | None = None  # along it, no sample's result depends on another
+    padded_axes: tuple[str, ...] = ()  # padding these with zeros changes no result, and is faster
+    split_batches: tuple[tuple[int, int], ...] = ()  # a batch size, and that of the parts in which it is faster
+
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any]) -> Findings:
+        splits = tuple((whole, part) for whole, part in record.get("split_batches", ()))
+        return cls(record.get("independent_axis"), tuple(record.get("padded_axes", ())), splits)
+
+
+@dataclass(frozen=True)
 class Manifest:
     name: str
     file: str
@@ -165,6 +186,7 @@ class Manifest:
     files: dict[str, str] = field(default_factory=dict)  # the hash of every other file that loading reads
     provenance: dict[str, Any] = field(default_factory=dict)  # the names behind the hashes
     network: dict[str, dict[str, int]] = field(default_factory=dict)  # its layers, counted by dtype and kind
+    findings: Findings = Findings()
 
     @property
     def hosted(self) -> bool:
@@ -181,8 +203,14 @@ class Manifest:
         """The `status` and the `reason` that validation gave. It is empty in the folder that `build` writes."""
         return dict(self.provenance.get("verdict", {}))
 
-    def with_verdict(self, status: str, reason: str) -> Manifest:
-        return replace(self, provenance={**self.provenance, "verdict": {"status": status, "reason": reason}})
+    def with_verdict(self, verdict: Verdict) -> Manifest:
+        findings = Findings(
+            verdict.batch_axis if verdict.batch_independent else None,
+            tuple(axis for axis, found in verdict.padding.items() if found.by_default),
+            tuple(verdict.split_batches.items()),
+        )
+        provenance = {**self.provenance, "verdict": {"status": verdict.status, "reason": verdict.reason}}
+        return replace(self, provenance=provenance, findings=Findings() if verdict.status == "failed" else findings)
 
     def save(self, folder: Path) -> None:
         self.write(folder / FILE_NAME)
@@ -226,6 +254,7 @@ class Manifest:
                 files=dict(record.get("files", {})),
                 provenance=dict(record.get("provenance", {})),
                 network=dict(record.get("network", {})),
+                findings=Findings.from_json(record.get("findings", {})),
             )
         except (FileNotFoundError, NotADirectoryError):
             raise EngineError(

@@ -10,14 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import InputError
-from pipeline.runtime import compatibility, device_arrays, inflight, introspect, plugins, profiling, refit
+from pipeline.runtime import compatibility, device_arrays, inflight, introspect, plugins, profiling, refit, rows
+from pipeline.runtime.context_pool import PROMOTE_AFTER
 from pipeline.runtime.executor import Executor
 from pipeline.runtime.inflight import InflightRequest
 from pipeline.runtime.loaded_engine import LoadedEngine
 from pipeline.runtime.manifest import Arrays, Manifest
+from pipeline.runtime.padding import Lengths, Padding
 from pipeline.runtime.signature import closed
 
 _HOST_ONLY = {None}
+_Pending = deque[tuple[InflightRequest, Lengths]]
 
 
 def deserialize(
@@ -41,13 +44,17 @@ def deserialize(
 class NativeEngine:
     has_device_time = True
 
-    def __init__(self, loaded: LoadedEngine, max_graphs: int) -> None:
+    def __init__(self, loaded: LoadedEngine, max_graphs: int, pad: bool) -> None:
         self.manifest, self.device = loaded.manifest, loaded.device
         if self.manifest.is_foreign and loaded.backend.profile_sharing is not None:
             max_graphs = 0  # a frequent shape takes a second context for its profile, which that engine may not allow
         self._open: Executor | None = Executor(loaded, max_graphs)
         self._signature = self._open.signature
         self._spare_requests: list[InflightRequest] = []
+        findings = self.manifest.findings
+        self.padding = Padding(self.manifest, findings.padded_axes) if pad and findings.padded_axes else None
+        self._steady: tuple[Lengths, int] = {}, 0  # the last call's lengths, and how many in a row have had them
+        self._splits = dict(findings.split_batches)
         self._lock = threading.Lock()
         self._release = self.device.own(self, self._open.close)
 
@@ -61,16 +68,43 @@ class NativeEngine:
         self._signature.check_names(feed)
         kinds = set(map(device_arrays.kind_of, feed.values()))
         if not out and kinds <= _HOST_ONLY:
+            feed, lengths = self._padded(feed)
+            if self._splits and (parts := self._parts(feed)):
+                return self._cut(rows.join(self.manifest, list(self.map(parts))), lengths)
             with self._lock, self.device:
-                return self.executor.on_host(feed)
+                outputs = self.executor.on_host(feed)
+            return self._cut(outputs, lengths)
         written = set(map(device_arrays.kind_of, (out or {}).values()))
         if None in written:
             raise InputError("`out` takes arrays on the GPU. Results on the host come in arrays of their own.")
         with self._lock, self.device.after_other_context():
             return self.executor.on_device(feed, out or {}, kinds | written)
 
+    def _padded(self, feed: Mapping[str, Any]) -> tuple[Mapping[str, Any], Lengths]:
+        """A length that comes again and again is left as it is: it soon has a context and a CUDA graph of its own."""
+        if not self.padding:
+            return feed, {}
+        lengths, (last, count) = self.padding.lengths(feed), self._steady
+        self._steady = lengths, count + 1 if lengths == last else 1
+        if not lengths or self._steady[1] > PROMOTE_AFTER:
+            return feed, {}
+        arrays = self._signature.host_arrays(feed)
+        self._signature.check_shapes(self._signature.call(arrays).shapes)
+        return self.padding.pad(arrays, lengths), lengths
+
+    def _cut(self, outputs: Arrays, lengths: Lengths) -> Arrays:
+        return self.padding.cut(outputs, lengths) if self.padding else outputs
+
+    def _parts(self, feed: Mapping[str, Any]) -> list[Arrays]:
+        """Return the parts of a batch that is faster in parts, as one then uploads while another computes."""
+        arrays = self._signature.host_arrays(feed)
+        if not (size := self._splits.get(rows.count(self.manifest, arrays))):
+            return []
+        self._signature.check_shapes(self._signature.call(arrays).shapes)
+        return rows.split(self.manifest, arrays, size)
+
     def map(self, feeds: Iterable[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
-        pending: deque[InflightRequest] = deque()
+        pending: _Pending = deque()
         try:
             try:
                 for feed in feeds:
@@ -88,7 +122,8 @@ class NativeEngine:
         finally:
             deque(self._collect(pending, keep=0), maxlen=0)
 
-    def _submit(self, feed: Mapping[str, Any], pending: deque[InflightRequest]) -> None:
+    def _submit(self, feed: Mapping[str, Any], pending: _Pending) -> None:
+        feed, lengths = self._padded(feed)
         with self.device:
             with self._lock:
                 request = self._spare_requests.pop() if self._spare_requests else InflightRequest(self.executor)
@@ -97,18 +132,18 @@ class NativeEngine:
                 except BaseException:
                     request.collect()
                     raise
-            pending.append(request)
+            pending.append((request, lengths))
             request.release_feed()
 
-    def _collect(self, pending: deque[InflightRequest], keep: int) -> Iterator[Arrays]:
+    def _collect(self, pending: _Pending, keep: int) -> Iterator[Arrays]:
         """Yield the results of the oldest requests, until only `keep` are pending."""
         while len(pending) > keep:
-            request = pending.popleft()
+            request, lengths = pending.popleft()
             with self.device:
                 results = request.collect()
             if self._open and len(self._spare_requests) < inflight.DEPTH:
                 self._spare_requests.append(request)
-            yield results
+            yield self._cut(results, lengths)
 
     def device_time(self, feed: Mapping[str, Any], runs: int) -> float:
         self._signature.check_names(feed)

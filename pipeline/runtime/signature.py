@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.errors import EngineError, InputError, suggest
-from pipeline.runtime.manifest import Array, Manifest, Shape, Tensor, related
+from pipeline.runtime.manifest import Array, Arrays, Manifest, Shape, Tensor, related
 
 
 class Call(NamedTuple):
@@ -33,11 +33,15 @@ class Signature:
                 raise InputError(f"Unknown input '{name}'. {suggest(str(name), self.dtypes)} {takes}")
         raise InputError(f"Missing input: {', '.join(name for name in self.dtypes if name not in feed)}. {takes}")
 
-    def host_array(self, tensor: Tensor, value: Any) -> Array:
+    def host_arrays(self, feed: Mapping[str, Any]) -> Arrays:
+        """Return the inputs for an upload, which narrows floats as it copies them."""
+        return {t.name: self.host_array(t, feed[t.name], narrow=False) for t in self._manifest.inputs}
+
+    def host_array(self, tensor: Tensor, value: Any, narrow: bool = True) -> Array:
         """Return a value as an array of the engine's dtype. Only the source model's own dtype is converted."""
         array = np.asarray(value)
         dtype = self.dtypes[tensor.name]
-        if array.dtype == dtype:
+        if array.dtype == dtype or (not narrow and dtype.kind == "f" and array.dtype.name == tensor.source_dtype):
             return array
         written_in_python = isinstance(value, int | float | list | tuple) and array.dtype.kind == dtype.kind
         if array.dtype.name == tensor.source_dtype or written_in_python:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -13,8 +14,6 @@ from pipeline.runtime.pinned import Pool
 
 # Below this a copy costs less than the ways of avoiding it.
 _SMALL_BYTES = 1 << 17
-# One thread copies a piece of this size in about the time that it takes to wake another.
-_PIECE_BYTES = 1 << 20
 
 
 class Staging:
@@ -35,11 +34,16 @@ class Staging:
 
     def upload(self, array: Array, binding: Binding, stream: int) -> bool:
         """Queue an upload. Return whether it reads the caller's own memory, which must then stay as it is."""
-        if binding.size > _SMALL_BYTES and array.flags.c_contiguous and cuda.is_pinned(address := array.ctypes.data):
+        is_ready = binding.size > _SMALL_BYTES and array.flags.c_contiguous and array.dtype == binding.dtype
+        if is_ready and cuda.is_pinned(address := array.ctypes.data):
             cuda.copy(binding.address, address, binding.size, stream)
             return True
         memory, view = self._buffer(binding)
-        if binding.size < 2 * _PIECE_BYTES or copy_threads.THREADS == 1 or stream == cuda.PER_THREAD_STREAM:
+        if array.dtype != binding.dtype and _narrow_with_torch(array, view):
+            cuda.copy(binding.address, memory.address, binding.size, stream)
+        elif (
+            binding.size < 2 * copy_threads.PIECE_BYTES or copy_threads.THREADS == 1 or stream == cuda.PER_THREAD_STREAM
+        ):
             np.copyto(view, array)
             cuda.copy(binding.address, memory.address, binding.size, stream)
         else:
@@ -65,13 +69,22 @@ class Staging:
         return {name: array if lent else array.copy() for name, array, lent in results}
 
 
+def _narrow_with_torch(array: Array, view: Array) -> bool:
+    """NumPy rounds to fp16 one value at a time. PyTorch, if the caller has it loaded, uses the CPU's instruction."""
+    torch = sys.modules.get("torch")
+    if torch is None or view.nbytes <= _SMALL_BYTES or not (array.flags.c_contiguous and array.flags.writeable):
+        return False
+    torch.from_numpy(view).copy_(torch.from_numpy(array))
+    return True
+
+
 def _upload_in_pieces(array: Array, view: Array, target: int, source: int, stream: int, device: cuda.Device) -> None:
     """Give each thread one piece to copy and upload, so that the first uploads overlap the last copies."""
     if array.flags.c_contiguous:
         array, view = array.reshape(-1), view.reshape(-1)
     while len(array) == 1:
         array, view = array[0], view[0]
-    count, row = min(len(array), view.nbytes // _PIECE_BYTES, copy_threads.THREADS), view.strides[0]
+    count, row = min(len(array), view.nbytes // copy_threads.PIECE_BYTES, copy_threads.THREADS), view.strides[0]
 
     def send(piece: int) -> None:
         first, last = len(array) * piece // count, len(array) * (piece + 1) // count

@@ -93,7 +93,7 @@ def write_validated(engine: Path, found: Verdict, folder: Path) -> None:
         if (engine / name).is_file() and (engine / name).resolve() != (folder / name).resolve():
             copy_file(engine / name, folder / name)
     found.save(folder / VERDICT)
-    manifest.with_verdict(found.status, found.reason).save(folder)
+    manifest.with_verdict(found).save(folder)
 
 
 def _interface(manifest: Manifest) -> EngineInterface:

@@ -41,7 +41,9 @@ def build(spec: BuildSpec, inputs: BuildInputs, folder: Path) -> BuildResult:
             "feeds": feeds,
         }
         command = tf_runner.command(spec.settings.python, converter.__file__)
-        ran = subprocess.run(command, input=json.dumps(order), capture_output=True, text=True, env=tf_runner.environment(), check=False)
+        ran = subprocess.run(
+            command, input=json.dumps(order), capture_output=True, text=True, env=tf_runner.environment(), check=False
+        )
         if ran.returncode:
             tail = "".join(f"\n  {line}" for line in ran.stderr.splitlines()[-_LAST_LINES:])
             raise PipelineError(f"TF-TRT failed, with code {ran.returncode}:{tail}\nUse `path: onnx` for this model.")

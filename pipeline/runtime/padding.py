@@ -1,0 +1,52 @@
+"""Pad axes up to the next tuned size, so that a stream of mixed lengths meets only a few shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from pipeline.runtime.manifest import Arrays, Manifest
+
+Lengths = dict[str, int]  # the true size of each axis that is padded
+
+
+class Padding:
+    """`fill` gives the value to pad an input with, where that is not 0."""
+
+    def __init__(self, manifest: Manifest, axes: Iterable[str], fill: Mapping[str, float] | None = None) -> None:
+        self._manifest, self._fill = manifest, dict(fill or {})
+        self._sizes = {axis: manifest.dims[axis].buckets for axis in axes}
+        self._places = [
+            (tensor, position, axis)
+            for tensor in manifest.inputs
+            for position, axis in enumerate(tensor.shape)
+            if axis in self._sizes
+        ]
+
+    def lengths(self, feed: Mapping[str, Any]) -> Lengths:
+        """Return the axes that lie below a tuned size. A malformed feed has none, so that the engine says why."""
+        found: Lengths = {}
+        for tensor, position, axis in self._places:
+            shape = np.shape(feed.get(tensor.name, ()))
+            if len(shape) != len(tensor.shape) or found.setdefault(str(axis), shape[position]) != shape[position]:
+                return {}
+        return {axis: n for axis, n in found.items() if n < self._sizes[axis][-1] and n not in self._sizes[axis]}
+
+    def pad(self, feed: Mapping[str, Any], lengths: Lengths) -> dict[str, Any]:
+        sizes: dict[Any, int] = {axis: next(s for s in self._sizes[axis] if s > n) for axis, n in lengths.items()}
+        padded = dict(feed)
+        for tensor in self._manifest.inputs:
+            if not sizes.keys().isdisjoint(tensor.shape):
+                array = np.asarray(feed[tensor.name])
+                wider = [sizes.get(axis, size) for axis, size in zip(tensor.shape, array.shape, strict=True)]
+                padded[tensor.name] = np.full(wider, self._fill.get(tensor.name, 0), array.dtype)
+                padded[tensor.name][tuple(map(slice, array.shape))] = array
+        return padded
+
+    def cut(self, outputs: Arrays, lengths: Mapping[Any, int]) -> Arrays:
+        if not lengths:
+            return outputs
+        parts = {tensor.name: [slice(lengths.get(axis)) for axis in tensor.shape] for tensor in self._manifest.outputs}
+        return {name: np.asarray(outputs[name][(*part, ...)], order="C") for name, part in parts.items()}

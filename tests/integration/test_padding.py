@@ -1,0 +1,50 @@
+"""Validation finds whether padding changes a model's result, and records what the runtime may do."""
+
+import numpy as np
+import pytest
+from support import GOOD, graph, normal
+
+import pipeline
+from pipeline.results import PaddingResult
+from pipeline.runtime import Manifest, rows
+
+pytestmark = pytest.mark.engine_or_graph
+HEAD = "(float[batch, n, 8] x, int64[batch, n] mask) => (float[batch, n, 8] y, float[batch, 8] pooled)"
+KEPT = "m = Cast<to=1>(mask) u = Unsqueeze(m, last) y = Tanh(x) kept = Mul(y, u)"
+POOLINGS = {
+    "masked sum": "pooled = ReduceSum<keepdims=0>(kept, along)",
+    "mean": "pooled = ReduceMean<axes=[1], keepdims=0>(kept)",
+    "maximum that zeros never reach": "a = Abs(x) b = Add(a, kept) pooled = ReduceMax<axes=[1], keepdims=0>(b)",
+}
+DIMS = {"batch": {"opt": [1, 4], "max": 4}, "n": {"min": 2, "opt": [8, 16], "max": 16}}
+
+
+def feed(batch, n, seed=0):
+    return {"x": normal(batch, n, 8, seed=seed), "mask": np.ones((batch, n), np.int64)}
+
+
+def pooling(folder, kind):
+    model = graph(f"{HEAD} {{ {KEPT} {POOLINGS[kind]} }}", last=np.array([2]), along=np.array([1]))
+    result = pipeline.optimize(model, [feed(4, 5), feed(4, 12)], output_dir=folder, dims=DIMS)
+    assert result.status == GOOD, result.reason
+    return result
+
+
+@pytest.mark.parametrize("kind", POOLINGS)
+def test_only_a_model_that_ignores_its_padding_may_be_padded(tmp_path, kind):
+    result = pooling(tmp_path / "e", kind)
+    (axis, found), manifest = *result.verdict.padding.items(), Manifest.load(result.folder)
+    assert (axis, found.same_result) == ("n", kind == "masked sum")
+    assert (found.speedup is not None) == (found.same_result and GOOD == "passed")
+    assert manifest.findings.padded_axes == ("n",) * found.by_default
+    assert manifest.findings.independent_axis == "batch" and rows.obstacle(manifest) is None
+
+    changes = {"padding": {"n": PaddingResult(same_result=True, by_default=True)}, "split_batches": {4: 1}}
+    manifest.with_verdict(result.verdict.model_copy(update=changes)).save(tmp_path)
+    assert vars(Manifest.load(tmp_path).findings) == {
+        "independent_axis": "batch",
+        "padded_axes": ("n",),
+        "split_batches": ((4, 1),),
+    }
+    failed = manifest.with_verdict(result.verdict.model_copy(update={**changes, "status": "failed"}))
+    assert not failed.findings.padded_axes and "has not shown" in rows.obstacle(failed)

@@ -1,0 +1,111 @@
+"""How calls become batches. Events stand in for an engine's time, so nothing here depends on the machine's speed."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pipeline.errors import EngineError, QueueFull
+from pipeline.runtime import call_queue
+from pipeline.runtime.call_queue import Call, CallQueue
+
+HOUR, PATIENCE = 3600, 30
+
+
+class Server:
+    """It doubles numbers. While `held`, a first call keeps it busy, so that the others wait."""
+
+    def __init__(self, sizes=(1, 4, 8), delay=HOUR, limit=100, held=True):
+        self.batches, self.go, started = [], threading.Event(), threading.Event()
+
+        def run(calls, size):
+            if calls[0].feed == "first":
+                started.set()
+                assert self.go.wait(PATIENCE)
+            else:
+                self.batches.append((list(calls), size, threading.current_thread()))
+            if any(call.feed == "bad" for call in calls):
+                raise ValueError("bad")
+            return [2 * call.feed for call in calls]
+
+        self.queue = CallQueue(run, sizes, delay, limit)
+        if held:
+            self.put("first")
+            assert started.wait(PATIENCE)
+
+    def put(self, feed, rows=1, kind=None, may_run_here=False):
+        self.queue.put(call := Call(feed, rows, kind), may_run_here)
+        return call.result
+
+    def finish(self):
+        self.go.set()
+        self.queue.close()
+        return [([call.feed for call in calls], size) for calls, size, _ in self.batches]
+
+
+@pytest.mark.parametrize("may_run_here", [False, True])
+def test_a_lone_caller_waits_for_nothing(may_run_here):
+    server = Server(held=False)
+    assert [server.put(n, may_run_here=may_run_here).result(PATIENCE) for n in (1, 2, 3)] == [2, 4, 6]
+    assert {thread is threading.current_thread() for *_, thread in server.batches} == {may_run_here}
+
+
+def test_a_full_batch_starts_at_once_and_another_after_the_delay():
+    server = Server()
+    assert [result.result(PATIENCE) for result in [server.put(n) for n in range(8)]] == list(range(0, 16, 2))
+    assert server.finish() == [(list(range(8)), 8)]
+    server = Server(delay=0.01)
+    assert server.put(1).result(PATIENCE) == 2
+    server.finish()
+
+
+def test_a_batch_is_filled_up_to_a_tuned_size_unless_it_would_be_mostly_empty(monkeypatch):
+    monkeypatch.setattr(call_queue, "_WORKERS", 1)
+    for count, want in ((3, [([0, 1], 2), ([2], 1)]), (5, [([0, 1, 2, 3, 4], 16)])):
+        server = Server(sizes=(1, 2, 16), delay=0)
+        list(map(server.put, range(count)))
+        assert server.finish() == want
+
+
+def test_a_fault_reaches_only_its_caller_and_a_cancelled_call_does_not_run():
+    server = Server()
+    good, bad, gone, last = map(server.put, (1, "bad", 7, 2))
+    assert gone.cancel()
+    assert not any(7 in feeds for feeds, _ in server.finish())
+    assert (good.result(0), str(bad.exception(0)), last.result(0)) == (2, "bad", 4)
+
+
+def test_the_queue_is_bounded_and_closing_finishes_what_it_holds():
+    server = Server(limit=2)
+    results = [server.put(1), server.put(2)]
+    with pytest.raises(QueueFull, match="2 calls are waiting"):
+        server.put(3)
+    server.finish()
+    assert [result.result(0) for result in results] == [2, 4]
+    with pytest.raises(EngineError, match="closed"):
+        server.put(4)
+    server.queue.close()
+
+
+def test_idle_workers_end_and_others_take_their_place(monkeypatch):
+    monkeypatch.setattr(call_queue, "_IDLE_SECONDS", 0.01)
+    server = Server(held=False)
+    for number in range(4):
+        assert server.put(number).result(PATIENCE) == 2 * number
+        (worker := server.batches[-1][2]).join(PATIENCE)
+        assert not worker.is_alive()
+
+
+@settings(max_examples=25)
+@given(st.lists(st.tuples(st.integers(1, 8), st.booleans()), min_size=1, max_size=60), st.sampled_from([0, 0.001]))
+def test_each_of_many_threads_gets_its_own_result_from_a_batch_that_holds_it(calls, delay):
+    server = Server(delay=delay)
+    server.go.set()
+    with ThreadPoolExecutor(12) as pool:
+        results = list(pool.map(lambda n: server.put(n, *calls[n], True).result(PATIENCE), range(len(calls))))
+    assert results == [2 * n for n in range(len(calls))]
+    assert sorted(n for feeds, _ in server.finish() for n in feeds) == list(range(len(calls)))
+    for batch, size, _ in server.batches:
+        assert len({call.kind for call in batch}) == 1 and sum(call.rows for call in batch) <= size <= 8
