@@ -93,6 +93,7 @@ class ParsedShapes(Record):
 
 class BuildResult(StepResult):
     parsed_shapes: list[ParsedShapes] = Field(default_factory=list)  # for validation alone
+    rewrites: dict[str, int] = Field(default_factory=dict)  # in a verdict, those of `simplify` too
     tensorrt_segments: int | None = None
     fallback_operators: dict[str, int] = Field(default_factory=dict)
     tuning: list[TuningTrial] = Field(default_factory=list)
@@ -137,7 +138,6 @@ class Outcome(Record):
 class Verdict(BuildResult, PrecisionResult, ExportResult, Outcome):
     """What validation found, and how the engine was made. docs/formats.md describes each field."""
 
-    rewrites: dict[str, int] = Field(default_factory=dict)
     checked_on: Literal["gpu", "cpu"] | None = None
     gpu: str | None = None
     ran: bool = False

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pipeline.backends import tensorrt
-from pipeline.backends.base import BackendSpec, ContextFactory, Release, release
+from pipeline.backends.base import BackendSpec, ContextFactory, Parser, Release, release
 
 _RUNS_ON_HOPPER = "1.4.0.76"
 
@@ -32,6 +32,9 @@ class Rtx(BackendSpec):
     def runs_on(self, version: str, compute_capability: str) -> bool:
         refuses = compute_capability == "9.0" and release(version) >= (1, 7)
         return not refuses and super().runs_on(version, compute_capability)
+
+    def parser(self, version: str) -> Parser:
+        return Parser(rewrites=("conv-transpose-3d",) if release(version) < (1, 5) else ())
 
     def why_gpu(self, precision: str, options: Mapping[str, object], version: str | None) -> str | None:
         if options.get("refit") or options.get("strip_weights"):

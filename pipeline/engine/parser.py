@@ -56,9 +56,13 @@ def parse(builder: Builder, path: Path) -> Any:
     needs = backend.spec.parser(backend.version)
     if not (needs.rewrites or builder.weakly_typed):
         return _parse(backend, builder.network, path)
-    edit.infer_types(model := files.load(path))
-    for name in needs.rewrites:
-        catalogue.PASSES[name]().apply(model)
+    model, is_adapted = files.load(path), bool(needs.newest_opset or builder.weakly_typed)
+    if is_adapted:
+        edit.infer_types(model)
+    builder.rewrites = {name: n for name in needs.rewrites if (n := len(catalogue.PASSES[name]().apply(model).changed))}
+    if not (is_adapted or builder.rewrites):
+        del model
+        return _parse(backend, builder.network, path)
     if faults := [fault for node in model.graph.all_nodes() if (fault := _misread(needs, node))]:
         raise _refusal(backend, faults)
     to_float = upcast.UpcastGraph()

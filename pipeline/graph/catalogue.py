@@ -12,6 +12,7 @@ from pipeline.graph.lowering import (
     quantized,
     scatter,
     sequences,
+    upsampling,
 )
 from pipeline.graph.passes import Rewrite
 
@@ -36,6 +37,7 @@ LOWERINGS: dict[str, type[Rewrite]] = {
 }
 # Only some backends or releases need these. A backend's `Parser` names them, and `build` runs them.
 PASSES: dict[str, type[Rewrite]] = {
+    "conv-transpose-3d": upsampling.UpsamplingAsConvolution,
     "opset-17": opset17.LowerToOpset17,
     "shape-slices": explicit.SliceShapes,
     "layer-norm-bias": explicit.AddLayerNormBias,

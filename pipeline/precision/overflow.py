@@ -37,14 +37,20 @@ def below_fp16(model: ir.Model, peaks: Mapping[str, float]) -> dict[str, str]:
 
 
 def rankings(model: ir.Model) -> dict[str, str]:
-    """Return a router's TopK and each NonMaxSuppression, with the nodes between them and the last matmuls.
+    """Return each NonMaxSuppression and each router, with the nodes between them and the matmuls before.
 
     Scores that differ can round to one fp16 value, and NMS sets its classes apart by adding thousands to the boxes.
     """
-    found = {*lint.choices_inside(model), *(node for node in model.graph if node.op_type == "NonMaxSuppression")}
-    for node in reversed(model.graph):
-        if node.op_type not in (*edit.MATMULS_AND_CONVS, "Shape") and not found.isdisjoint(node.successors()):
-            found.add(node)
+
+    def with_light_ancestors(nodes: set[ir.Node]) -> set[ir.Node]:
+        for node in reversed(model.graph):
+            if node.op_type not in (*edit.MATMULS_AND_CONVS, "Shape") and not nodes.isdisjoint(node.successors()):
+                nodes.add(node)
+        return nodes
+
+    choices = with_light_ancestors(set(lint.choices_inside(model)))
+    routers = {before for node in choices for before in node.predecessors() if before.op_type in ("Gemm", "MatMul")}
+    found = with_light_ancestors(choices | routers | {n for n in model.graph if n.op_type == "NonMaxSuppression"})
     return {str(node.name): "it leads to a choice that rounding would change" for node in model.graph if node in found}
 
 

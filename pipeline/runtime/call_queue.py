@@ -35,7 +35,7 @@ class CallQueue:
         self._changed = threading.Condition()
         self._waiting: list[Call] = []
         self._workers: list[threading.Thread] = []
-        self._running = 0  # batches
+        self._running = 0  # calls
         self._expected, self._expected_until = 0, 0.0  # the callers of the last batch are likely to be back
         self._closed = False
 
@@ -54,7 +54,7 @@ class CallQueue:
                 if len(self._workers) < _WORKERS:
                     self._workers.append(threading.Thread(target=self._work, name="trt-pipeline-batch", daemon=True))
                     self._workers[-1].start()
-                if len(self._waiting) in (1, self._expected) or self._is_full():
+                if len(self._waiting) in (1, self._running or self._expected) or self._is_full():
                     self._changed.notify()
                 return
             self._running += 1
@@ -72,13 +72,12 @@ class CallQueue:
         return sum(call.rows for call in self._waiting[: self._sizes[-1]]) >= self._sizes[-1]
 
     def _seconds_left(self) -> float:
-        """Return how much longer the oldest call may wait for company."""
-        if self._closed or self._is_full():
+        """Return how much longer the oldest call waits for company."""
+        if self._closed or self._is_full() or len(self._waiting) >= (self._running or self._expected):
             return 0
-        end = self._waiting[0].arrived + self._delay
-        if not self._running:
-            end = min(end, self._expected_until) if len(self._waiting) < self._expected else 0
-        return end - time.monotonic()
+        if self._running:  # it could not run yet anyway, and an early start would only make the batches smaller
+            return _IDLE_SECONDS
+        return min(self._waiting[0].arrived + self._delay, self._expected_until) - time.monotonic()
 
     def _work(self) -> None:
         while batch := self._next_batch():
@@ -96,7 +95,7 @@ class CallQueue:
             calls, size = self._choose()
             taken = set(calls)
             self._waiting = [call for call in self._waiting if call not in taken]
-            self._running += 1
+            self._running += len(calls)
             if self._waiting:
                 self._changed.notify()
             return calls, size
@@ -118,12 +117,12 @@ class CallQueue:
         return [oldest], oldest.rows
 
     def _serve(self, calls: list[Call], size: int) -> None:
-        calls = [call for call in calls if call.result.set_running_or_notify_cancel()]
+        taken, calls = len(calls), [call for call in calls if call.result.set_running_or_notify_cancel()]
         try:
             outcomes = self._outcomes(calls, size) if calls else []
         finally:
             with self._changed:
-                self._running -= 1
+                self._running -= taken
                 self._expected, self._expected_until = len(calls) + len(self._waiting), time.monotonic() + self._delay
                 if self._waiting:
                     self._changed.notify()

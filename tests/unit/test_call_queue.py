@@ -32,7 +32,7 @@ class Server:
 
         self.queue = CallQueue(run, sizes, delay, limit)
         if held:
-            self.put("first")
+            self.first = self.put("first")
             assert started.wait(PATIENCE)
 
     def put(self, feed, rows=1, kind=None, may_run_here=False):
@@ -52,24 +52,33 @@ def test_a_lone_caller_waits_for_nothing(may_run_here):
     assert {thread is threading.current_thread() for *_, thread in server.batches} == {may_run_here}
 
 
-def test_a_full_batch_starts_at_once_and_another_after_the_delay():
-    server = Server()
-    assert [result.result(PATIENCE) for result in [server.put(n) for n in range(8)]] == list(range(0, 16, 2))
-    assert server.finish() == [(list(range(8)), 8)]
-    server = Server(delay=0.01)
-    assert server.put(1).result(PATIENCE) == 2
-    server.finish()
-
-
-def test_a_batch_is_filled_up_to_a_tuned_size_unless_it_would_be_mostly_empty(monkeypatch):
+@pytest.fixture
+def one_worker(monkeypatch):
     monkeypatch.setattr(call_queue, "_WORKERS", 1)
+
+
+@pytest.mark.parametrize(("delay", "returning"), [(HOUR, 4), (0.01, 1)])
+def test_callers_that_were_together_wait_for_each_other_at_most_the_delay(one_worker, delay, returning):
+    server = Server(delay=delay)
+    results = list(map(server.put, range(3)))
+    server.go.set()
+    server.first.result(PATIENCE)
+    for later in ([3], range(4, 4 + returning)):  # the first caller is back, and then the others are
+        for result in [*results, *map(server.put, later)]:
+            result.result(PATIENCE)
+    batches = server.finish()
+    assert batches[-1] == (list(range(4, 4 + returning)), returning)
+    assert delay < HOUR or len(batches) == 2
+
+
+def test_a_batch_is_filled_up_to_a_tuned_size_unless_it_would_be_mostly_empty(one_worker):
     for count, want in ((3, [([0, 1], 2), ([2], 1)]), (5, [([0, 1, 2, 3, 4], 16)])):
         server = Server(sizes=(1, 2, 16), delay=0)
         list(map(server.put, range(count)))
         assert server.finish() == want
 
 
-def test_a_fault_reaches_only_its_caller_and_a_cancelled_call_does_not_run():
+def test_a_fault_reaches_only_its_caller_and_a_cancelled_call_does_not_run(one_worker):
     server = Server()
     good, bad, gone, last = map(server.put, (1, "bad", 7, 2))
     assert gone.cancel()
@@ -77,7 +86,7 @@ def test_a_fault_reaches_only_its_caller_and_a_cancelled_call_does_not_run():
     assert (good.result(0), str(bad.exception(0)), last.result(0)) == (2, "bad", 4)
 
 
-def test_the_queue_is_bounded_and_closing_finishes_what_it_holds():
+def test_the_queue_is_bounded_and_closing_finishes_what_it_holds(one_worker):
     server = Server(limit=2)
     results = [server.put(1), server.put(2)]
     with pytest.raises(QueueFull, match="2 calls are waiting"):

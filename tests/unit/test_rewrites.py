@@ -2,12 +2,13 @@
 
 import numpy as np
 import onnx_ir as ir
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from integration.test_rewrites import ATTENTION
 from support import assert_close, graph, normal
 
-from pipeline.graph import attention, cpu, stem
+from pipeline.graph import attention, catalogue, cpu, stem, transformer
 
 
 def test_the_nan_guard_moves_behind_the_product():
@@ -44,3 +45,47 @@ def test_each_form_of_the_first_convolution_gives_the_same_result(channels, stri
         assert result.changed == ["Conv_0"]
         assert result.model.graph.node("Conv_0").inputs[1].shape[1] % 8 == 0
         assert_close(cpu.Runner(result.model)(feed)["y"], want, 1e-5)
+
+
+@settings(max_examples=20)
+@given(st.sampled_from([1, 2, 4]), st.booleans(), st.integers(1, 3), st.integers(1, 6))
+def test_one_matmul_gives_the_queries_keys_and_values(heads, biased, batch, length):
+    def head(name, order):
+        text = (
+            f"{name}0 = MatMul(x, w{name}) {name}1 = Add({name}0, b{name})"
+            if biased
+            else f"{name}1 = MatMul(x, w{name})"
+        )
+        return f"{text} {name}2 = Reshape({name}1, split) {name} = Transpose<perm={order}>({name}2)"
+
+    text = f"""(float[b, n, 8] x) => (float[b, {heads}, n, {8 // heads}] y) {{
+        {head("q", [0, 2, 1, 3])} {head("k", [0, 2, 3, 1])} {head("v", [0, 2, 1, 3])}
+        scores = MatMul(q, k) y = MatMul(scores, v) }}"""
+    weights = {f"w{n}": normal(8, 8, seed=ord(n)) for n in "qkv"} | {f"b{n}": normal(8, seed=ord(n)) for n in "qkv"}
+    proto, feed = graph(text, split=np.array([0, 0, -1, 8 // heads]), **weights), {"x": normal(batch, length, 8)}
+    fused = transformer.FuseQkv().apply(ir.from_proto(proto)).model
+    assert [node.op_type for node in fused.graph].count("MatMul") == 3
+    assert_close(cpu.Runner(fused)(feed)["y"], cpu.Runner(ir.from_proto(proto))(feed)["y"], 1e-5)
+
+
+@pytest.mark.parametrize("rewrite", [transformer.GeluWithSigmoid, transformer.GeluWithTanh])
+@pytest.mark.parametrize(
+    "body", ["y = Gelu(x)", "s = Div(x, root) e = Erf(s) p = Add(e, one) h = Mul(half, p) y = Mul(x, h)"]
+)
+def test_each_form_of_gelu_is_close_to_the_exact_one(rewrite, body):
+    numbers = {"root": np.float32(2**0.5), "one": np.float32(1), "half": np.float32(0.5)}
+    proto = graph(f"(float[n] x) => (float[n] y) {{ {body} }}", 20, **numbers)
+    feed, result = {"x": np.linspace(-300, 300, 60001, dtype=np.float32)}, rewrite().apply(ir.from_proto(proto))
+    gap = abs(cpu.Runner(result.model)(feed)["y"] - cpu.Runner(ir.from_proto(proto))(feed)["y"]).max()
+    assert 1e-4 < gap < 5e-4 and not rewrite().apply(result.model).modified
+
+
+@settings(max_examples=20)
+@given(*[st.lists(st.integers(1, 3), min_size=count, max_size=count) for count in (3, 4)], st.booleans())
+def test_a_transposed_convolution_of_whole_blocks_becomes_a_convolution(block, sizes, biased):
+    text = f"""(float[b, 3, d, h, w] x) => (float[b, 2, e, i, j] y) {{
+        y = ConvTranspose<strides={block}>(x, k{", c" * biased}) }}"""
+    proto, feed = graph(text, k=normal(3, 2, *block), c=normal(2)), {"x": normal(sizes[0], 3, *sizes[1:])}
+    result = catalogue.PASSES["conv-transpose-3d"]().apply(ir.from_proto(proto))
+    assert result.changed == ["ConvTranspose_0"]
+    assert_close(cpu.Runner(result.model)(feed)["y"], cpu.Runner(ir.from_proto(proto))(feed)["y"], 1e-5)

@@ -23,7 +23,7 @@ from pipeline.runtime import refit
 def build(spec: BuildSpec, inputs: BuildInputs, folder: Path) -> BuildResult:
     make = functools.partial(write, replace(spec, hashes={"onnx": hash_file(inputs.graph), **spec.hashes}))
     if spec.settings.build.tune:
-        return BuildResult(tuning=tuning.tune(make, inputs.graph, spec.settings.build, inputs.comparator(), folder))
+        return tuning.tune(make, inputs.graph, spec.settings.build, inputs.comparator(), folder)
     return make(inputs.graph, spec.settings.build, folder)
 
 
@@ -33,10 +33,11 @@ def write(spec: BuildSpec, graph: Path, options: Build, folder: Path, title: str
     builder = Builder(backend, options)
     holds_weights = parser.parse(builder, graph)
     built = native.finish(builder, spec.interface, spec.ranges, options, spec.title if title is None else title)
+    result = BuildResult(parsed_shapes=built.parsed_shapes, rewrites=builder.rewrites)
     del holds_weights, builder
     if options.strip_weights:
         shutil.copyfile(graph, folder / refit.WEIGHTS)
         for name in files.external_files(graph):
             shutil.copyfile(graph.with_name(name), folder / name)
     native.save(built, replace(spec, settings=spec.settings.model_copy(update={"build": options})), backend, folder)
-    return BuildResult(parsed_shapes=built.parsed_shapes)
+    return result

@@ -15,12 +15,12 @@ from pipeline.checks.comparator import Comparator
 from pipeline.config.engine import Build
 from pipeline.console import say
 from pipeline.errors import PipelineError
-from pipeline.graph import files, stem
+from pipeline.graph import files, stem, transformer
 from pipeline.graph.passes import Rewrite
-from pipeline.results import TuningTrial
+from pipeline.results import BuildResult, TuningTrial
 from pipeline.runtime import Engine, Manifest
 
-Make = Callable[[Path, Build, Path], object]  # builds a graph, with options, into a folder
+Make = Callable[[Path, Build, Path], BuildResult]  # builds a graph, with options, into a folder
 _LEAST_GAIN = 0.02  # less than this is within the noise of the timing
 _ROUNDS, _RUNS = 20, 10
 
@@ -35,16 +35,19 @@ class Candidate:
 CANDIDATES = (
     Candidate("first convolution's stride folded into its channels", stem.SpaceToDepth()),
     Candidate("first convolution's channels padded to 8", stem.PadChannels()),
+    Candidate("queries, keys and values from one matmul", transformer.FuseQkv()),
+    Candidate("GELU with a sigmoid", transformer.GeluWithSigmoid()),
+    Candidate("GELU with a tanh", transformer.GeluWithTanh()),
     Candidate("optimization level 5", options={"optimization_level": 5}),
     Candidate("no auxiliary streams", options={"aux_streams": 0}),
     Candidate("4 auxiliary streams", options={"aux_streams": 4}),
 )
 
 
-def tune(make: Make, graph: Path, options: Build, comparator: Comparator, output: Path) -> list[TuningTrial]:
-    """Try each candidate on top of those kept so far. Leave the best engine in `output`, and return the trials."""
+def tune(make: Make, graph: Path, options: Build, comparator: Comparator, output: Path) -> BuildResult:
+    """Try each candidate on top of those kept so far. Leave the best engine in `output`."""
     stated = {name for name, value in options if value is not None}
-    make(graph, options, output)
+    result = make(graph, options, output)
     with Engine.load(output, cache=False) as engine:
         best = _milliseconds(engine, comparator)
     trials = [_trial("as built", best, "kept")]
@@ -67,7 +70,7 @@ def tune(make: Make, graph: Path, options: Build, comparator: Comparator, output
                 graph, options, best = changed, chosen, time
                 shutil.copytree(folder, output, dirs_exist_ok=True)
             shutil.rmtree(folder)
-    return trials
+    return result.model_copy(update={"tuning": trials})
 
 
 def _rewritten(graph: Path, candidate: Candidate, target: Path) -> Path | None:
