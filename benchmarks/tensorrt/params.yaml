@@ -1,5 +1,5 @@
 # Full TensorRT times its kernels for minutes for each profile, so each engine here has one.
-defaults: {backend: tensorrt, precision: fp16, build: {tune: true, optimization_level: 3}}
+defaults: {backend: tensorrt, precision: fp16, build: {tune: true, optimization_level: 3, workspace: 8GiB}}
 
 models:
   resnet50:

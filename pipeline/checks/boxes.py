@@ -47,6 +47,9 @@ def match(
     Detections are what is left after NMS. A partner has the same class, an overlap of `match_iou` and a score within
     `score_margin`. It may be one that its own side dropped, so a box that sits on a threshold, or two that tie in
     NMS, do not fail an honest engine. A batch in which neither side finds anything gives None.
+
+    RT-DETR's queries are its encoder's best candidates in order, cut at a count. As in a final list, one in the last
+    twentieth needs no partner: the other side may have ranked it just below the cut.
     """
     layout = layout or _layout_of(reference, output)
     if layout not in LAYOUTS:
@@ -56,11 +59,13 @@ def match(
     _check_layout(reference, layout, output)
     shares = []
     for got, want in zip(_decode(outputs, layout, output), _decode(reference, layout, output), strict=True):
-        matched = [
-            bool(((iou(box, other.corners) >= match_iou) & (abs(other.scores[:, label] - score) <= score_margin)).any())
-            for side, other in ((got, want), (want, got))
-            for box, label, score in _detections(side, 0.25 if min_score is None else min_score, nms_iou)
-        ]
+        matched = []
+        for side, other in ((got, want), (want, got)):
+            for row, label, score in _detections(side, 0.25 if min_score is None else min_score, nms_iou):
+                alike = abs(other.scores[:, label] - score) <= score_margin
+                found = bool((alike & (iou(side.corners[row], other.corners) >= match_iou)).any())
+                if found or layout != "rt-detr" or row < len(side.scores) - len(side.scores) // 20:
+                    matched.append(found)
         if matched:
             shares.append(matched.count(False) / len(matched))
     return max(shares, default=None)
@@ -119,13 +124,13 @@ def _decode(outputs: Mapping[str, Array], layout: str, output: str | None) -> It
     return map(_Candidates, corners.reshape(-1, *corners.shape[-2:]), scores.reshape(-1, *scores.shape[-2:]))
 
 
-def _detections(candidates: _Candidates, min_score: float, nms_iou: float) -> Iterator[tuple[Array, int, float]]:
+def _detections(candidates: _Candidates, min_score: float, nms_iou: float) -> Iterator[tuple[int, int, float]]:
     """Greedy NMS within each class."""
     labels, scores = candidates.scores.argmax(axis=1), candidates.scores.max(axis=1)
     left = np.argsort(-scores, kind="stable")[: int((scores >= min_score).sum())]
     while left.size:
         best, left = left[0], left[1:]
-        yield candidates.corners[best], int(labels[best]), float(scores[best])
+        yield int(best), int(labels[best]), float(scores[best])
         left = left[
             (labels[left] != labels[best]) | (iou(candidates.corners[best], candidates.corners[left]) <= nms_iou)
         ]

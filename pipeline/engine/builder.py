@@ -39,6 +39,7 @@ class Builder:
         self._builder = backend.create_builder()
         self.weakly_typed = needs_weak_typing(backend, options)
         self.network = backend.create_network(self._builder, not self.weakly_typed)
+        self.is_refittable = bool(options and (options.refit or options.strip_weights))
         self.rewrites: dict[str, int] = {}  # the nodes that were rewritten for this release, counted by pass
         self._fp16 = False
 

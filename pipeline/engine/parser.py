@@ -59,7 +59,10 @@ def parse(builder: Builder, path: Path) -> Any:
     model, is_adapted = files.load(path), bool(needs.newest_opset or builder.weakly_typed)
     if is_adapted:
         edit.infer_types(model)
-    builder.rewrites = {name: n for name in needs.rewrites if (n := len(catalogue.PASSES[name]().apply(model).changed))}
+    for name in needs.rewrites:
+        rewrite = catalogue.PASSES[name]()
+        if not (rewrite.replaces_weights and builder.is_refittable) and (changed := rewrite.apply(model).changed):
+            builder.rewrites[name] = len(changed)
     if not (is_adapted or builder.rewrites):
         del model
         return _parse(backend, builder.network, path)

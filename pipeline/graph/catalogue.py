@@ -3,6 +3,7 @@
 from pipeline.graph import explicit, opset17
 from pipeline.graph.lowering import (
     bits,
+    convolutions,
     defined,
     deformable,
     fused,
@@ -12,7 +13,6 @@ from pipeline.graph.lowering import (
     quantized,
     scatter,
     sequences,
-    upsampling,
 )
 from pipeline.graph.passes import Rewrite
 
@@ -37,7 +37,8 @@ LOWERINGS: dict[str, type[Rewrite]] = {
 }
 # Only some backends or releases need these. A backend's `Parser` names them, and `build` runs them.
 PASSES: dict[str, type[Rewrite]] = {
-    "conv-transpose-3d": upsampling.UpsamplingAsConvolution,
+    "conv-transpose-3d": convolutions.UpsamplingAsConvolution,
+    "conv-pairs": convolutions.MergePointwisePairs,
     "opset-17": opset17.LowerToOpset17,
     "shape-slices": explicit.SliceShapes,
     "layer-norm-bias": explicit.AddLayerNormBias,

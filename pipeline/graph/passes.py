@@ -18,6 +18,7 @@ class Rewrite(ir.passes.InPlacePass):
     """An `onnx_ir` pass that names what it changed, as in `NarrowFloat64().apply(model).changed`."""
 
     warning: str | None = None  # what users must know whenever it changes a graph
+    replaces_weights = False  # so that an engine could not be refitted from the graph as it was
 
     @abc.abstractmethod
     def rewrite(self, model: ir.Model) -> Iterator[str | None]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import itertools
 import math
 import threading
@@ -34,6 +35,7 @@ class Batcher:
         if not 0 <= max_delay_ms < math.inf or max_queue < 1:
             raise InputError(f"`max_delay_ms` is {max_delay_ms} and `max_queue` {max_queue}. Give at least 0 and 1.")
         self._engine, self._signature = engine, Signature(manifest)
+        self._check_shapes = functools.lru_cache(self._signature.check_shapes)
         self._axes = {t.name: rows.position(manifest, t) for t in manifest.inputs}
         self._output_axes = {t.name: rows.position(manifest, t) for t in manifest.outputs}
         self._own = threading.local()  # each worker's pinned memory, by input
@@ -42,14 +44,12 @@ class Batcher:
 
     def __call__(self, feed: Mapping[str, Any]) -> Arrays:
         call, lengths = self._checked(feed)
-        self._queue.put(call, may_run_here=True)
-        return self._own_copy(call.result.result(), lengths)
+        return self._own_copy(self._queue.run(call), lengths)
 
     async def call_async(self, feed: Mapping[str, Any]) -> Arrays:
         """The same, without blocking the event loop. Leave the arrays as they are until it returns."""
         call, lengths = self._checked(feed)
-        self._queue.put(call, may_run_here=False)
-        return self._own_copy(await asyncio.wrap_future(call.result), lengths)
+        return self._own_copy(await asyncio.wrap_future(self._queue.submit(call)), lengths)
 
     def close(self) -> None:
         """Finish the calls that are waiting, and refuse new ones. The engine stays open."""
@@ -67,7 +67,7 @@ class Batcher:
         if any(map(device_arrays.kind_of, feed.values())):
             raise InputError("A Batcher takes arrays on the host. Pass those on the GPU to the engine itself.")
         arrays, padding = self._signature.host_arrays(feed), self._engine.padding
-        self._signature.check_shapes(tuple(array.shape for array in arrays.values()))
+        self._check_shapes(tuple(array.shape for array in arrays.values()))
         lengths = padding.lengths(arrays) if padding else {}
         if padding and lengths:
             arrays = padding.pad(arrays, lengths)

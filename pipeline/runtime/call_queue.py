@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -23,6 +25,7 @@ class Call:
     kind: Hashable  # only calls of one kind can share a batch
     arrived: float = field(default_factory=time.monotonic)
     result: Future[Any] = field(default_factory=Future)
+    sleeps_on: threading.Lock | None = None  # while a thread waits for the result
 
 
 class CallQueue:
@@ -37,10 +40,37 @@ class CallQueue:
         self._workers: list[threading.Thread] = []
         self._running = 0  # calls
         self._expected, self._expected_until = 0, 0.0  # the callers of the last batch are likely to be back
+        self._finished: deque[Call] = deque()  # whose threads are yet to be woken
         self._closed = False
 
-    def put(self, call: Call, may_run_here: bool) -> None:
-        """See that the call gets its result. A lone caller, if it may block, spares itself the change of thread."""
+    def run(self, call: Call) -> Any:
+        """Wait for a call's result. A lone caller runs it on its own thread."""
+        (lock := threading.Lock()).acquire()
+        call.sleeps_on = lock
+        try:
+            if self._enqueue(call, may_run_here=True):
+                lock.acquire()
+            else:
+                call.sleeps_on = None
+                self._serve([call], call.rows)
+        finally:
+            call.sleeps_on = None
+            self._wake_next()
+        return call.result.result()
+
+    def submit(self, call: Call) -> Future[Any]:
+        self._enqueue(call, may_run_here=False)
+        return call.result
+
+    def _wake_next(self) -> None:
+        """Each thread wakes the next. Woken all at once, they would only go back to sleep, waiting for the GIL."""
+        with contextlib.suppress(IndexError):
+            while not (lock := self._finished.popleft().sleeps_on):
+                pass
+            lock.release()
+
+    def _enqueue(self, call: Call, may_run_here: bool) -> bool:
+        """Return whether the call was left to the workers."""
         with self._changed:
             if self._closed:
                 raise EngineError("This Batcher is closed. Create another.")
@@ -56,9 +86,9 @@ class CallQueue:
                     self._workers[-1].start()
                 if len(self._waiting) in (1, self._running or self._expected) or self._is_full():
                     self._changed.notify()
-                return
+                return True
             self._running += 1
-        self._serve([call], call.rows)
+            return False
 
     def close(self) -> None:
         """Refuse new calls, and return when those that are waiting have their results."""
@@ -128,6 +158,8 @@ class CallQueue:
                     self._changed.notify()
         for call, outcome in zip(calls, outcomes, strict=True):
             (call.result.set_exception if isinstance(outcome, Exception) else call.result.set_result)(outcome)
+        self._finished.extend(calls)
+        self._wake_next()
 
     def _outcomes(self, calls: Sequence[Call], size: int) -> Sequence[Any]:
         """If a batch fails, each of its calls runs alone, so that only the one at fault gets the error."""

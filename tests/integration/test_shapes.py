@@ -36,7 +36,7 @@ def optimized(tmp_path, model, samples, **settings):
 
 @pytest.mark.parametrize("samples", [[step(0, 3), step(3, 1)], None], ids=["samples", "random"])
 def test_an_axis_may_be_empty_and_another_the_sum_of_two(tmp_path, samples):
-    dims = {"past": {"min": 0, "opt": [0, 8], "max": 15}, "seq": {"min": 1, "opt": 1, "max": 4}, "total": "past + seq"}
+    dims = {"past": {"min": 0, "opt": [0, 8], "max": 15}, "seq": {"min": 1, "opt": 2, "max": 4}, "total": "past + seq"}
     result, manifest = optimized(
         tmp_path,
         Decoder(),
@@ -114,7 +114,7 @@ def test_a_mixture_of_experts_is_exported_and_left_as_it_was(tmp_path):
     model = transformers.MixtralModel(
         transformers.MixtralConfig(vocab_size=9, num_hidden_layers=1, initializer_range=0.5, **sizes)
     )
-    optimized(tmp_path, model, [{"input_ids": np.arange(8).reshape(2, 4)}])
+    optimized(tmp_path, model, [{"input_ids": np.arange(6).reshape(2, 3)}])
     assert not any("forward" in vars(layer) for layer in model.modules())
 
 

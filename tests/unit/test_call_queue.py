@@ -35,9 +35,12 @@ class Server:
             self.first = self.put("first")
             assert started.wait(PATIENCE)
 
-    def put(self, feed, rows=1, kind=None, may_run_here=False):
-        self.queue.put(call := Call(feed, rows, kind), may_run_here)
-        return call.result
+    def put(self, feed):
+        return self.queue.submit(Call(feed, 1, None))
+
+    def call(self, feed, rows, kind, blocking):
+        call = Call(feed, rows, kind)
+        return self.queue.run(call) if blocking else self.queue.submit(call).result(PATIENCE)
 
     def finish(self):
         self.go.set()
@@ -45,11 +48,11 @@ class Server:
         return [([call.feed for call in calls], size) for calls, size, _ in self.batches]
 
 
-@pytest.mark.parametrize("may_run_here", [False, True])
-def test_a_lone_caller_waits_for_nothing(may_run_here):
+@pytest.mark.parametrize("blocking", [False, True])
+def test_a_lone_caller_waits_for_nothing(blocking):
     server = Server(held=False)
-    assert [server.put(n, may_run_here=may_run_here).result(PATIENCE) for n in (1, 2, 3)] == [2, 4, 6]
-    assert {thread is threading.current_thread() for *_, thread in server.batches} == {may_run_here}
+    assert [server.call(n, 1, None, blocking) for n in (1, 2, 3)] == [2, 4, 6]
+    assert {thread is threading.current_thread() for *_, thread in server.batches} == {blocking}
 
 
 @pytest.fixture
@@ -113,7 +116,7 @@ def test_each_of_many_threads_gets_its_own_result_from_a_batch_that_holds_it(cal
     server = Server(delay=delay)
     server.go.set()
     with ThreadPoolExecutor(12) as pool:
-        results = list(pool.map(lambda n: server.put(n, *calls[n], True).result(PATIENCE), range(len(calls))))
+        results = list(pool.map(lambda n: server.call(n, *calls[n], blocking=n % 5), range(len(calls))))
     assert results == [2 * n for n in range(len(calls))]
     assert sorted(n for feeds, _ in server.finish() for n in feeds) == list(range(len(calls)))
     for batch, size, _ in server.batches:

@@ -89,3 +89,15 @@ def test_a_transposed_convolution_of_whole_blocks_becomes_a_convolution(block, s
     result = catalogue.PASSES["conv-transpose-3d"]().apply(ir.from_proto(proto))
     assert result.changed == ["ConvTranspose_0"]
     assert_close(cpu.Runner(result.model)(feed)["y"], cpu.Runner(ir.from_proto(proto))(feed)["y"], 1e-5)
+
+
+@settings(max_examples=20)
+@given(st.lists(st.integers(2, 6), min_size=3, max_size=3), st.booleans(), st.sampled_from(["", "<strides=[2, 2]>"]))
+def test_two_pointwise_convolutions_become_one(channels, biased, strides):
+    text = f"""(float[2, {channels[0]}, 4, 4] x) => (float[2, {channels[2]}, h, w] y) {{
+        m = Conv{strides}(x, a{", b" * biased}) y = Conv(m, c, d) }}"""
+    weights = {"a": normal(*channels[1::-1], 1, 1), "b": normal(channels[1]), "c": normal(*channels[:0:-1], 1, 1)}
+    proto, feed = graph(text, **weights, d=normal(channels[2], seed=1)), {"x": normal(2, channels[0], 4, 4)}
+    merged = catalogue.PASSES["conv-pairs"]().apply(ir.from_proto(proto)).model
+    assert len(merged.graph) == (2 if strides else 1)
+    assert_close(cpu.Runner(merged)(feed)["y"], cpu.Runner(ir.from_proto(proto))(feed)["y"], 1e-5)

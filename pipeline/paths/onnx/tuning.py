@@ -22,7 +22,7 @@ from pipeline.runtime import Engine, Manifest
 
 Make = Callable[[Path, Build, Path], BuildResult]  # builds a graph, with options, into a folder
 _LEAST_GAIN = 0.02  # less than this is within the noise of the timing
-_ROUNDS, _RUNS = 20, 10
+_ROUNDS, _RUNS = 150, 1  # the best of many short rounds is one that no other program has interrupted
 
 
 @dataclass(frozen=True)

@@ -24,10 +24,9 @@ def _all_experts(
         inner = layer._apply_gate(project(hidden_states, "gate_up_proj"))
     else:
         inner = layer.act_fn(project(hidden_states, "up_proj"))
-    shares = top_k_weights.new_zeros(hidden_states.shape[0], len(layer.down_proj)).scatter(
-        1, top_k_index, top_k_weights
-    )
-    return (project(inner, "down_proj") * shares.T.unsqueeze(-1)).sum(0)
+    chosen = top_k_index == torch.arange(len(layer.down_proj))[:, None, None]
+    shares = (chosen * top_k_weights).sum(-1, keepdim=True)
+    return (project(inner, "down_proj") * shares).sum(0)
 
 
 @contextlib.contextmanager
