@@ -53,19 +53,24 @@ CONTESTS = [
 ]
 
 
-def run(contest: Contest, built: Any, barrier: Any, turn: Any) -> dict[str, Any] | None:
-    """Set up beside the builds and the other contests, and then time with the GPU and the cores to itself.
+def run(contest: Contest, barrier: Any, turn: Any) -> dict[str, Any] | None:
+    """Set up beside the other contests, and then time with the GPU and the cores to itself.
 
-    A contest that fails gives None, so that it does not cost the others their results.
+    `torch.compile` times its kernels before any engine is built, so that neither disturbs the other's choices.
+    A contest that fails gives None, and does not cost the others their results.
     """
     entry: dict[str, Any] = {"model": contest.model, "batch": contest.batch}
     try:
         try:
+            try:
+                if not contest.engine:
+                    measure = contest.set_up(contest.model, contest.batch)
+            finally:
+                barrier.wait()  # all are compiled
+                barrier.wait()  # all are built
             if contest.engine:
-                built.wait()
                 folder, about = engines.validated(PARAMS, contest.engine)
-                entry |= about
-            measure = contest.set_up(contest.model, contest.batch, *([folder] if contest.engine else []))
+                measure, entry = contest.set_up(contest.model, contest.batch, folder), entry | about
         finally:
             barrier.wait()
         with turn:
@@ -85,9 +90,11 @@ def on_tensorrt(python: str, *arguments: str) -> str | None:
     return None if ended.returncode else ended.stdout
 
 
-def build_on_tensorrt(python: str) -> None:
-    engines.update(full_tensorrt.PARAMS, "precision")
-    on_tensorrt(python)
+def update(project: Path, stage: str) -> None:
+    try:
+        engines.update(project, stage)
+    except Exception:
+        traceback.print_exc()
 
 
 def start_times() -> dict[str, float]:
@@ -105,18 +112,20 @@ def start_times() -> dict[str, float]:
         }
 
 
-def main(tensorrt: str | None, chosen: list[Contest]) -> None:
+def main(tensorrt: str | None) -> None:
     spawn = multiprocessing.get_context("spawn")
-    with spawn.Manager() as manager, ProcessPoolExecutor(len(chosen), spawn) as pool, ThreadPoolExecutor() as threads:
-        built, barrier, turn = manager.Event(), manager.Barrier(len(chosen) + 1), manager.Lock()
-        futures = [pool.submit(run, contest, built, barrier, turn) for contest in chosen]
-        elsewhere = [threads.submit(build_on_tensorrt, tensorrt)] if tensorrt else []
-        builds = [threads.submit(engines.update, PARAMS, "validate", [*{c.engine for c in chosen if c.engine}])]
-        builds[0].add_done_callback(lambda _: built.set())
-        for error in filter(None, [build.exception() for build in (*builds, *elsewhere)]):
-            traceback.print_exception(error)
+    with spawn.Manager() as manager, ProcessPoolExecutor(len(CONTESTS), spawn) as pool:
+        barrier, turn = manager.Barrier(len(CONTESTS) + 1), manager.Lock()
+        futures = [pool.submit(run, contest, barrier, turn) for contest in CONTESTS]
+        with ThreadPoolExecutor() as threads:
+            for project in (PARAMS, full_tensorrt.PARAMS) if tensorrt else (PARAMS,):
+                threads.submit(update, project, "precision")
         barrier.wait()
-        barrier.wait()
+        update(PARAMS, "validate")
+        if tensorrt:
+            on_tensorrt(tensorrt)
+        for _ in ("built", "set up", "timed"):
+            barrier.wait()
         times = [future.result() for future in futures]
     for name in params.load(full_tensorrt.PARAMS).engines if tensorrt else ():
         times.append(json.loads(line.splitlines()[-1]) if (line := on_tensorrt(str(tensorrt), name)) else None)
@@ -125,7 +134,6 @@ def main(tensorrt: str | None, chosen: list[Contest]) -> None:
     for entry in finished:
         versions |= entry.pop("toolchain", {})
     results = {"gpu": cuda.describe().name, "versions": versions, "ratios": table.ratios(finished), "times": finished}
-    write_json(table.RESULTS, results)
     write_json(table.RESULTS, results | {"resnet50_start_s": start_times()})
     if None in times:
         sys.exit(f"{times.count(None)} contests have failed, and are missing from {table.RESULTS}.")
@@ -134,4 +142,4 @@ def main(tensorrt: str | None, chosen: list[Contest]) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tensorrt", metavar="PYTHON", help="an interpreter that has full TensorRT and this package")
-    main(parser.parse_args().tensorrt, CONTESTS)
+    main(parser.parse_args().tensorrt)

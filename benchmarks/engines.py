@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import multiprocessing
-from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -18,14 +17,13 @@ def _update(project: Path, stage: str, name: str) -> None:
     runner.update(project, stage, [name], run=runner.run_planned, exclusive=False)
 
 
-def update(project: Path, stage: str, names: Sequence[str] = ()) -> None:
+def update(project: Path, stage: str, jobs: int | None = None) -> None:
     """The engines share their model's jobs, so each model is taken through those first."""
     loaded = params.load(project)
     planner.write(planner.make(loaded), runner.layout_of(project))
-    with ProcessPoolExecutor(len(loaded.engines), multiprocessing.get_context("spawn")) as pool:
-        engines = names or list(loaded.engines)
-        list(pool.map(functools.partial(_update, project, "simplify"), {loaded.engines[n].model for n in engines}))
-        list(pool.map(functools.partial(_update, project, stage), engines))
+    with ProcessPoolExecutor(jobs or len(loaded.engines), multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(functools.partial(_update, project, "simplify"), loaded.models))
+        list(pool.map(functools.partial(_update, project, stage), loaded.engines))
 
 
 def validated(project: Path, name: str) -> tuple[Path, dict[str, Any]]:

@@ -72,4 +72,4 @@ if __name__ == "__main__":
     if len(sys.argv) > 1:
         print(json.dumps(contest(sys.argv[1])))
     else:
-        engines.update(PARAMS, "validate")
+        engines.update(PARAMS, "validate", jobs=1)  # a builder that times its kernels needs the GPU to itself

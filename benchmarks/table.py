@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from benchmarks import operators
+from benchmarks import chart, operators
 from pipeline.files import read_json
 
 RESULTS = Path(__file__).with_name("results.json")
@@ -135,7 +135,8 @@ def updated_pages() -> dict[Path, str]:
         "operators.md": [operators.table(file) + "\n" for file in (operators.RESULTS, operators.TENSORRT_RESULTS)],
     }
     pages = {PAGE.with_name(name): tables for name, tables in others.items()}
-    return {PAGE: updated_page()} | {page: _with_tables(page, *tables) for page, tables in pages.items()}
+    drawn = {PAGE.with_name("ratios.svg"): chart.render(read_json(RESULTS))}
+    return {PAGE: updated_page(), **drawn} | {page: _with_tables(page, *tables) for page, tables in pages.items()}
 
 
 if __name__ == "__main__":

@@ -31,6 +31,7 @@ REWRITES = (  # the values of `skip_rewrites`, in the order that `simplify` runs
     "int32-bias",
     "functions",
     "sequences",
+    "nms-guard",
     "scatter",
     "dft",
     "col2im",

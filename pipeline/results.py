@@ -94,6 +94,7 @@ class ParsedShapes(Record):
 class BuildResult(StepResult):
     parsed_shapes: list[ParsedShapes] = Field(default_factory=list)  # for validation alone
     rewrites: dict[str, int] = Field(default_factory=dict)  # in a verdict, those of `simplify` too
+    size_mib: float | None = None
     tensorrt_segments: int | None = None
     fallback_operators: dict[str, int] = Field(default_factory=dict)
     tuning: list[TuningTrial] = Field(default_factory=list)

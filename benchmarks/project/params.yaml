@@ -1,5 +1,5 @@
-# Stating these two spares `tune` three builds a model: on RTX 1.4 their other values give the same engine.
-defaults: {backend: rtx, precision: fp16, build: {tune: true, optimization_level: 3, aux_streams: 0}}
+# Stating the level spares `tune` a build a model: on RTX 1.4, level 5 gives the same engine.
+defaults: {backend: rtx, precision: fp16, build: {tune: true, optimization_level: 3}}
 
 models:
   resnet50:
@@ -32,6 +32,6 @@ engines:
   resnet50: {model: resnet50}
   resnet50-fp16-io: {model: resnet50, io: fp16, dims: {batch: {min: 16, opt: [16, 32]}}}
   bert-base: {model: bert-base}
-  bert-base-fp8: {model: bert-base, precision: fp8, dims: {batch: 32}}
+  bert-base-fp8: {model: bert-base, precision: fp8, repair: false, dims: {batch: 32}}
   vit-b16: {model: vit-b16}
   bert-mixed: {model: bert-mixed, build: {tune: false}}

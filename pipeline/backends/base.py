@@ -72,6 +72,10 @@ class BackendSpec(Protocol):
         """Whether it has been seen to use TF32 with the flag cleared."""
         return False
 
+    def default_aux_streams(self, version: str) -> int | None:
+        """Return a limit on auxiliary streams, where the release's own choice gives wrong results."""
+        return None
+
     def register_plugins(self, api: Any, logger: Any) -> None:
         """Register the plugins that ship with the library."""
         return None

@@ -51,6 +51,9 @@ class Rtx(BackendSpec):
     def ignores_tf32_flag(self, version: str) -> bool:
         return release(version) < (1, 5)
 
+    def default_aux_streams(self, version: str) -> int | None:
+        return 0 if release(version) < (1, 5) else None
+
     def context_factory(self, api: Any, engine: Any) -> tuple[ContextFactory, Any]:
         config = engine.create_runtime_config()
         config.set_execution_context_allocation_strategy(api.ExecutionContextAllocationStrategy.USER_MANAGED)

@@ -25,8 +25,9 @@ def configure(backend: Backend, builder: Any, options: Build) -> Any:
         config.set_memory_pool_limit(api.MemoryPoolType.WORKSPACE, options.workspace)
     if options.optimization_level is not None:
         config.builder_optimization_level = options.optimization_level
-    if options.aux_streams is not None:
-        config.max_aux_streams = options.aux_streams
+    streams = backend.spec.default_aux_streams(backend.version) if options.aux_streams is None else options.aux_streams
+    if streams is not None:
+        config.max_aux_streams = streams
     if not options.tf32:
         config.clear_flag(api.BuilderFlag.TF32)
         if backend.spec.ignores_tf32_flag(backend.version):

@@ -117,7 +117,8 @@ class Keys:
         backend = backends.named(build.backend)
         if backend.module not in recorded.libraries:  # another interpreter has it
             return True
-        return self._host.can_run(backend.name) and (backend.portable or recorded.gpu == gpu)
+        was_built = bool(recorded.libraries[backend.module])  # a workstation may have this GPU, and not the backend
+        return was_built and self._host.can_run(backend.name) and (backend.portable or recorded.gpu == gpu)
 
     def _cases(self, name: str, engine: Engine, model_code: Uses) -> Key:
         if not (engine.dims or engine.preprocess or engine.build.profiles):

@@ -18,5 +18,6 @@ def build(spec: BuildSpec, inputs: BuildInputs, folder: Path) -> BuildResult:
         warn(text)
     manifest = Manifest.load(folder)
     tools = ", ".join(f"{name} {version}" for name, version in manifest.toolchain.items() if name != "trt-pipeline")
-    say(f"{spec.name}: {(folder / manifest.file).stat().st_size / 2**20:.2f} MiB, by {tools}.")
-    return result
+    size = round((folder / manifest.file).stat().st_size / 2**20, 2)
+    say(f"{spec.name}: {size:.2f} MiB, by {tools}.")
+    return result.model_copy(update={"size_mib": size})

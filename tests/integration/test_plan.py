@@ -259,6 +259,15 @@ def test_a_frozen_target_keeps_the_prepared_graph_and_builds_with_its_own_tensor
     )
 
 
+def test_a_frozen_target_builds_what_a_workstation_with_its_gpu_and_no_tensorrt_has_planned(project, monkeypatch):
+    project.single("onnx", dense(), engine={"backend": "tensorrt", "build": {"tune": True}})
+    pretend_target(monkeypatch, "9.0", tensorrt=None)
+    project.update("precision")
+    pretend_target(monkeypatch, "9.0", tensorrt="8.6.2", numpy="1.26.4")
+    monkeypatch.setenv("TRT_PIPELINE_FROZEN", "1")
+    assert keys(project)["build", "e"].libraries["numpy"] == "1.26.4"
+
+
 def test_an_engine_that_cannot_be_built_here_fails_or_is_skipped_if_optional(project, monkeypatch):
     pretend_versions(monkeypatch, tensorrt=None)
     project.single("onnx", dense(), engine={"backend": "tensorrt"})

@@ -21,7 +21,7 @@ from pipeline.data.store import Reference
 from pipeline.errors import PipelineError
 from pipeline.graph import cpu
 from pipeline.plan import host
-from pipeline.precision import conversion, quantize, repair
+from pipeline.precision import conversion, overflow, quantize, repair
 from pipeline.runtime.manifest import Gpu
 
 X = normal(64, 32)
@@ -403,3 +403,23 @@ def test_products_in_a_branch_are_not_passed_off_as_fp16(project):
     project.single("onnx", model, {"x": X[:4], "c": np.True_}, {"precision": "fp16"})
     record = converted(project)
     assert record["low_precision_share"] is None and "stay in fp32" in record["warnings"][0]
+
+
+@pytest.mark.engine_or_graph
+def test_layers_that_underflow_are_tried_in_fp32_first(project):
+    text = """(float[batch, 32] x) => (float[batch, 32] y) {
+        h = MatMul(x, w) r = Relu(h) tiny = Mul(r, down) t = Tanh(tiny) back = Mul(t, up) big = Mul(back, up)
+        y = MatMul(big, w) }"""
+    model = graph(text, w=normal(32, 32) / 6, down=np.float32(1e-7), up=np.float32(3e3))
+    project.single("onnx", model, {"x": normal(16, 32)}, {"precision": "fp16"})
+    entry = project.entry()
+    assert (entry["status"], entry["repair"]["trials"]) == (GOOD, 2), entry["reason"]
+    assert kept(entry) == {"Mul_2", "Tanh_3", "Mul_4"} and "underflows" in entry["fp32_nodes"][0]["reason"]
+
+
+def test_a_router_stays_in_fp32_and_a_final_top_k_does_not():
+    text = """(float[n, 8] x) => (float[n, 2] y, int64[n, 2] best) {
+        h = MatMul(x, w) r = Relu(h) g = MatMul(r, w) p = Softmax(g) v, i = TopK(p, k)
+        rows = GatherElements<axis=1>(x, i) z = MatMul(rows, u) y, best = TopK(z, k) }"""
+    model = ir.from_proto(graph(text, w=normal(8, 8), u=normal(2, 8), k=np.array([2])))
+    assert list(overflow.rankings(model)) == ["Relu_1", "MatMul_2", "Softmax_3", "TopK_4"]

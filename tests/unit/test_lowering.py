@@ -307,3 +307,18 @@ def test_einsum(letters, is_explicit):
     feed = {"x": normal(2, 3, 4), "w": normal(2, 5, 4)}
     equation = f"{b}{i}{d},{b}{j}{d}" + f"->{b}{j}{i}" * is_explicit
     check("einsum", model_of(f'y = Einsum<equation="{equation}">(x, w)', feed), feed, "", evaluator=True)
+
+
+@pytest.mark.parametrize("count", [0, 1, 7])
+def test_nms_is_taken_out_of_its_guard(count):
+    text = """(float[n, 4] boxes, float[n] scores) => (int64[k] kept) {
+        size = Size(boxes) none = Equal(size, zero)
+        kept = If(none) <then_branch = empty () => (int64[0] nothing) { nothing = Constant<value = int64[0] {}>() },
+        else_branch = full () => (int64[k] column) {
+            b = Unsqueeze(boxes, first) s = Unsqueeze(scores, both) found = NonMaxSuppression(b, s, most, overlap)
+            column = Gather<axis=1>(found, two) }> }"""
+    numbers = {"zero": 0, "first": [0], "both": [0, 1], "most": [9], "two": 2, "overlap": np.float32([0.1])}
+    proto, feed = graph(text, **numbers), {"boxes": normal(count, 4), "scores": normal(count)}
+    assert simplify.lower(model := ir.from_proto(proto)) == {"nms-guard": 1}
+    assert "If" not in [node.op_type for node in model.graph]
+    assert np.array_equal(cpu.Runner(model)(feed)["kept"], cpu.Runner(ir.from_proto(proto))(feed)["kept"])

@@ -143,3 +143,11 @@ def test_rt_detrs_queries_are_matched_in_any_order():
     want = {"logits": np.array([[[3.0, -9], [-9, 2]]]), "pred_boxes": np.array([[[0.2] * 4, [0.7] * 4]])}
     assert boxes.match({name: array[:, ::-1] for name, array in want.items()}, want) == 0
     assert boxes.match({**want, "logits": want["logits"][:, ::-1]}, want) == 1
+
+
+def test_only_rt_detrs_last_queries_need_no_partner():
+    centres = np.stack([np.arange(40) / 40, np.full(40, 0.5), np.full(40, 0.02), np.full(40, 0.02)], axis=-1)[None]
+    want = {"logits": np.ones((1, 40, 2)), "pred_boxes": centres}
+    for row, error in ((38, 0), (37, 1 / 40)):
+        moved = {**want, "pred_boxes": centres + (np.arange(40) == row)[:, None] * [0, 0.3, 0, 0]}
+        assert boxes.match(moved, want) == error

@@ -11,9 +11,9 @@ from pipeline import renamed
 
 PUBLIC = {
     "pipeline": "Result Verdict __version__ optimize",
-    "pipeline.runtime": "Buckets DeviceArray Engine EngineError InputError Manifest",
+    "pipeline.runtime": "Batcher Buckets DeviceArray Engine EngineError InputError Manifest QueueFull",
     "pipeline.backend": "TensorRTBackend TensorRTBackendRep prepare run_model run_node supports_device",
-    "pipeline.errors": "BadSetting EngineError InputError PipelineError SettingsError ShapeError",
+    "pipeline.errors": "BadSetting EngineError InputError PipelineError QueueFull SettingsError ShapeError",
     "pipeline.checks.boxes": "match",
 }
 SIGNATURES = {
@@ -21,7 +21,7 @@ SIGNATURES = {
     "pipeline:Result.load": "(self, device=0, **options)",
     "pipeline.runtime:Engine.load": (
         "(path, device=0, *, graphs=True, max_graphs=4, cache=True, weights=None, allow_host_code=False, "
-        "require_passed=False)"
+        "require_passed=False, pad=True)"
     ),
     "pipeline.runtime:Engine.__call__": "(self, feed, *, out=None)",
     "pipeline.runtime:Engine.map": "(self, feeds)",
@@ -31,6 +31,9 @@ SIGNATURES = {
     "pipeline.runtime:Engine.layer_times": "(self, feed, runs=10)",
     "pipeline.runtime:Engine.layers": "(self)",
     "pipeline.runtime:Engine.close": "(self)",
+    "pipeline.runtime:Engine.to_device": "(self, feed)",
+    "pipeline.runtime:Batcher": "(engine, *, max_delay_ms=1.0, max_queue=1024)",
+    "pipeline.runtime:Batcher.call_async": "(self, feed)",
     "pipeline.runtime:Buckets": "(engine, axis, fill=None)",
     "pipeline.runtime:Manifest.load": "(folder)",
     "pipeline.backend:prepare": "(model, device='CUDA:0', *, backend='auto', max_engines=8, **options)",

@@ -90,10 +90,10 @@ def test_bisect_notices_when_marking_an_output_hides_the_fault():
 
 
 def test_the_fastest_passed_engine_is_recommended_and_a_slow_low_precision_is_warned_of():
-    def entry(precision, milliseconds, status="passed", model="m", deploy=False):
+    def entry(precision, milliseconds, status="passed", model="m", **more):
         timings = {"batch=1": {"p50_ms": milliseconds, "device_ms": milliseconds}} if milliseconds else {}
         return EngineMetrics(
-            model=model, precision=precision, status=status, timings=timings, reason="", error=0, deploy=deploy
+            model=model, precision=precision, status=status, timings=timings, reason="", error=0, **more
         )
 
     engines = {
@@ -105,6 +105,12 @@ def test_the_fastest_passed_engine_is_recommended_and_a_slow_low_precision_is_wa
     }
     ranked = ranking.ranked(engines)
     assert [name for name in ranked if ranked[name].recommended] == ["b"] and ranked["a"].deploy
-    assert {name: e.warnings for name, e in ranked.items() if e.warnings} == {
-        "c": ["It takes 2.00 times as long on the GPU as b, which is fp16."]
+    assert [name for name in ranked if ranked[name].warnings] == ["c"]
+    (warning,) = ranked["c"].warnings
+    assert warning.startswith("It takes 2.00 times as long on the GPU as b, which is fp16.") and "too small" in warning
+    sized = {
+        "half": entry("fp16", None, "unverified", size_mib=2),
+        "low": entry("int8", None, "unverified", size_mib=3, low_precision_share=0.3),
     }
+    (warning,) = ranking.ranked(sized)["low"].warnings
+    assert warning.startswith("Its file has 3 MiB, and that of half 2 MiB. Only 30% of its FLOPs are in int8")

@@ -7,6 +7,14 @@ import torch
 import transformers
 
 
+def _with_biases(model: Any) -> Any:
+    """A new model's biases are zeros, which would be simplified away. A trained one's are not."""
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            torch.nn.init.normal_(layer.bias, std=0.02)
+    return model
+
+
 def resnet50() -> Any:
     torch.manual_seed(0)
     return transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
@@ -14,12 +22,12 @@ def resnet50() -> Any:
 
 def bert() -> Any:
     torch.manual_seed(0)
-    return transformers.BertModel(transformers.BertConfig(), add_pooling_layer=False)
+    return _with_biases(transformers.BertModel(transformers.BertConfig(), add_pooling_layer=False))
 
 
 def vit() -> Any:
     torch.manual_seed(0)
-    return transformers.ViTForImageClassification(transformers.ViTConfig(num_labels=1000))
+    return _with_biases(transformers.ViTForImageClassification(transformers.ViTConfig(num_labels=1000)))
 
 
 def images(rows: int = 2, seed: int = 0) -> dict[str, Any]:

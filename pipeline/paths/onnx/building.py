@@ -23,7 +23,10 @@ from pipeline.runtime import refit
 def build(spec: BuildSpec, inputs: BuildInputs, folder: Path) -> BuildResult:
     make = functools.partial(write, replace(spec, hashes={"onnx": hash_file(inputs.graph), **spec.hashes}))
     if spec.settings.build.tune:
-        return tuning.tune(make, inputs.graph, spec.settings.build, inputs.comparator(), folder)
+        backend, options = native.start(spec), spec.settings.build
+        if options.aux_streams is None:  # a limit that guards against a race is no matter of speed
+            options = options.model_copy(update={"aux_streams": backend.spec.default_aux_streams(backend.version)})
+        return tuning.tune(make, inputs.graph, options, inputs.comparator(), folder)
     return make(inputs.graph, spec.settings.build, folder)
 
 
