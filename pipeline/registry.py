@@ -15,6 +15,13 @@ SOURCES = {
     "onnx": (),
     "paddle": ("paddlepaddle",),
 }
+TASKS = {  # each names a module in `pipeline.tasks`
+    "embedding": ("feature-extraction", "sentence-similarity"),
+    "classification": (),
+    "detection": ("object-detection",),
+    "generation": ("text-generation",),
+    "speech-to-text": ("automatic-speech-recognition", "speech_to_text"),
+}
 BACKENDS = {  # `backend: auto` takes the first that can build here, and otherwise the last
     "tensorrt": ("trt",),
     "rtx": (),

@@ -27,6 +27,7 @@ _ALSO_LOADS = {
     "backends/__init__.py": ["backends/*.py"],
     "paths/__init__.py": ["paths/*/__init__.py"],
     "sources/__init__.py": ["sources/*/__init__.py"],
+    "tasks/__init__.py": ["tasks/*.py"],
     "runtime/framework_engine.py": [f"runtime/{runner}.py" for runner in FRAMEWORK_RUNNERS.values()],
     "report/page.py": ["report/page.html"],
 }
@@ -39,6 +40,7 @@ def parts() -> list[str]:
         *(f"{type(source).__module__}.source" for source in sources.every()),
         *(f"{type(path).__module__}.building" for path in paths.every()),
         "pipeline.checks.boxes",
+        "pipeline.checks.coco",
         "pipeline.report.triton_model",
     ]
 

@@ -8,13 +8,13 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from pipeline import __version__, paths, sources
+from pipeline import __version__, paths, sources, tasks
 from pipeline.api.request import Request
 from pipeline.checks.comparator import Comparator
 from pipeline.config import locations
 from pipeline.config.engine import Engine as EngineSettings
 from pipeline.console import say
-from pipeline.data import folders, holdout, ranges
+from pipeline.data import holdout, ranges
 from pipeline.data.feeds import Dataset
 from pipeline.data.store import Reference
 from pipeline.errors import BadSetting, PipelineError
@@ -22,7 +22,7 @@ from pipeline.files import hash_json, with_replaced_files
 from pipeline.graph import files
 from pipeline.paths.base import BuildInputs
 from pipeline.paths.build_spec import BuildSpec
-from pipeline.plan import provenance, stamps
+from pipeline.plan import provenance, rules, stamps
 from pipeline.plan.host import Host
 from pipeline.plan.job_settings import JobSettings
 from pipeline.plan.memo import Memo
@@ -65,6 +65,7 @@ def _named_files(request: Request) -> dict[str, str]:
     named = {
         "source": model.source if request.model_object is None and not locations.hub_model(model.source) else None,
         "weights": model.weights,
+        "labels": model.labels,
         "data": model.data if request.samples is None else None,
     }
     return {key: text for key, text in named.items() if text and not locations.function(text)}
@@ -76,8 +77,10 @@ def _check_files(request: Request) -> None:
     for key, path in named.items():
         if not all(file.exists() for file in source.companions(Path(path), key)):
             raise BadSetting((key,), f"{path} does not exist.")
-    if "data" in named:
-        folders.sample_files(request.model)
+    if request.model_object is None or not request.model.task:
+        rules.check_files(request.model, Path(), read_data="data" in named)
+    else:
+        raise BadSetting(("task",), "this needs the model's hub address or its file, and not the model itself.")
 
 
 def _run(request: Request, host: Host, scratch: Path) -> tuple[Path, Verdict]:
@@ -88,7 +91,9 @@ def _run(request: Request, host: Host, scratch: Path) -> tuple[Path, Verdict]:
         path.mkdir()
     graphs = {step: folder[step] / files.MODEL for step in ("export", "simplify", "precision")}
 
-    data = Dataset(model) if request.samples is None else Dataset.spool(model, request.samples, scratch / "samples")
+    data = tasks.dataset(model, model)
+    if request.samples is not None:
+        data = replace(Dataset.spool(model, request.samples, scratch / "samples"), limits=data.limits, task=data.task)
     framework = sources.named(model.framework).framework()
     source = framework.load(model) if request.model_object is None else framework.adopt(request.model_object, model)
     interface = save(name, source, model, data, folder["save"])
@@ -151,7 +156,7 @@ def _with_provenance(spec: BuildSpec, request: Request, host: Host, saved: Path,
     model = request.model.model_copy(update={key: Path(os.path.abspath(path)).name for key, path in named.items()})  # noqa: PTH100
     hashes = {getattr(model, key): memo.digest(Path(path)) for key, path in named.items() if Path(path).exists()}
     source, build_path = sources.named(model.framework), paths.named(spec.settings.path)
-    libraries = {"numpy", *source.run_libraries, *build_path.libraries(spec.settings.backend)}
+    libraries = {"numpy", *source.run_libraries, *tasks.libraries(model), *build_path.libraries(spec.settings.backend)}
     if build_path.uses_onnx:
         libraries |= {"onnx", "onnx_ir", "onnxruntime", "onnxsim", *source.export_libraries}
     traced = provenance.trace(

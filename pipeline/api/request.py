@@ -8,16 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline import sources
+from pipeline import sources, tasks
 from pipeline.config import legacy, locations, problems
 from pipeline.config.engine import Engine
 from pipeline.config.model import Model
+from pipeline.data import folders
 from pipeline.errors import BadSetting, SettingsError, require, suggest
 from pipeline.plan import rules
 from pipeline.user import code
 
 # The keys of params.yaml that mean something only in a project, or that the first two arguments stand for.
-_NOT_KEYWORDS = {"source", "data", "model", "deps", "deploy", "target", "optional"}
+_NOT_KEYWORDS = {"source", "data", "model", "deps", "deploy", "parts", "target", "optional"}
 _MODEL_KEYS = Model.model_fields.keys() - _NOT_KEYWORDS
 _ENGINE_KEYS = {field.alias or name for name, field in Engine.model_fields.items()} - _NOT_KEYWORDS - _MODEL_KEYS
 _OWN_FUNCTION = "validate:compare"  # what messages call a `compare` that was passed as a function
@@ -61,6 +62,8 @@ class Request:
             of_model = {"framework": _framework_of(model), **of_model, "source": type(model).__name__}
         if samples is not None:
             of_model["data"] = samples if isinstance(samples, str) else "`samples`"
+        if isinstance(model, str) and isinstance(samples, str) and "task" not in of_model:
+            of_model |= _task_of(problems.parse(Model, of_model))
         request = cls(
             problems.parse(Model, of_model),
             problems.parse(Engine, {**({} if "path" in of_engine else {"repair": "auto"}), **of_engine, "model": name}),
@@ -107,6 +110,14 @@ def _framework_of(model: object) -> str:
         f"The model is a {type(model).__name__}. Pass a torch.nn.Module, a Keras model, an onnx.ModelProto, "
         "the path of a model file, or a hub address such as 'hf://owner/name'."
     )
+
+
+def _task_of(model: Model) -> dict[str, str | None]:
+    """A hub model that is given text, images or audio is taken for its usual task."""
+    if not (locations.is_pretrained(model.source) and folders.for_a_processor(model)):
+        return {}
+    pretrained = tasks.named(None)
+    return {"task": pretrained.pick_task(pretrained.Pretrained.of(model))}
 
 
 def _of_address(address: str, given: Mapping[str, Any]) -> dict[str, str]:

@@ -73,6 +73,8 @@ class Comparator:
                 f"the source model's own accuracy is {best:.2%}, so no engine could miss this. Check the `labels`."
             )
             raise BadSetting(("validate", "max_accuracy_drop"), problem)
+        if most_samples is None and not findings.problems:
+            self._check_steps(run, findings)
         if largest and not findings.problems and not self.reference.interface.mixes_samples:
             self._check_independence(run, *largest, findings)
         return findings
@@ -260,6 +262,17 @@ class Comparator:
         """Compare the source model's outputs with themselves. What fails then is no fault of an engine."""
         stored = self.reference.batches()
         return self.score(lambda _: next(stored).outputs)
+
+    def _check_steps(self, run: Run, findings: Findings) -> None:
+        """Feed `run` its own state, so that its errors add up as they will in use."""
+        feed: Arrays = {}
+        state, since = self.reference.interface.state, 0
+        for inputs, wanted in self.reference.steps():
+            feed, since = feed | inputs, since + 1 if state.keys().isdisjoint(inputs) else 1
+            if (outputs := attempt(run, feed, where := f"step {since} of a sequence", findings)) is None:
+                return
+            self.check(outputs, wanted, where, findings)
+            feed |= {name: outputs[output] for name, output in state.items()}
 
     def _check_independence(self, run: Run, batch: Batch, outputs: Arrays, findings: Findings) -> None:
         """Run the first and last sample of the largest batch again, without the others."""

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from pipeline.checks import timing
 from pipeline.checks.comparator import Comparator, Findings, Run, attempt
+from pipeline.checks.measures import Measures, measure, new_nonfinite
 from pipeline.data import batches
 from pipeline.data.batches import Batch
 from pipeline.data.ranges import between
@@ -20,10 +21,10 @@ _BATCHES = 3
 _SPREAD, _ROUNDING = 2, 1e-5  # other kernels round differently, so the error may be this many times the engine's own
 
 
-def check(run: Run, manifest: Manifest, comparator: Comparator, error: float, timed: bool) -> dict[str, PaddingResult]:
-    """Try each dynamic axis but the batch. `error` is the worst that `run` has without padding."""
+def check(run: Run, manifest: Manifest, comparator: Comparator, own: Findings, timed: bool) -> dict[str, PaddingResult]:
+    """Try each dynamic axis but the batch. `own` has the errors of `run` without padding."""
     reference, found = comparator.reference, {}
-    if any(sizes.equals for sizes in manifest.dims.values()):
+    if manifest.state or any(sizes.equals for sizes in manifest.dims.values()):
         return {}
     for axis in (axis for axis in manifest.dims if axis != reference.interface.batch):
         padding = Padding(manifest, [axis])
@@ -31,7 +32,11 @@ def check(run: Run, manifest: Manifest, comparator: Comparator, error: float, ti
         if not short:
             continue
         chosen = [*short[: _BATCHES - 1], *short[_BATCHES - 1 :][-1:]]
-        if not all(_is_ignored(run, padding, batch, comparator, error) for batch in chosen):
+        masks = _masks(manifest, axis, chosen)
+        feeds = [batch.inputs for batch in chosen]
+        if not all(masks[name].all() for name in masks):  # samples that end in padding already would hide its effect
+            feeds += [feed | {name: np.ones_like(feed[name]) for name in masks if masks[name].any()} for feed in feeds]
+        if not all(_is_ignored(run, padding, feed, masks, comparator, own) for feed in feeds):
             found[axis] = PaddingResult(same_result=False)
             continue
         speedup = _speedup(run, padding, axis, short[-1].inputs, comparator) if timed else None
@@ -39,27 +44,48 @@ def check(run: Run, manifest: Manifest, comparator: Comparator, error: float, ti
     return found
 
 
-def _is_ignored(run: Run, padding: Padding, batch: Batch, comparator: Comparator, error: float) -> bool:
-    """Zeros alone prove little: a maximum ignores them on most samples. So noise must be ignored there too."""
-    lengths = padding.lengths(batch.inputs)
-    zeros = padding.pad(batch.inputs, lengths)
-    for feed in (zeros, {name: _with_noise(zeros[name], array) for name, array in batch.inputs.items()}):
-        if (outputs := attempt(run, feed, "", findings := Findings())) is not None:
-            comparator.check_same(padding.cut(outputs, lengths), batch.outputs, "", findings)
-        if findings.problems or (findings.error or 0) > _SPREAD * error + _ROUNDING:
+def _masks(manifest: Manifest, axis: str, chosen: Sequence[Batch]) -> Arrays:
+    """Return all values of each mask: an input of zeros and ones that never turns back, beside another input."""
+    along = {tensor.name: tensor.shape.index(axis) for tensor in manifest.inputs if axis in tensor.shape}
+
+    def is_mask(array: Array, position: int) -> bool:
+        turns = np.count_nonzero(np.diff(array.astype(float), axis=position), axis=position)
+        return bool(np.isin(array, (0, 1)).all() and np.all(turns <= 1))
+
+    names = [name for name, position in along.items() if all(is_mask(b.inputs[name], position) for b in chosen)]
+    return {n: np.concatenate([b.inputs[n].ravel() for b in chosen]) for n in names if len(names) < len(along)}
+
+
+def _is_ignored(run: Run, padding: Padding, feed: Arrays, masks: Arrays, comparator: Comparator, own: Findings) -> bool:
+    """Zeros alone prove little: a maximum ignores them on most samples. So noise must be ignored there too.
+
+    Every output is compared value by value, whatever a `compare` function would look at.
+    """
+    lengths, facts = padding.lengths(feed), comparator.reference.facts.outputs
+    zeros = padding.pad(feed, lengths)
+    noisy = {name: zeros[name] if name in masks else _with_noise(zeros[name], array) for name, array in feed.items()}
+    wanted = attempt(run, feed, "", Findings())
+    for padded in (zeros, noisy):
+        if wanted is None or (outputs := attempt(run, padded, "", Findings())) is None:
             return False
+        for name, got in padding.cut(outputs, lengths).items():
+            usual = own.outputs.get(name, Measures()).error
+            most = min(_SPREAD * usual + _ROUNDING, comparator.tolerances.limit(name))
+            if got.shape != wanted[name].shape or new_nonfinite(got, wanted[name]):
+                return False
+            if measure(got, wanted[name], facts[name]).error > most:
+                return False
     return True
 
 
 def _with_noise(padded: Array, true: Array) -> Array:
-    """An input of zeros and ones is taken for a mask, and keeps its zeros."""
-    if padded.shape == true.shape or np.isin(true, (0, 1)).all():
+    if padded.shape == true.shape or not true.size:
         return padded
     random = np.random.default_rng(0)
     if true.dtype.kind == "f":
         noise = 2 * np.abs(true[np.isfinite(true)]).max(initial=1) * random.uniform(-1, 1, padded.shape)
     else:
-        noise = random.integers(true.min(), true.max(), padded.shape, endpoint=True)  # so that ids stay valid
+        noise = random.integers(int(true.min()), int(true.max()), padded.shape, endpoint=True)  # so that ids stay valid
     filled: Array = noise.astype(padded.dtype)
     filled[tuple(map(slice, true.shape))] = true
     return filled

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import statistics
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ import numpy as np
 from pipeline.checks.accuracy import Accuracy, why_unusable
 from pipeline.config.engine import Preprocess
 from pipeline.console import warn
-from pipeline.data import batches, folders, pixels, store
+from pipeline.data import batches, folders, pixels, sequences, store
 from pipeline.data.batches import SAMPLES, Batch
 from pipeline.data.feeds import Dataset
 from pipeline.data.interface import Interface
@@ -85,12 +86,22 @@ def record(
     profiles: Sequence[Ranges] = (),
 ) -> store.Facts:
     """Write each batch with the source model's outputs, one at a time."""
+    steps, of_engine = 0, pixels.engine_interface(interface, preprocess)
+    if interface.state:
+        to_engine = functools.partial(pixels.to_engine, interface=of_engine)
+        with code.blaming("Running the model with its state fed back"):
+            steps, data = sequences.record(run, to_engine, data, interface, ranges, folder)
     outputs = {tensor.name: _Output() for tensor in interface.outputs}
     accuracy, samples, resized, digest = Accuracy(), 0, 0, hashlib.sha256()
     entries: list[dict[str, object]] = []
     bad_labels = None
-    stream = batches.with_range_ends(batches.samples(data, interface, ranges), interface, ranges, profiles)
-    interface = pixels.engine_interface(interface, preprocess)
+    stream = batches.with_range_ends(
+        batches.samples(data, replace(interface, random=False) if steps else interface, ranges),
+        interface,
+        ranges,
+        profiles,
+    )
+    interface = of_engine
     for batch in stream:
         batch = replace(batch, inputs=pixels.to_engine(batch.inputs, interface))
         batch = replace(batch, outputs=_outputs(run, batch, interface))
@@ -99,7 +110,7 @@ def record(
             output.add(batch.outputs[name], rows, batch.role == SAMPLES)
             output.follow(batch.outputs[name], batches.point_of(batch.inputs, interface))
         accuracy.add(batch, batch.outputs)
-        bad_labels = bad_labels or why_unusable(batch)
+        bad_labels = bad_labels or (None if data.settings.labels else why_unusable(batch))
         if batch.labels is not None and batch.labels.dtype.kind not in "biuf":
             batch = replace(batch, labels=None)
         samples += batch.rows * (batch.role == SAMPLES)
@@ -115,13 +126,16 @@ def record(
     ]
     if bad_labels:
         warnings.append(f"The `labels` give no sound top-1 accuracy: {bad_labels}.")
-    if skipped := data.spooled is None and folders.left_out(data.settings):
+    if skipped := data.spooled is None and data.reader is None and folders.left_out(data.settings):
         warnings.append(skipped)
     if interface.random:
         warnings.append("There is no `data`, so the inputs are random. They rarely show overflow; add real samples.")
     for axis, sizes in ranges.items():
         seen = interface.ranges[axis]
-        if axis not in (interface.batch, *data.settings.dims) and (sizes.min, sizes.max) == (seen.min, seen.max):
+        if axis not in (interface.batch, *data.settings.dims, *data.limits) and (sizes.min, sizes.max) == (
+            seen.min,
+            seen.max,
+        ):
             warnings.append(
                 f"The range of '{axis}', {sizes}, comes from the samples, and the engine refuses other sizes. "
                 "Set it under `dims`."
@@ -134,7 +148,7 @@ def record(
     for text in warnings:
         warn(text)
     learnt = {name: output.facts() for name, output in outputs.items()}
-    facts = store.Facts(entries, learnt, samples, accuracy.value, warnings, digest.hexdigest())
+    facts = store.Facts(entries, learnt, samples, accuracy.value, warnings, digest.hexdigest(), steps)
     store.write_facts(folder, interface, ranges, facts, profiles)
     return facts
 

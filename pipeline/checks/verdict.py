@@ -59,7 +59,7 @@ def reach(
         try:
             findings = comparator(run := without_repeats(cpu.faithful_runner(stages[names[-1]])))
             if not findings.problems:
-                findings.padding = padding.check(run, manifest, comparator, findings.error or 0, timed=False)
+                findings.padding = padding.check(run, manifest, comparator, findings, timed=False)
         except cpu.CannotRun as error:
             if manifest.plugins:
                 return _verdict(UNVERIFIED, "It is built, and nothing has checked it: its plugins need a GPU.")
@@ -80,7 +80,7 @@ def reach(
 def _find_shortcuts(engine: Engine, comparator: Comparator, findings: Findings) -> None:
     """Find what the runtime may do to make this engine's calls faster."""
     manifest, reference = engine.manifest, comparator.reference
-    findings.padding = padding.check(engine, manifest, comparator, findings.error or 0, timed=True)
+    findings.padding = padding.check(engine, manifest, comparator, findings, timed=True)
     if findings.batch_independent:
         manifest = replace(manifest, findings=manifests.Findings(reference.interface.batch))
         findings.split_batches = splitting.check(engine, manifest, reference)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 _FUNCTION = re.compile(r"(?P<module>.+\.py|[^\W\d][\w.]*):(?P<name>[^\W\d][\w.]*)")
 _HUB = re.compile(r"hf://(?P<repo>[\w.-]+/[\w.-]+)(?:/(?P<file>.+))?")
@@ -35,6 +36,12 @@ class HubModel:
 def function(text: str) -> Function | None:
     found = _FUNCTION.fullmatch(text)
     return Function(found["module"], found["name"]) if found else None
+
+
+def is_pretrained(text: str, root: Path = Path()) -> bool:
+    """Whether a source is a whole model of Transformers: on the hub, or in a folder."""
+    hub = hub_model(text)
+    return not hub.file if hub else (root / text / "config.json").is_file()
 
 
 def hub_model(text: str) -> HubModel | None:

@@ -125,6 +125,14 @@ class SourceSettings(Section):
     framework: Annotated[str, one_of(registry.SOURCES)]
     source: FileOrFunction
     """`file.py:function` that returns the model, a model file or folder, or `hf://owner/name`."""
+    task: Annotated[str, one_of(registry.TASKS)] | None = None
+    """What the model is for. It sets the inputs, the outputs, and how `data` is read."""
+    max_length: Count | None = None
+    """The most tokens of a task's text, or of its prompt and answer together. By default, the model's own limit."""
+    part: str | None = None
+    """The part of a task's model that is several engines, such as `encoder`. A project builds them all."""
+    state: dict[str, str] = Field(default_factory=dict)
+    """Each input that carries state, with the output that is fed back to it."""
     args: dict[str, JsonValue] | list[JsonValue] = Field(default_factory=dict)
     """Arguments of the `source` function."""
     weights: FilePath | None = None
@@ -145,8 +153,11 @@ class SourceSettings(Section):
 
 class DataSettings(Section):
     data: FileOrFunction | None = None
-    """`file.py:function` that yields feeds, an .npz or .npy file, or a folder of those or of images."""
+    """`file.py:function` that yields feeds, an .npz or .npy file, a text file, or a folder of arrays, images
+    or audio."""
     images: Images | None = None
+    labels: FilePath | None = None
+    """The boxes in a folder of `images`: a COCO file, or a folder of YOLO files."""
     max_samples: Count | None = None
     """Use only the first samples."""
     dims: Dims = Field(default_factory=dict)
@@ -163,5 +174,7 @@ class Model(ExportSettings, DataSettings, SourceSettings):
 
     skip_rewrites: Annotated[tuple[Annotated[str, one_of(dict.fromkeys(registry.REWRITES, ()))], ...], listed(str)] = ()
     """Rewrites that are not applied to the graph."""
+    parts: dict[str, dict[str, JsonValue]] = Field(default_factory=dict)
+    """For a model that is several engines: each part's name, and the settings in which it differs."""
     deploy: str | tuple[str, ...] | None = None
     """The engine that is packaged, or one for each target."""

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,10 +12,10 @@ import numpy as np
 
 from pipeline.config import locations
 from pipeline.config.model import DataSettings
-from pipeline.data import arrays, folders, images
+from pipeline.data import arrays, box_labels, folders, images
 from pipeline.data.arrays import UNNAMED, StoredArray
 from pipeline.errors import BadSetting
-from pipeline.runtime.manifest import Array
+from pipeline.runtime.manifest import Array, Range
 from pipeline.user import code
 
 LABELS = "labels"
@@ -34,6 +34,9 @@ class Dataset:
 
     settings: DataSettings
     spooled: list[tuple[str, list[str], Path]] | None = None  # each feed's origin, the names of its arrays, its file
+    reader: Callable[[], Iterator[Feed]] | None = None  # takes the place of `data`, as a task's tokenizer does
+    limits: Mapping[str, Range] = field(default_factory=dict)  # the model's own, in place of the samples' ranges
+    task: Mapping[str, Any] = field(default_factory=dict)  # for the manifest
 
     @classmethod
     def spool(cls, settings: DataSettings, samples: object, folder: Path) -> Dataset:
@@ -46,6 +49,9 @@ class Dataset:
         return cls(settings, spooled)
 
     def feeds(self) -> Iterator[Feed]:
+        if self.reader:
+            yield from self.reader()
+            return
         assert self.settings.data
         if self.spooled is not None:
             for origin, names, file in self.spooled:
@@ -54,8 +60,15 @@ class Dataset:
         elif locations.function(self.settings.data):
             yield from _feeds_in(code.call(self.settings.data, {}), self.settings.data)
         elif self.settings.images:
-            for batch in images.batches(folders.sample_files(self.settings), self.settings.images):
-                yield Feed(f"the images in {self.settings.data}", {UNNAMED: batch})
+            files = folders.sample_files(self.settings)
+            boxes = (
+                box_labels.read(Path(self.settings.labels), Path(self.settings.data), files, self.settings.images)
+                if self.settings.labels
+                else None
+            )
+            for batch in images.batches(files, self.settings.images):
+                labels = {LABELS: box_labels.padded(itertools.islice(boxes, len(batch)))} if boxes else {}
+                yield Feed(f"the images in {self.settings.data}", {UNNAMED: batch, **labels})
         else:
             for file in folders.sample_files(self.settings):
                 with arrays.opened(file) as stored:

@@ -4,13 +4,32 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from pipeline.config import locations
 from pipeline.config.model import DataSettings, Images
 from pipeline.errors import BadSetting
 from pipeline.files import visible_files
 
 ARRAY_SUFFIXES = (".npz", ".npy")
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
+AUDIO_SUFFIXES = (".wav", ".flac", ".ogg", ".mp3")
+_FOR_A_PROCESSOR = {"images": IMAGE_SUFFIXES, "audio": AUDIO_SUFFIXES, "text": (".txt",)}
 _NOT_SAMPLES = (".txt", ".md", ".json", ".csv", ".xml", ".yaml", ".yml", ".dvc", ".db", ".ini", ".py")
+
+
+def for_a_processor(settings: DataSettings, root: Path = Path()) -> tuple[str, list[Path]] | None:
+    """Return the kind and the files of samples that only a model's own tokenizer or processor can make arrays of."""
+    if not settings.data or settings.images or locations.function(settings.data):
+        return None
+    path = root / settings.data
+    return by_kind(visible_files(path) if path.is_dir() else [path])
+
+
+def by_kind(files: list[Path]) -> tuple[str, list[Path]] | None:
+    """Text comes last, as transcripts and notes lie beside other samples."""
+    if any(file.suffix.lower() in ARRAY_SUFFIXES for file in files):
+        return None
+    kinds = ((kind, [f for f in files if f.suffix.lower() in suffixes]) for kind, suffixes in _FOR_A_PROCESSOR.items())
+    return next(((kind, found) for kind, found in kinds if found), None)
 
 
 def sample_files(settings: DataSettings, root: Path = Path()) -> list[Path]:
@@ -30,7 +49,8 @@ def sample_files(settings: DataSettings, root: Path = Path()) -> list[Path]:
             f"It needs {Images.described(Images.NEEDED)}.",
         )
     problem = f"{settings.data} holds no samples. Give .npz or .npy files, images, or file.py:function."
-    raise BadSetting(("data",), problem)
+    hint = " Text and audio need a hub model, whose tokenizer or processor reads them." * bool(by_kind(files))
+    raise BadSetting(("data",), problem + hint)
 
 
 def left_out(settings: DataSettings) -> str | None:

@@ -70,6 +70,6 @@ def record(
         for number, batch in enumerate(stream)
     ]
     store.write_facts(
-        folder, interface, reference.ranges, replace(reference.facts, batches=entries, samples=len(chosen))
+        folder, interface, reference.ranges, replace(reference.facts, batches=entries, samples=len(chosen), steps=0)
     )
     return Reference(folder)

@@ -28,17 +28,23 @@ def batches(files: list[Path], settings: Images) -> Iterator[Array]:
         yield np.stack(batch)
 
 
-def load(file: Path, settings: Images) -> Array:
+def opened(file: Path, mode: str) -> Image.Image:
+    """Return an image upright, in one of Pillow's modes."""
     refuse_lfs_pointer(file)
     try:
         with Image.open(file) as stored:
             # Pillow would cut deep colour to 8 bits without a word. Only its decoder's arguments show the depth.
             is_deep = stored.mode in ("I", "F") or re.search(r"I;16|;16[BLN]", f"{stored.mode} {stored.tile}")
-            image = ImageOps.exif_transpose(stored).convert("L" if settings.color == "gray" else "RGB")
+            image = ImageOps.exif_transpose(stored).convert(mode)
     except Exception as error:  # each decoder raises its own kinds, even SyntaxError
         raise PipelineError(f"{file} cannot be read as an image ({error}). Replace or remove it.") from None
     if is_deep:
         raise PipelineError(f"{file} has more than 8 bits a channel. Load such images in a `data` function.")
+    return image
+
+
+def load(file: Path, settings: Images) -> Array:
+    image = opened(file, "L" if settings.color == "gray" else "RGB")
     pixels = np.atleast_3d(np.asarray(_resize(image, settings)))
     if settings.color == "bgr":
         pixels = pixels[..., ::-1]
@@ -57,3 +63,14 @@ def _resize(image: Image.Image, settings: Images) -> Image.Image:
     if settings.resize == "fit":
         return ImageOps.contain(image, size, method)
     return image.resize(size, method)
+
+
+def placement(size: tuple[int, int], settings: Images) -> tuple[Array, Array]:
+    """Return the gain and the offset, each as x and y, that take an image's pixels to those of the input."""
+    own, wanted = np.array(size), np.array(settings.size[::-1])
+    gain = wanted / own
+    if settings.resize == "crop":
+        gain = np.full(2, gain.max() / settings.crop_fraction)
+    elif settings.resize != "stretch":
+        gain = np.round(own * gain.min()) / own
+    return gain, np.zeros(2) if settings.resize == "fit" else np.round((wanted - own * gain) / 2)

@@ -73,7 +73,11 @@ def infer_signature(
     shapes, batch, fixed_batch = _name_axes(wanted, seen, source)
     inputs = tuple(Tensor(t.name, _dtype(t, seen), shape) for t, shape in zip(wanted, shapes, strict=True))
     interface = Interface(inputs, batch, fixed_batch, {}, {}, random=not data.data, nhwc=source.nchw)
-    interface = replace(interface, ranges=_ranges(interface, seen), values=_values(inputs, seen, source.inputs))
+    interface = replace(
+        interface,
+        ranges={axis: dataset.limits.get(axis, own) for axis, own in _ranges(interface, seen).items()},
+        values=_values(inputs, seen, source.inputs),
+    )
     interface = replace(interface, stated_values=tuple(name for name, given in source.inputs.items() if given.values))
     if interface.random:
         synthetic.check(interface, data.dims)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from pipeline.files import read_json, write_json
 from pipeline.runtime.manifest import Bounds, Range, Tensor
@@ -45,6 +46,10 @@ class Interface:
     stated_values: tuple[str, ...] = ()  # inputs whose range of values the user has given
     pixels: dict[str, Pixels] = field(default_factory=dict)
     mixes_samples: bool = False  # by design, as where one quantization scale is taken over the whole batch
+    state: dict[str, str] = field(default_factory=dict)  # each input that an output is fed back to, with that output
+    task: dict[str, Any] = field(default_factory=dict)  # what a server must know of the model's task
+    images: dict[str, Any] = field(default_factory=dict)  # how an image file becomes the input
+    nms: dict[str, Any] = field(default_factory=dict)  # the settings of the NMS that ends the engine
 
     def batch_axis(self, tensor: Tensor) -> int | None:
         """Return the axis of an input along which its samples lie."""
@@ -70,4 +75,5 @@ class Interface:
             stated_values=tuple(record["stated_values"]),
             pixels={name: Pixels(**steps) for name, steps in record["pixels"].items()},
             mixes_samples=record.get("mixes_samples", False),
+            **{key: record.get(key, {}) for key in ("state", "task", "images", "nms")},
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -34,7 +35,16 @@ def engine_interface(interface: Interface, settings: Preprocess | None) -> Inter
         else t
         for t in interface.inputs
     )
-    return replace(interface, inputs=inputs, pixels=pixels)
+    return replace(interface, inputs=inputs, pixels=pixels, images=_as_raw(interface.images, settings))
+
+
+def _as_raw(images: dict[str, Any], settings: Preprocess) -> dict[str, Any]:
+    """Return how an image file becomes an input that the engine normalises itself."""
+    if not images:
+        return {}
+    color = {"rgb": "bgr", "bgr": "rgb"}.get(images["color"]) if settings.reverse_channels else None
+    raw = {"dtype": "uint8", "layout": "nhwc", "scale": None, "mean": [0.0], "std": [1.0]}
+    return {**images, **raw, "color": color or images["color"]}
 
 
 def _pixels(tensor: Tensor, settings: Preprocess) -> Pixels:

@@ -48,6 +48,7 @@ class Facts:
     accuracy: float | None
     warnings: list[str]
     samples_hash: str = ""  # of the samples and labels as they were fed
+    steps: int = 0  # how many were run with the state fed back
 
 
 def write_batch(folder: Path, number: int, batch: Batch) -> dict[str, Any]:
@@ -55,6 +56,16 @@ def write_batch(folder: Path, number: int, batch: Batch) -> dict[str, Any]:
     arrays = {f"in/{k}": v for k, v in batch.inputs.items()} | {f"out/{k}": v for k, v in batch.outputs.items()}
     save_arrays(folder / f"{number:05}.npz", arrays if batch.labels is None else {**arrays, "labels": batch.labels})
     return {"role": batch.role, "rows": batch.rows}
+
+
+def write_step(folder: Path, number: int, inputs: Arrays, outputs: Arrays) -> None:
+    arrays = {f"in/{k}": v for k, v in inputs.items()} | {f"out/{k}": v for k, v in outputs.items()}
+    save_arrays(folder / f"step-{number:05}.npz", arrays)
+
+
+def _sides(arrays: Arrays) -> list[Arrays]:
+    sides = "in/", "out/"
+    return [{name.removeprefix(side): a for name, a in arrays.items() if name.startswith(side)} for side in sides]
 
 
 def write_facts(
@@ -97,6 +108,10 @@ class Reference:
             outputs.append(replace(tensor, shape=tuple(names.get(axis, -1) for axis in range(len(tensor.shape)))))
         return replace(self.interface, outputs=tuple(outputs))
 
+    def steps(self) -> Iterator[list[Arrays]]:
+        """Yield each step's outputs, after the inputs that are not the state or the inputs of the step before."""
+        return (_sides(load_arrays(self._folder / f"step-{number:05}.npz")) for number in range(self.facts.steps))
+
     def batches(self, most_samples: int | None = None) -> Iterator[Batch]:
         """Yield the batches at the ends of the range, and then the samples."""
         seen = 0
@@ -107,8 +122,5 @@ class Reference:
                     return
                 seen += entry["rows"]
             arrays = load_arrays(self._folder / f"{number:05}.npz")
-            inputs, outputs = (
-                {name.removeprefix(side): array for name, array in arrays.items() if name.startswith(side)}
-                for side in ("in/", "out/")
-            )
+            inputs, outputs = _sides(arrays)
             yield Batch(entry["role"], inputs, entry["rows"], arrays.get("labels"), outputs)

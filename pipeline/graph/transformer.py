@@ -40,6 +40,9 @@ def _projection(matmul: ir.Node) -> _Projection | None:
     shape, split = matmul.outputs[0].shape, reshape.outputs[0]
     if tuple(end.attributes.get_ints("perm", ())) not in (_HEADS_FIRST, _KEYS) or not shape or len(shape) != 3:
         return None
+    kept = zip(shape[:2], (split.shape or [None] * 2)[:2], strict=False)
+    if end.outputs[0].is_graph_output() or any(isinstance(b, int) and a != b for a, b in kept):
+        return None
     size, heads = static_size(split, 3), static_size(split, 2)
     if not size or weight.shape[1] != size * (heads or weight.shape[1] // size) or len(biases) != 1:
         return None

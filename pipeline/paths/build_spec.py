@@ -71,5 +71,8 @@ class BuildSpec:
             options=self.settings.build.model_dump(mode="json", exclude_defaults=True, exclude={"profiles"}),
             files=found,
             provenance=dict(self.provenance),
+            state=self.interface.state,
+            task=self.interface.task,
+            preprocessing=self.interface.images,
         )
         replace(manifest, **changes).save(folder)

@@ -37,6 +37,7 @@ class Finder:
         named: list[tuple[Setting, str | None]] = [
             (("source",), None if locations.hub_model(model.source) else model.source),
             (("data",), model.data),
+            (("labels",), model.labels),
             (("weights",), model.weights),
             *((("deps",), path) for path in model.deps),
             *((("custom_objects",), text) for text in model.custom_objects),

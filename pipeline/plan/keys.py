@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-from pipeline import backends, paths, registry, sources
+from pipeline import backends, paths, registry, sources, tasks
 from pipeline.config import deploy, locations
 from pipeline.config.dims import sums
 from pipeline.config.engine import BuildSettings, Engine, PrecisionSettings
@@ -248,7 +248,11 @@ def _loading(model: Model, user_code: Uses) -> Uses:
     """Return what it takes to load the source model."""
     source, hub = sources.named(model.framework), locations.hub_model(model.source)
     from_hub = [source.hub_library] if hub and not hub.file and source.hub_library else []
-    return user_code | _libraries(*source.run_libraries, *from_hub) | Uses(code=(_source_module(model),))
+    return (
+        user_code
+        | _libraries(*source.run_libraries, *from_hub, *tasks.libraries(model))
+        | Uses(code=(_source_module(model),))
+    )
 
 
 def _running(model: Model, user_code: Uses) -> Uses:

@@ -17,9 +17,10 @@ from pipeline.config.fields import name_problem
 from pipeline.config.model import Model
 from pipeline.config.release import Gate, Package, Target
 from pipeline.errors import BadSetting, SettingsError, suggest
-from pipeline.plan import rules
+from pipeline.plan import parts, rules
 
 S = TypeVar("S", bound=BaseModel)
+Place = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -30,16 +31,21 @@ class Params:
     gate: Gate
     package: Package = field(default_factory=Package)
     targets: dict[str, Target] = field(default_factory=dict)
+    places: dict[tuple[str, str], list[Place]] = field(default_factory=dict)  # of each part, the most specific first
 
     @property
     def root(self) -> Path:
         """The folder that all paths are relative to."""
         return self.document.path.absolute().parent.resolve()
 
+    def places_of(self, section: str, name: str) -> list[Place]:
+        return self.places.get((section, name), [(section, name)])
+
     def locate(self, error: BadSetting, model: str, engine: str | None = None) -> SettingsError:
         """Point at the line that set a key: in the engine, else the defaults, else the model."""
-        owners = [*([("engines", engine), ("defaults",)] if engine else []), ("models", model)]
-        fallback = owners[-1 if error.key[0] in Model.model_fields else 0]
+        of_engine = [*self.places_of("engines", engine), ("defaults",)] if engine else []
+        owners = [*of_engine, *self.places_of("models", model)]
+        fallback = owners[-1] if error.key[0] in Model.model_fields or not engine else of_engine[-2]
         owner = next((o for o in owners if self.document.find([*o, *error.key])[1]), fallback)
         return self.document.error([*owner, *error.key], error.problem)
 
@@ -48,15 +54,23 @@ def load(path: Path) -> Params:
     document = Document(path)
     if not isinstance(document.data, dict):
         raise SettingsError(f"{path}:1: expected `models:` and `engines:`. `trt-pipeline init DIR` writes an example.")
-    models = {name: _parse(Model, entry, document, ["models", name]) for name, entry in _entries(document, "models")}
+    places: dict[tuple[str, str], list[Place]] = {}
+    entries = {name: parts.of_model(entry) for name, entry in _entries(document, "models")}
+    models: dict[str, Model] = {}
+    for name, own in entries.items():
+        for part, entry in own.items():
+            whole = _part_name(document, "models", name, part, places)
+            models[whole] = _parse(Model, _without_gaps(entry), document, *map(list, places["models", whole]))
     defaults = _without_gaps(document.data.get("defaults") or {})
     _parse(EngineOptions, defaults, document, ["defaults"])
-    engines = {
-        name: _parse(Engine, _merged(defaults, entry), document, ["engines", name])
-        for name, entry in _entries(document, "engines")
-    }
+    engines: dict[str, Engine] = {}
+    for name, entry in _entries(document, "engines"):
+        engine = _parse(Engine, _merged(defaults, entry), document, ["engines", name])
+        for part in entries.get(engine.model, [None]):
+            of_part = engine.model_copy(update={"model": parts.named(engine.model, part)})
+            engines[_part_name(document, "engines", name, part, places)] = of_part
     gate, package = _parse(Gate, document.data.get("gate") or {}, document, ["gate"]), _package(document, engines)
-    params = Params(document, models, engines, gate, package, _targets(document, engines, gate, package))
+    params = Params(document, models, engines, gate, package, _targets(document, engines, gate, package), places)
     for name in engines:
         _check_engine(params, name)
     for name in models:
@@ -68,10 +82,23 @@ def load(path: Path) -> Params:
     return params
 
 
-def _parse(kind: type[S], value: Any, document: Document, key: list[str]) -> S:
+def _part_name(
+    document: Document, section: str, name: str, part: str | None, places: dict[tuple[str, str], list[Place]]
+) -> str:
+    """Return the name of a part's model or engine, and note where its settings are."""
+    whole = parts.named(name, part)
+    if part is not None and (problem := name_problem(whole) or (whole in document.data[section] and "it is taken.")):
+        raise document.error([section, name], f"its part would be named '{whole}': {problem} Rename it or the part.")
+    places[section, whole] = [*([(section, name, "parts", part)] if part else []), (section, name)]
+    return whole
+
+
+def _parse(kind: type[S], value: Any, document: Document, *keys: list[str]) -> S:
+    """The value is merged from the places in `keys`."""
     try:
         return problems.parse(kind, value)
     except BadSetting as error:
+        key = next((key for key in keys if document.find([*key, *error.key])[1]), keys[-1])
         raise document.error([*key, *error.key], error.problem) from None
 
 
@@ -147,6 +174,8 @@ def _check_engine(params: Params, name: str) -> None:
         raise params.document.error(["engines", name, "model"], problem)
     try:
         rules.check_engine(engine, params.models[engine.model])
-        rules.check_path_is_stated(engine, set(params.document.data["engines"][name]))
+        rules.check_path_is_stated(
+            engine, set(params.document.data["engines"][params.places_of("engines", name)[-1][1]])
+        )
     except BadSetting as error:
         raise params.locate(error, engine.model, name) from None

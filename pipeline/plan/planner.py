@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from pipeline.config import locations
 from pipeline.console import warn
-from pipeline.data import folders, ranges
+from pipeline.data import ranges
 from pipeline.data.interface import Interface
 from pipeline.errors import BadSetting, SettingsError
-from pipeline.plan import baseline, leftovers, stamps, targets, traced, tracked
+from pipeline.plan import baseline, leftovers, rules, stamps, targets, traced, tracked
 from pipeline.plan.dependencies import Dependencies, Finder
 from pipeline.plan.host import Description, Host, RemoteHost
 from pipeline.plan.key import JobId, Key
@@ -49,9 +48,8 @@ def make(
         with _located(params, *owner[:2]):
             hashed[owner] = Uses(finder.digests(found), frozenset(found.libraries))
     for name, model in params.models.items():
-        if model.data and not locations.function(model.data):
-            with _located(params, name):
-                folders.sample_files(model, layout.root)
+        with _located(params, name):
+            rules.check_files(model, layout.root)
 
     jobs = [key for name in params.models for key in keys.of_model(name, hashed[name, None, "model"])]
     kept = targets.Kept(layout)

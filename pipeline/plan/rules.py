@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from pydantic import ValidationError
 
-from pipeline import paths, sources
+from pipeline import paths, sources, tasks
 from pipeline.config import locations
 from pipeline.config.dims import Dim
 from pipeline.config.engine import Engine
 from pipeline.config.model import Model
 from pipeline.config.precision import QUANTIZED
+from pipeline.data import folders
 from pipeline.errors import BadSetting
 
 
@@ -20,10 +23,41 @@ def check_model(model: Model) -> None:
             raise BadSetting((key,), f"this is for {' and '.join(owners)} models only. Remove it.")
     source.check(model)
     _check_hub(model)
-    if model.args and not (locations.function(model.source) or locations.hub_model(model.source)):
+    _check_task(model)
+    if model.labels and not model.images:
+        raise BadSetting(
+            ("labels",), "these are the boxes in a folder of images. Set `data` to that, and add `images`."
+        )
+    if model.args and not (locations.function(model.source) or locations.hub_model(model.source) or model.task):
         raise BadSetting(("args",), "`source` is a file, which takes no arguments. Remove them.")
     if model.images and (not model.data or locations.function(model.data)):
         raise BadSetting(("images",), "this is for a folder of images. Set `data` to that folder.")
+
+
+def _check_task(model: Model) -> None:
+    for key in ("max_length", "part") if not model.task else ():
+        if getattr(model, key):
+            raise BadSetting((key,), "this is for a `task`. Add that, or remove this.")
+    if model.task and model.part not in (parts := tasks.PARTS.get(model.task, (None,))):
+        advice = (
+            f"Choose from: {', '.join(map(str, parts))}; or build them all in a project."
+            if any(parts)
+            else "Remove this."
+        )
+        raise BadSetting(("part",), f"{model.task} is {len(parts)} engine{'s' * any(parts)}. {advice}")
+    if model.task in tasks.NEED_TRANSFORMERS and not model.data:
+        raise BadSetting(("data",), f"{model.task} is validated on real samples. Add a text file, images or audio.")
+
+
+def check_files(model: Model, root: Path, read_data: bool = True) -> None:
+    """The rules that depend on what kind of files the settings name."""
+    is_pretrained = locations.is_pretrained(model.source, root) and sources.named(model.framework).hub_library
+    if model.task in tasks.NEED_TRANSFORMERS and not is_pretrained:
+        problem = "this needs a model of Transformers, as hf://owner/name or a folder, with `framework: torch`."
+        raise BadSetting(("task",), f"{problem} Change those, or remove it.")
+    is_a_path = read_data and model.data and not locations.function(model.data)
+    if is_a_path and not (is_pretrained and folders.for_a_processor(model, root)):
+        folders.sample_files(model, root)
 
 
 def _check_hub(model: Model) -> None:

@@ -17,6 +17,7 @@ from pipeline.runtime.device_arrays import DeviceArray, from_host
 from pipeline.runtime.framework_engine import FrameworkEngine
 from pipeline.runtime.manifest import FILE_NAME, Arrays, Manifest, related, sidecar
 from pipeline.runtime.native_engine import NativeEngine
+from pipeline.runtime.session import Session
 from pipeline.runtime.signature import Signature
 
 
@@ -109,6 +110,12 @@ class Engine:
         It reads up to three batches ahead. A batch's arrays may be filled again once the next is asked for.
         """
         return self._implementation.map(feeds)
+
+    def session(self) -> Session:
+        """Return a fresh state for one caller of an engine that has `state`. Call that in the engine's place."""
+        if not (self.manifest.state and isinstance(self._implementation, NativeEngine)):
+            raise EngineError(f"Engine '{self.manifest.name}' has no state. Add `state` to its model, on `path: onnx`.")
+        return Session(self.manifest, self._implementation.step)
 
     def pinned_inputs(self, **sizes: int) -> Arrays:
         """Return zeroed input arrays in pinned memory, to fill in place. The GPU reads them with no copy on the host.

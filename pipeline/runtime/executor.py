@@ -8,7 +8,7 @@ from typing import Any
 from pipeline.errors import InputError, suggest
 from pipeline.runtime import cuda, device_arrays, nvtx
 from pipeline.runtime.context_pool import ContextPool
-from pipeline.runtime.device_arrays import Library, View
+from pipeline.runtime.device_arrays import DeviceArray, Library, View
 from pipeline.runtime.execution_context import Binding, ExecutionContext
 from pipeline.runtime.loaded_engine import LoadedEngine
 from pipeline.runtime.manifest import Arrays, Tensor
@@ -51,6 +51,28 @@ class Executor:
                 self._staging.download(context.outputs, stream.address)
         finally:
             stream.synchronize()
+        return self._staging.results()
+
+    def step(self, inputs: Mapping[str, Any], state: dict[str, DeviceArray]) -> Arrays:
+        """Run on host arrays and DeviceArrays. Put the state's outputs into `state`, and return the others."""
+        loaded, fed_back = self.loaded, self.loaded.manifest.state
+        context, stream = self.contexts.context_for(self.signature.call(inputs)), loaded.begin()
+        try:
+            for binding in context.uploads:
+                if isinstance(array := inputs[binding.name], DeviceArray):
+                    view = self._library(device_arrays.kind_of(array) or Library).view(array, stream)
+                    cuda.copy(binding.address, view.address, binding.size, stream)
+                else:
+                    self._staging.upload(array, binding, stream)
+            self.contexts.run(context)
+            outputs = {binding.name: binding for binding in context.outputs}
+            for name, output in fed_back.items():
+                if name not in state or state[name].shape != outputs[output].shape:
+                    state[name] = DeviceArray(loaded.device, outputs[output].shape, outputs[output].dtype)
+                cuda.copy(state[name].memory.address, outputs[output].address, outputs[output].size, stream)
+            self._staging.download([b for name, b in outputs.items() if name not in fed_back.values()], stream)
+        finally:
+            loaded.stream.synchronize()
         return self._staging.results()
 
     def on_device(

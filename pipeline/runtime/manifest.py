@@ -187,6 +187,9 @@ class Manifest:
     provenance: dict[str, Any] = field(default_factory=dict)  # the names behind the hashes
     network: dict[str, dict[str, int]] = field(default_factory=dict)  # its layers, counted by dtype and kind
     findings: Findings = Findings()
+    state: dict[str, str] = field(default_factory=dict)  # each input that an output is fed back to, with that output
+    task: dict[str, Any] = field(default_factory=dict)
+    preprocessing: dict[str, Any] = field(default_factory=dict)  # how an image file becomes the input
 
     @property
     def hosted(self) -> bool:
@@ -255,6 +258,7 @@ class Manifest:
                 provenance=dict(record.get("provenance", {})),
                 network=dict(record.get("network", {})),
                 findings=Findings.from_json(record.get("findings", {})),
+                **{key: dict(record.get(key, {})) for key in ("state", "task", "preprocessing")},
             )
         except (FileNotFoundError, NotADirectoryError):
             raise EngineError(

@@ -145,6 +145,10 @@ class NativeEngine:
                 self._spare_requests.append(request)
             yield self._cut(results, lengths)
 
+    def step(self, inputs: Mapping[str, Any], state: dict[str, device_arrays.DeviceArray]) -> Arrays:
+        with self._lock, self.device:
+            return self.executor.step(inputs, state)
+
     def device_time(self, feed: Mapping[str, Any], runs: int) -> float:
         self._signature.check_names(feed)
         with self._lock, self.device:

@@ -72,7 +72,8 @@ class Staging:
 def _narrow_with_torch(array: Array, view: Array) -> bool:
     """NumPy rounds to fp16 one value at a time. PyTorch, if the caller has it loaded, uses the CPU's instruction."""
     torch = sys.modules.get("torch")
-    if torch is None or view.nbytes <= _SMALL_BYTES or not (array.flags.c_contiguous and array.flags.writeable):
+    is_plain = array.flags.c_contiguous and array.flags.writeable and array.dtype.isnative
+    if torch is None or view.nbytes <= _SMALL_BYTES or not is_plain:
         return False
     torch.from_numpy(view).copy_(torch.from_numpy(array))
     return True

@@ -39,6 +39,8 @@ def record_reference(
     try:
         facts = record()
     except ShapeError:  # perhaps at a size that we chose, between those given
+        if interface.state:
+            raise
         stepped = probing.with_steps(run, next(samples(data, interface, ranges, limit=1)).inputs, interface, ranges)
         if stepped == ranges:
             raise
@@ -46,5 +48,6 @@ def record_reference(
         facts = record()
     covered = "".join(f", {axis} {sizes}" for axis, sizes in ranges.items())
     accuracy = "" if facts.accuracy is None else f", accuracy {facts.accuracy:.2%}"
+    covered += f", {facts.steps} steps with its state fed back" * bool(facts.steps)
     say(f"{name}: {facts.samples} samples{covered}{accuracy}.")
     return Reference(folder)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pipeline.config.model import SourceSettings
 from pipeline.console import say
-from pipeline.data import batches, probing, store
+from pipeline.data import batches, probing, sequences, store
 from pipeline.data.feeds import Dataset
 from pipeline.data.infer_signature import infer_signature
 from pipeline.data.interface import Interface
@@ -25,6 +25,8 @@ def _may_pair_samples(interface: Interface) -> bool:
 
 
 def save(name: str, source: Source, settings: SourceSettings, data: Dataset, folder: Path) -> Interface:
+    state = dict(data.task.get("state", settings.state))
+    data = sequences.starts(data, state, source.inputs or (), settings) if state and data.settings.data else data
     interface = infer_signature(source.inputs, source.fallback, settings, data)
     takes = "; ".join(map(str, interface.inputs))
     with code.blaming(f"Running the model on {takes}", _ADVICE):
@@ -35,6 +37,9 @@ def save(name: str, source: Source, settings: SourceSettings, data: Dataset, fol
             example = next(batches.samples(data, interface, interface.ranges, limit=1)).inputs
             outputs = tuple(source.save(folder, interface, example))
     interface = replace(interface, outputs=outputs, mixes_samples=source.mixes_samples)
+    task, images = {key: value for key, value in data.task.items() if key != "state"}, data.settings.images
+    interface = replace(interface, state=state, task=task, images=images.model_dump(mode="json") if images else {})
+    sequences.check_names(interface)
     if interface.batch and batches.row_count(example, interface) == 2 and outputs[-1].name.split(".")[0] == "output_1":
         interface = probing.with_one_sample_at_a_time(source.restore(folder, interface).run, example, interface)
         example = next(batches.samples(data, interface, interface.ranges, limit=2)).inputs

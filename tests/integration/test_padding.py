@@ -48,3 +48,21 @@ def test_only_a_model_that_ignores_its_padding_may_be_padded(tmp_path, kind):
     }
     failed = manifest.with_verdict(result.verdict.model_copy(update={**changes, "status": "failed"}))
     assert not failed.findings.padded_axes and "has not shown" in rows.obstacle(failed)
+
+
+def test_samples_that_end_in_padding_do_not_hide_what_a_convolution_does_at_the_edge(tmp_path):
+    text = """(float[batch, 2, n] x, float[batch, 1, n] mask) => (float[batch, 2] y) {
+        kept = Mul(x, mask) h = Conv<pads=[1, 1]>(kept, k, b) c = Conv<pads=[1, 1]>(h, k, b) m = Mul(c, mask)
+        y = ReduceSum<keepdims=0>(m, along) }"""
+    model = graph(text, k=normal(2, 2, 3), b=normal(2), along=np.array([2]))
+    samples = [{"x": normal(4, 2, 16), "mask": np.tile(np.arange(16) < 3, (4, 1, 1)).astype(np.float32)}]
+    result = pipeline.optimize(model, samples, output_dir=tmp_path / "e", dims={"n": {"min": 6, "opt": 8, "max": 16}})
+    assert (result.status, result.verdict.padding["n"].same_result) == (GOOD, False)
+
+
+def test_a_compare_function_neither_excuses_nor_sees_a_padded_result(tmp_path):
+    text = "(float[batch, 2, n] x) => (float[batch, 2, m] y) { y = Conv<strides=[2]>(x, k) }"
+    checks = {"compare": lambda got, want: abs(got["y"] - want["y"]).max(), "max_error": 0.05}
+    samples = [{"x": normal(2, 2, n)} for n in (4, 16)]
+    result = pipeline.optimize(graph(text, k=normal(2, 2, 1)), samples, output_dir=tmp_path / "e", validate=checks)
+    assert (result.status, result.verdict.padding["n"].same_result) == (GOOD, False)

@@ -24,6 +24,7 @@ LAYERS = [
     "precision",
     "checks",
     "sources",
+    "tasks",
     "data",
     "engine",
     "graph",

@@ -12,11 +12,17 @@ from pipeline.graph.passes import Rewrite
 
 
 def _guarded(node: ir.Node) -> ir.Graph | None:
-    """Return the branch with the NMS, if the other one gives an empty list when a count is 0."""
+    """Return the branch with the NMS, if the other one gives an empty list when a tensor has no elements."""
     test = node.inputs[0].producer() if node.op_type == "If" and node.inputs[0] is not None else None
     while test and test.op_type == "Cast" and test.inputs[0] is not None:
         test = test.inputs[0].producer()
     if not test or test.op_type != "Equal" or (count := edit.constant(test.inputs[1])) is None or count.any():
+        return None
+    counted = test.inputs[0].producer() if test.inputs[0] is not None else None
+    of_a_shape = (
+        counted and counted.op_type == "ReduceProd" and [n.op_type for n in counted.predecessors()][:1] == ["Shape"]
+    )
+    if not (of_a_shape or (counted and counted.op_type == "Size")):
         return None
     empty, full = (node.attributes[name].as_graph() for name in ("then_branch", "else_branch"))
     gives_nothing = all((array := edit.constant(value)) is not None and not array.size for value in empty.outputs)

@@ -31,7 +31,7 @@ class Torch(SourceSpec):
         return torch is not None and isinstance(model, torch.nn.Module | torch.export.ExportedProgram)
 
     def owns_file(self, path: Path) -> bool:
-        return super().owns_file(path) or is_torchscript(path)
+        return super().owns_file(path) or is_torchscript(path) or (path / "config.json").is_file()
 
     def check_weights(self, path: Path) -> None:
         self.framework()
@@ -40,7 +40,7 @@ class Torch(SourceSpec):
         weights.read(path)
 
     def holds_only_weights(self, path: Path) -> bool:
-        return path.suffix != ".pt2" and not is_torchscript(path)
+        return path.is_file() and path.suffix != ".pt2" and not is_torchscript(path)
 
 
 SPEC = Torch()

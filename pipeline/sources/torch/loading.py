@@ -12,11 +12,12 @@ from typing import Any, cast
 import torch
 from torch.utils import _pytree
 
+from pipeline import tasks
 from pipeline.config import locations
 from pipeline.config.model import SourceSettings
 from pipeline.console import say
 from pipeline.data.interface import Declared
-from pipeline.errors import BadSetting, require
+from pipeline.errors import BadSetting
 from pipeline.sources import common
 from pipeline.sources.torch import is_torchscript
 from pipeline.user import code
@@ -32,11 +33,11 @@ class Loaded:
 
 
 def load(settings: SourceSettings) -> Loaded:
-    hub = locations.hub_model(settings.source)
     if locations.function(settings.source):
         module = code.call(settings.source, settings.args)
-    elif hub and not hub.file:
-        module = _from_hub(hub.repo, settings)
+    elif locations.is_pretrained(settings.source) or _is_a_detectors_checkpoint(settings):
+        module, inputs = tasks.named(settings.task).model(settings)
+        return Loaded(_for_inference(module), inputs)
     else:
         path = common.model_path(settings)
         if path.suffix == ".pt2":
@@ -86,24 +87,9 @@ def _for_inference(module: torch.nn.Module) -> torch.nn.Module:
     return prepared
 
 
-def _from_hub(repo: str, settings: SourceSettings) -> Any:
-    transformers = require("transformers", extra="hub")
-    transformers.logging.disable_progress_bar()
-    transformers.logging.set_verbosity_error()
-    if not isinstance(settings.args, dict):
-        raise BadSetting(("args",), "a hub model takes named arguments, which go to from_pretrained.")
-    with code.blaming(f"Loading {repo} from the hub", "Check the name, the revision and the network."):
-        config = transformers.AutoConfig.from_pretrained(repo, revision=settings.revision, trust_remote_code=False)
-        kind = getattr(transformers, (config.architectures or ["AutoModel"])[0])
-        module, report = kind.from_pretrained(
-            repo, revision=settings.revision, output_loading_info=True, **settings.args
-        )
-    if missing := sorted(report["missing_keys"]):
-        problem = (
-            f"{repo} lacks {len(missing)} weights of {kind.__name__}, such as '{missing[0]}', which would be random."
-        )
-        raise BadSetting(("source",), f"{problem} Load it in a function, with the class that fits.")
-    return module
+def _is_a_detectors_checkpoint(settings: SourceSettings) -> bool:
+    path = Path(settings.source)
+    return settings.task == "detection" and path.suffix == ".pt" and path.is_file() and not is_torchscript(path)
 
 
 def _from_script(path: Path) -> Any:

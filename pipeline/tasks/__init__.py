@@ -1,0 +1,48 @@
+"""Whole tasks: each module here gives the stages a model to export, and samples from text, images or audio.
+
+This module is light, as `plan` reads it. `load` serves the engine of a task.
+"""
+
+from __future__ import annotations
+
+import importlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pipeline.config import locations
+from pipeline.config.model import DataSettings, SourceSettings
+
+if TYPE_CHECKING:
+    from pipeline.data.feeds import Dataset
+    from pipeline.tasks.serving import Task
+
+__all__ = ["load"]
+NEED_TRANSFORMERS = ("embedding", "classification", "generation", "speech-to-text")
+PARTS: dict[str, tuple[str | None, ...]] = {"speech-to-text": ("encoder", "decoder")}
+
+
+def load(path: str | Path, device: int = 0, **options: Any) -> Task:
+    """Load a hub model's engine with its tokenizer or processor. This takes the options of `Engine.load`."""
+    return importlib.import_module(f"{__name__}.serving").Task.load(Path(path), device, **options)  # type: ignore[no-any-return]
+
+
+def named(task: str | None) -> Any:
+    """Return the module with a task's `model` and `dataset`. A hub model with no task is taken as it is."""
+    name = "pretrained" if task in (None, "classification") else str(task).replace("-", "_")
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+def libraries(source: SourceSettings) -> list[str]:
+    """Return those whose versions can change a task's results."""
+    own = {"embedding": ["sentence_transformers"], "speech-to-text": ["soundfile", "soxr"]}
+    return ["transformers", *own.get(str(source.task), [])] if source.task in NEED_TRANSFORMERS else []
+
+
+def dataset(source: SourceSettings, settings: DataSettings) -> Dataset:
+    from pipeline.data import folders
+    from pipeline.data.feeds import Dataset
+
+    is_pretrained = source.framework == "torch" and locations.is_pretrained(source.source)
+    if is_pretrained and (source.task or folders.for_a_processor(settings)):
+        return named(source.task).dataset(source, settings)  # type: ignore[no-any-return]
+    return Dataset(settings)

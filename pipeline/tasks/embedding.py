@@ -1,0 +1,37 @@
+"""`task: embedding`. The source model is sentence-transformers' own, with its pooling and normalisation."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from pipeline.config.model import DataSettings, SourceSettings
+from pipeline.data.feeds import Dataset
+from pipeline.errors import require
+from pipeline.tasks import pretrained
+from pipeline.tasks.processors import Pretrained
+
+
+class Embedding(torch.nn.Module):
+    def __init__(self, encoder: torch.nn.Module) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, **tokens: torch.Tensor) -> dict[str, torch.Tensor]:
+        return {"embedding": self.encoder(tokens)["sentence_embedding"]}
+
+
+def _encoder(settings: SourceSettings) -> Any:
+    found, named = Pretrained.of(settings), pretrained.arguments(settings)
+    library = found.library and require("sentence_transformers", extra="embedding")
+    with found.loading():
+        return library.SentenceTransformer(found.location, revision=found.revision, device="cpu", model_kwargs=named)
+
+
+def model(settings: SourceSettings) -> pretrained.Model:
+    return Embedding(_encoder(settings)), pretrained.text_inputs(Pretrained.of(settings))
+
+
+def dataset(source: SourceSettings, settings: DataSettings) -> Dataset:
+    return pretrained.dataset(source, settings, _encoder(source).max_seq_length)

@@ -1,0 +1,103 @@
+"""`task: generation`: one token in, its logits out, and a KV cache of fixed size, so that a step is one CUDA graph."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from pipeline.config.model import DataSettings, SourceSettings
+from pipeline.data.feeds import Dataset, Feed
+from pipeline.data.interface import Declared
+from pipeline.errors import BadSetting, require
+from pipeline.runtime.manifest import Array
+from pipeline.tasks import pretrained
+from pipeline.tasks.processors import Pretrained, lines
+
+STATE = {"past": "present"}
+SEQUENCES, NEW_TOKENS = 4, 24  # that validation follows
+_USUAL_LENGTH = 256  # each step reads the whole cache
+
+
+class Decoder(torch.nn.Module):
+    """`past` is [layers, 2, heads, length, head size]. Its rows from `position` on are masked, and that one is set."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def logits(self, input_ids: torch.Tensor, mask: torch.Tensor, places: torch.Tensor, cache: Any, **_: Any) -> Any:
+        return self.model(input_ids, attention_mask=mask, position_ids=places, past_key_values=cache).logits
+
+    def forward(self, input_ids: torch.Tensor, position: torch.Tensor, past: torch.Tensor, **others: Any) -> Any:
+        rows, cache = torch.arange(past.shape[3]), as_cache(past)
+        seen = torch.cat([rows < position, torch.ones(1, dtype=torch.bool)])  # the model appends the token's own row
+        mask = torch.where(seen, 0.0, torch.finfo(torch.float32).min)[None, None, None]
+        logits = self.logits(input_ids, mask, position[None], cache, **others)
+        new = torch.stack([torch.cat([layer.keys[:, :, -1:], layer.values[:, :, -1:]]) for layer in cache.layers])
+        return {"logits": logits[:, -1], "present": torch.where((rows == position)[:, None], new, past)}
+
+
+def as_cache(layers: torch.Tensor) -> Any:
+    cache = require("transformers", extra="hub").DynamicCache()
+    for number, layer in enumerate(layers):
+        cache.update(layer[:1], layer[1:], number)
+    return cache
+
+
+def step_inputs(cache_shape: tuple[int, ...]) -> list[Declared]:
+    ends = [Declared("input_ids", "int64", (1, 1)), Declared("position", "int64", (1,))]
+    return [*ends, Declared("past", "float32", cache_shape)]
+
+
+def steps(origin: str, tokens: Sequence[int], cache_shape: tuple[int, ...], **others: Array) -> Iterator[Feed]:
+    for position, token in enumerate(tokens[: cache_shape[3]]):
+        start = {} if position else {"past": np.zeros(cache_shape, np.float32)}
+        yield Feed(origin, {"input_ids": np.array([[token]]), "position": np.array([position]), **start, **others})
+
+
+def end_tokens(config: Any) -> list[int]:
+    return [] if config.eos_token_id is None else np.ravel(config.eos_token_id).tolist()
+
+
+def _cache_shape(settings: SourceSettings) -> tuple[int, ...]:
+    config = Pretrained.of(settings).config
+    length = pretrained.max_length(settings, getattr(config, "max_position_embeddings", 2**31), usual=_USUAL_LENGTH)
+    window = getattr(config, "sliding_window", None) or length
+    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    if config.is_encoder_decoder or kinds or window < length or not hasattr(config, "num_attention_heads"):
+        problem = (
+            "this is for decoders like GPT-2 and Llama, whose layers all attend to every one of `max_length` tokens."
+        )
+        raise BadSetting(("task",), f"{problem} Lower that to the model's window, or use TensorRT-LLM or vLLM.")
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return config.num_hidden_layers, 2, heads, length, size
+
+
+def model(settings: SourceSettings) -> pretrained.Model:
+    inputs = step_inputs(_cache_shape(settings))
+    return Decoder(pretrained.weights(settings)), inputs
+
+
+def dataset(source: SourceSettings, settings: DataSettings) -> Dataset:
+    """Each line is a prompt, which is followed by the tokens that Transformers itself chooses."""
+    found, shape, files = Pretrained.of(source), _cache_shape(source), pretrained.files_of(settings, "text")
+    module = pretrained.weights(source).float().eval()
+
+    @functools.cache
+    def continued(text: str) -> list[int]:
+        prompt = found.tokenizer(text, truncation=True, max_length=max(1, shape[3] // 2), return_tensors="pt")
+        most = min(NEW_TOKENS, shape[3] // 2)
+        return list(module.generate(**prompt, do_sample=False, num_beams=1, max_new_tokens=most)[0].tolist())
+
+    def read() -> Iterator[Feed]:
+        for text in itertools.islice(lines(files), SEQUENCES):
+            yield from steps(str(settings.data), continued(text), shape)
+
+    task = pretrained.described(source, state=STATE, max_length=shape[3], end=end_tokens(module.generation_config))
+    return Dataset(settings, reader=read, task=task)
