@@ -210,6 +210,7 @@ class Released(Record):
     target: str | None = None
     error: float | None = None
     accuracy: float | None = None
+    metric: str | None = None  # what `accuracy` is, if not top-1
     gpu: str | None = None
     data: str | None = None  # the hash of its samples
     engine: str | None = None  # the hash of its file

@@ -85,7 +85,7 @@ def _check_files(request: Request) -> None:
 
 def _run(request: Request, host: Host, scratch: Path) -> tuple[Path, Verdict]:
     model, engine, name = request.model, request.engine, request.engine.model
-    steps = "save", "reference", "preprocessed", "export", "simplify", "precision", "build"
+    steps = "save", "reference", "cases", "export", "simplify", "precision", "build"
     folder = {step: scratch / step for step in steps}
     for path in folder.values():
         path.mkdir()
@@ -103,13 +103,12 @@ def _run(request: Request, host: Host, scratch: Path) -> tuple[Path, Verdict]:
     source_reference = record_reference(
         name, restore_source(), data, interface, sizes, folder["reference"], None, profiles
     )
-    engine_reference = source_reference  # the engine's inputs differ from the model's only with `preprocess`
-    if engine.preprocess:
-        engine_reference = record_reference(
-            name, restore_source(), data, interface, sizes, folder["preprocessed"], engine.preprocess, profiles
-        )
+    engine_reference = source_reference  # its inputs and outputs differ from the model's only with these two
+    if engine.preprocess or engine.postprocess.nms:
+        own = engine.preprocess, profiles, engine.postprocess.nms
+        engine_reference = record_reference(name, restore_source(), data, interface, sizes, folder["cases"], *own)
     tolerances = engine.tolerances.with_defaults(engine.precision)
-    comparator = Comparator(engine_reference, tolerances, compare=request.compare)
+    comparator = Comparator(engine_reference, tolerances, frozenset(), request.compare, request.metric)
     spec = _with_provenance(
         BuildSpec.of(name, engine.precision, engine, engine_reference, host.gpu),
         request,
@@ -133,9 +132,8 @@ def _run(request: Request, host: Host, scratch: Path) -> tuple[Path, Verdict]:
         made = replace(made, build=build(spec, inputs, folder["build"]))
         # Only now is it known which samples calibration and repair have seen.
         seen = holdout.load_seen(folder["precision"])
-        return validate(
-            name, folder["build"], Comparator(engine_reference, tolerances, seen, request.compare), made, host.gpu
-        )
+        held_out = Comparator(engine_reference, tolerances, seen, request.compare, request.metric)
+        return validate(name, folder["build"], held_out, made, host.gpu)
 
     # Most engines pass as the CPU has left them, so no trial engine is built before one has failed.
     is_auto = engine.repair == "auto" and engine.repairs_engines

@@ -21,7 +21,6 @@ from pipeline.user import code
 _NOT_KEYWORDS = {"source", "data", "model", "deps", "deploy", "parts", "target", "optional"}
 _MODEL_KEYS = Model.model_fields.keys() - _NOT_KEYWORDS
 _ENGINE_KEYS = {field.alias or name for name, field in Engine.model_fields.items()} - _NOT_KEYWORDS - _MODEL_KEYS
-_OWN_FUNCTION = "validate:compare"  # what messages call a `compare` that was passed as a function
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,7 @@ class Request:
     model_object: object | None = None
     samples: object | None = None
     compare: Callable[..., object] | None = None
+    metric: Callable[..., object] | None = None
 
     @classmethod
     def parse(
@@ -49,9 +49,9 @@ class Request:
                 raise BadSetting((key,), "this is for params.yaml only. The model and its samples are the arguments.")
             raise BadSetting((key,), f"unknown keyword. {suggest(key, sorted(_MODEL_KEYS | _ENGINE_KEYS))}")
         given = {key: _plain(value) for key, value in keywords.items() if value is not None}
-        compare = given["validate"].get("compare") if isinstance(given.get("validate"), dict) else None
-        if callable(compare):
-            given["validate"]["compare"] = _OWN_FUNCTION
+        tolerances = given["validate"] if isinstance(given.get("validate"), dict) else {}
+        functions = {key: tolerances[key] for key in ("compare", "metric") if callable(tolerances.get(key))}
+        tolerances |= {key: f"validate:{key}" for key in functions}  # what messages call them
         of_model = {key: value for key, value in given.items() if key in _MODEL_KEYS}
         of_engine = {key: value for key, value in given.items() if key in _ENGINE_KEYS}
 
@@ -69,7 +69,7 @@ class Request:
             problems.parse(Engine, {**({} if "path" in of_engine else {"repair": "auto"}), **of_engine, "model": name}),
             None if isinstance(model, str) else model,
             None if isinstance(samples, str) else samples,
-            compare if callable(compare) else None,
+            **functions,
         )
         request._check(set(of_engine), is_quantized)
         return request

@@ -26,7 +26,7 @@ LAYOUTS = tuple(_FORMS)
 _SLACK = 1e-3  # a sigmoid that is approximated can leave its range by a rounding error
 
 
-class _Candidates(NamedTuple):
+class Candidates(NamedTuple):
     corners: Array  # [count, 4]
     scores: Array  # [count, classes]
 
@@ -51,17 +51,17 @@ def match(
     RT-DETR's queries are its encoder's best candidates in order, cut at a count. As in a final list, one in the last
     twentieth needs no partner: the other side may have ranked it just below the cut.
     """
-    layout = layout or _layout_of(reference, output)
+    layout = layout or layout_of(reference, output)
     if layout not in LAYOUTS:
         raise BadSetting(("validate", "compare_args", "layout"), f"unknown layout. {suggest(layout, LAYOUTS)}")
     if layout == "final":
         return final_boxes.unmatched(outputs, reference, output, min_score or 0, match_iou, score_margin)
-    _check_layout(reference, layout, output)
+    check_layout(reference, layout, output, ("validate", "compare_args", "layout"))
     shares = []
-    for got, want in zip(_decode(outputs, layout, output), _decode(reference, layout, output), strict=True):
+    for got, want in zip(decode(outputs, layout, output), decode(reference, layout, output), strict=True):
         matched = []
         for side, other in ((got, want), (want, got)):
-            for row, label, score in _detections(side, 0.25 if min_score is None else min_score, nms_iou):
+            for row, label, score in detections(side, 0.25 if min_score is None else min_score, nms_iou):
                 alike = abs(other.scores[:, label] - score) <= score_margin
                 found = bool((alike & (iou(side.corners[row], other.corners) >= match_iou)).any())
                 if found or layout != "rt-detr" or row < len(side.scores) - len(side.scores) // 20:
@@ -71,32 +71,36 @@ def match(
     return max(shares, default=None)
 
 
-def _layout_of(reference: Mapping[str, Array], output: str | None) -> str:
+def layout_of(reference: Mapping[str, Array], output: str | None) -> str:
     if output is None and final_boxes.named_groups(reference):
         return "final"
     return "rt-detr" if output is None and set(_DETR) <= reference.keys() else "yolov8"
 
 
-def _check_layout(reference: Mapping[str, Array], layout: str, output: str | None) -> None:
+def check_layout(
+    reference: Mapping[str, Array], layout: str, output: str | None, setting: tuple[str, ...], batched: bool = False
+) -> None:
     """Refuse outputs that are not what the layout says. They would decode to boxes that match nothing."""
     names = list(_DETR) if layout.endswith("detr") else [output or next(iter(reference))]
     if missing := [name for name in names if name not in reference]:
         fault = f"there is no output '{missing[0]}'"
-    elif not _has_the_axes([reference[name].shape for name in names], layout):
+    elif not _has_the_axes([reference[name].shape for name in names], layout) or (
+        batched and reference[names[0]].ndim != 3
+    ):
         fault = "the axes do not fit"
-    elif any((found.corners[:, 2:] < found.corners[:, :2]).any() for found in _decode(reference, layout, output)):
+    elif any((found.corners[:, 2:] < found.corners[:, :2]).any() for found in decode(reference, layout, output)):
         fault = "some boxes would have a negative size"
     elif any(
-        ((found.scores < -_SLACK) | (found.scores > 1 + _SLACK)).any() for found in _decode(reference, layout, output)
+        ((found.scores < -_SLACK) | (found.scores > 1 + _SLACK)).any() for found in decode(reference, layout, output)
     ):
         fault = "the scores would not lie between 0 and 1"
     else:
         return
     has = ", ".join(f"{name} {list(array.shape)}" for name, array in reference.items())
-    known = "; ".join(f"{name} is {form}" for name, form in _FORMS.items())
+    known = "; ".join(f"{name} is {form}" for name, form in _FORMS.items() if "yolo" in name or not batched)
     problem = f"the model gives {has}, which is not the layout {layout}: {fault}."
-    advice = f"Choose another ({known}), or write your own `compare`."
-    raise BadSetting(("validate", "compare_args", "layout"), f"{problem} {advice}")
+    advice = f"Choose another ({known}), or {'another `output`' if batched else 'write your own `compare`'}."
+    raise BadSetting(setting, f"{problem} {advice}")
 
 
 def _has_the_axes(shapes: list[tuple[int, ...]], layout: str) -> bool:
@@ -107,7 +111,7 @@ def _has_the_axes(shapes: list[tuple[int, ...]], layout: str) -> bool:
     return shapes[0][-2] > 4 if layout == "yolov8" else shapes[0][-1] > 5
 
 
-def _decode(outputs: Mapping[str, Array], layout: str, output: str | None) -> Iterator[_Candidates]:
+def decode(outputs: Mapping[str, Array], layout: str, output: str | None) -> Iterator[Candidates]:
     if layout == "detr":
         logits, centres = outputs["logits"].astype(np.float64), outputs["pred_boxes"]
         odds = np.exp(logits - logits.max(axis=-1, keepdims=True))
@@ -121,16 +125,17 @@ def _decode(outputs: Mapping[str, Array], layout: str, output: str | None) -> It
     corners = np.concatenate(
         [centres[..., :2] - centres[..., 2:] / 2, centres[..., :2] + centres[..., 2:] / 2], axis=-1
     )
-    return map(_Candidates, corners.reshape(-1, *corners.shape[-2:]), scores.reshape(-1, *scores.shape[-2:]))
+    return map(Candidates, corners.reshape(-1, *corners.shape[-2:]), scores.reshape(-1, *scores.shape[-2:]))
 
 
-def _detections(candidates: _Candidates, min_score: float, nms_iou: float) -> Iterator[tuple[int, int, float]]:
-    """Greedy NMS within each class."""
+def detections(
+    candidates: Candidates, min_score: float, nms_iou: float, most: int | None = None, class_agnostic: bool = False
+) -> Iterator[tuple[int, int, float]]:
+    """Greedy NMS within each class, on the best `most` candidates. Yield each detection's row, label and score."""
     labels, scores = candidates.scores.argmax(axis=1), candidates.scores.max(axis=1)
-    left = np.argsort(-scores, kind="stable")[: int((scores >= min_score).sum())]
+    left = np.argsort(-scores, kind="stable")[: int((scores >= min_score).sum())][:most]
     while left.size:
         best, left = left[0], left[1:]
         yield int(best), int(labels[best]), float(scores[best])
-        left = left[
-            (labels[left] != labels[best]) | (iou(candidates.corners[best], candidates.corners[left]) <= nms_iou)
-        ]
+        are_rivals = (labels[left] == labels[best]) | class_agnostic
+        left = left[~are_rivals | (iou(candidates.corners[best], candidates.corners[left]) <= nms_iou)]

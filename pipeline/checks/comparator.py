@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.checks import measures, ties, top1
+from pipeline.checks import measures, nms, ties, top1
 from pipeline.checks.accuracy import Accuracy, ClearDrop
 from pipeline.checks.findings import Findings as Findings
 from pipeline.checks.measures import Gathered, Measures
+from pipeline.checks.metric import Metric
 from pipeline.checks.variation import Variation
 from pipeline.config.tolerances import DEFAULT_ACCURACY_DROP, OTHERS, Tolerances
 from pipeline.data import batches
@@ -36,17 +37,21 @@ class Comparator:
         tolerances: Tolerances,
         seen: frozenset[int] = frozenset(),
         compare: Callable[..., object] | None = None,
+        metric: Callable[..., object] | None = None,
     ) -> None:
-        """`compare` is the function that `tolerances.compare` names, where the caller has it already."""
+        """`compare` and `metric` are the functions that `tolerances` names, where the caller has them already."""
         self.reference, self.tolerances, self.seen = reference, tolerances, seen
         self._seen = seen if len(seen) < reference.facts.samples else frozenset()
         self._compare = tolerances.compare and functools.partial(
             compare or code.load(tolerances.compare), **tolerances.compare_args
         )
+        self._metric = (metric or code.load(tolerances.metric)) if tolerances.metric else None
+        self._nms = nms.settings_of(reference.interface)
         self._top1 = top1.outputs_checked(reference, tolerances)
-        self._unbounded: set[str] = set()  # a top-1 tolerance takes the place of a limit that does not name the output
+        self._unbounded: set[str] = set()  # top-1 or a metric replaces a limit that does not name the output
         if isinstance(tolerances.max_error, dict):
-            self._unbounded = set(self._top1 if tolerances.bounds_top1 else ()) - tolerances.max_error.keys()
+            replaced = reference.facts.outputs if self._metric else self._top1 if tolerances.bounds_top1 else ()
+            self._unbounded = set(replaced) - tolerances.max_error.keys()
             for name in sorted(tolerances.max_error.keys() - {OTHERS, *reference.facts.outputs}):
                 problem = f"the model has no output '{name}'. {suggest(name, reference.facts.outputs)}"
                 raise BadSetting(("validate", "max_error", name), problem)
@@ -64,15 +69,12 @@ class Comparator:
             findings.fail(
                 ("", "compare"), f"{self.tolerances.compare} returned None for every batch, so nothing was compared"
             )
-        if (
-            (most := self.tolerances.max_accuracy_drop)
-            and (best := findings.source_accuracy) is not None
-            and best <= most
-        ):
-            problem = (
-                f"the source model's own accuracy is {best:.2%}, so no engine could miss this. Check the `labels`."
-            )
-            raise BadSetting(("validate", "max_accuracy_drop"), problem)
+        for setting in ("max_accuracy_drop", "max_metric_drop"):
+            most, best = getattr(self.tolerances, setting), findings.source_accuracy
+            if most and best is not None and 0 <= best <= most:
+                own = f"score is {best:.4g}" if self._metric else f"accuracy is {best:.2%}"
+                problem = f"the source model's own {own}, so no engine could miss this. Check the `labels`."
+                raise BadSetting(("validate", setting), problem)
         if most_samples is None and not findings.problems:
             self._check_steps(run, findings)
         if largest and not findings.problems and not self.reference.interface.mixes_samples:
@@ -94,6 +96,7 @@ class Comparator:
         largest: tuple[Batch, Arrays] | None = None
         ends, facts = top1.Ends(), self.reference.facts.outputs
         drop = ClearDrop(facts, self.tolerances)
+        metric = self._metric and Metric(self._metric, self.tolerances, self.reference)
         variations = {name: Variation(facts[name]) for name in facts if self._variation_limit(name)}
         for batch in self.reference.batches(most_samples):
             where = batches.describe(batch, interface)
@@ -112,6 +115,8 @@ class Comparator:
                 drop.add(batch, outputs, unseen)
                 for counted in classes:
                     counted.add(batch, outputs, unseen)
+                if metric and math.isfinite(findings.usage):
+                    metric.add(batch, outputs, unseen)
                 for name, variation in variations.items():
                     variation.add(outputs[name], batch.outputs[name], batch.rows)
             if (point := batches.point_of(batch.inputs, interface)) not in findings.shapes:
@@ -123,22 +128,26 @@ class Comparator:
             findings.accuracy, findings.source_accuracy = own, classes[0].source_accuracy
         for counted in classes:
             self._check_top1(counted, findings)
-        if not (self.tolerances.bounds_top1 or self._compare):
+        if metric and math.isfinite(findings.usage):
+            metric.check(findings)
+        elif metric:
+            findings.accuracy = findings.source_accuracy = None
+        if not (self.tolerances.bounds_top1 or self._compare or metric):
             limit = f"the default max_accuracy_drop {DEFAULT_ACCURACY_DROP:g}"
             text = f"accuracy drops by {drop.value:.4f}, near-ties aside, above {limit}"
             findings.spend(("", "accuracy"), drop.value, DEFAULT_ACCURACY_DROP, text)
         for name, variation in variations.items():
             self._check_variation(name, variation, findings)
         for name, error, allowed, where in ends.beside_samples(self.tolerances):
-            text = (
-                f"'{name}' has error {error:.3g} on {where}, far above that of the samples, which top-1 is measured on"
-            )
+            text = f"'{name}' has error {error:.3g} on {where}, far above that of the samples, which are scored"
             findings.spend((name, "ends"), error, allowed, text)
         return findings, largest
 
     def _variation_limit(self, name: str) -> float:
         """What replaces `max_error` also replaces this check's default."""
-        replaced = (self._compare or name in self._unbounded) and self.tolerances.max_variation_error is None
+        replaced = (
+            self._compare or self._nms or name in self._unbounded
+        ) and self.tolerances.max_variation_error is None
         return 0 if replaced else self.tolerances.variation_limit(name)
 
     def _check_variation(self, name: str, variation: Variation, findings: Findings) -> None:
@@ -158,6 +167,8 @@ class Comparator:
         if (least := limits.min_agreement) is not None:
             text = f"'{name}' agrees on {1 - missed:.2%} of top-1 classes, below min_agreement {least:g}"
             findings.spend((name, "agreement"), missed, 1 - least, text)
+        if self._metric:  # `min_accuracy` is then of that
+            return
         for setting in ("max_accuracy_drop", "min_accuracy"):
             if getattr(limits, setting) is not None and drop is None:
                 problem = f"the data has no `labels` with one class index for each of '{name}'. Add them."
@@ -173,7 +184,8 @@ class Comparator:
 
     def check(self, outputs: Arrays, wanted: Arrays, where: str, findings: Findings) -> float:
         """Check one batch. Return its largest error as a share of the tolerance, whether or not that one applies."""
-        usage = 0.0
+        usage, with_candidates = 0.0, wanted
+        wanted = {name: array for name, array in wanted.items() if name != nms.CANDIDATES}
         for name, want in wanted.items():
             got = outputs[name]
             if fault := measures.new_nonfinite(got, want):
@@ -185,7 +197,7 @@ class Comparator:
                         (name, "shape"), f"'{name}' has shape {list(got.shape)}, not {list(want.shape)}, on {where}"
                     )
                     usage = math.inf
-            else:
+            elif not self._nms:
                 facts = self.reference.facts.outputs[name]
                 got = self._without_near_ties(got, want, wanted)
                 across = Measures(small_error=findings.gathered.setdefault(name, Gathered(facts)).add(got, want))
@@ -195,6 +207,10 @@ class Comparator:
                 usage = max(
                     usage, found.error / limit, found.small_error / (self.tolerances.small_limit(limit) or math.inf)
                 )
+        if self._nms and not usage:
+            found = Measures(error=nms.error(outputs, with_candidates, self._nms))
+            self._check_values(nms.BOXES, found, where, findings)
+            usage = found.error / self.tolerances.limit(nms.BOXES)
         if self._compare:
             self._check_with_function(outputs, wanted, where, findings)
         return usage
@@ -277,7 +293,7 @@ class Comparator:
     def _check_independence(self, run: Run, batch: Batch, outputs: Arrays, findings: Findings) -> None:
         """Run the first and last sample of the largest batch again, without the others."""
         interface, facts = self.reference.interface, self.reference.facts.outputs
-        axes = {name: axis for name in batch.outputs if (axis := facts[name].batch_axis) is not None}
+        axes = {name: axis for name in facts if (axis := facts[name].batch_axis) is not None}
         if not interface.batch or batch.rows < 2 or not axes or (self._compare and len(axes) < len(facts)):
             return
         least = self.reference.ranges[interface.batch].min

@@ -9,6 +9,7 @@ import numpy as np
 from pipeline.errors import BadSetting
 from pipeline.runtime.manifest import Array
 
+_SETTING = ("validate", "compare_args", "layout")
 _SCORE, _LABEL = 4, 5  # the columns after the corners
 
 
@@ -18,7 +19,7 @@ def named_groups(outputs: Mapping[str, Array]) -> list[str]:
     return [stem for stem in stems if f"{stem}scores" in outputs]
 
 
-def _images(outputs: Mapping[str, Array], output: str | None) -> Iterator[Array]:
+def images(outputs: Mapping[str, Array], output: str | None, setting: tuple[str, ...] = _SETTING) -> Iterator[Array]:
     """Yield each image's rows of x1, y1, x2, y2, score and label, without those that only pad it."""
     tables = []
     for stem in () if output else named_groups(outputs):
@@ -28,7 +29,7 @@ def _images(outputs: Mapping[str, Array], output: str | None) -> Iterator[Array]
     for table in tables or [outputs[output or next(iter(outputs))]]:
         if table.ndim not in (2, 3) or table.shape[-1] != 6:
             problem = f"final boxes are `boxes`, `scores` and `labels`, or one [N, 6] array, not {list(table.shape)}."
-            raise BadSetting(("validate", "compare_args", "layout"), f"{problem} Choose another layout or `output`.")
+            raise BadSetting(setting, f"{problem} Choose another layout or `output`.")
         for rows in (table if table.ndim == 3 else table[None]).astype(np.float64):
             yield rows[rows[:, _SCORE] > 0]
 
@@ -47,7 +48,7 @@ def unmatched(
     partner does not count if it is in the last twentieth of its list, within a tenth of `score_margin` of the end.
     """
     shares = []
-    for got, want in zip(_images(outputs, output), _images(reference, output), strict=True):
+    for got, want in zip(images(outputs, output), images(reference, output), strict=True):
         matched = []
         for side, other in ((got, want), (want, got)):
             cut = min(side[:, _SCORE].min(), other[:, _SCORE].min()) if len(side) and len(other) else -np.inf

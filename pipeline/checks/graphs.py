@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from pathlib import Path
 
+from pipeline.checks import nms
 from pipeline.checks.comparator import Comparator, Findings, Run
 from pipeline.config.engine import Tolerances
 from pipeline.data import pixels
@@ -89,5 +90,5 @@ def first_difference(graphs: Mapping[str, Path], comparator: Comparator, last: s
 
 
 def _on_model_inputs(run: Run, interface: Interface) -> Run:
-    """Adapt a graph from before `preprocess` was folded in."""
-    return lambda feed: run(pixels.to_model(feed, interface))
+    """Adapt a graph from before `preprocess` and `postprocess` were added."""
+    return nms.ending(lambda feed: run(pixels.to_model(feed, interface)), interface)

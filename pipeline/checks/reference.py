@@ -11,8 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
+from pipeline.checks import nms
 from pipeline.checks.accuracy import Accuracy, why_unusable
-from pipeline.config.engine import Preprocess
+from pipeline.config.engine import Nms, Preprocess
 from pipeline.console import warn
 from pipeline.data import batches, folders, pixels, sequences, store
 from pipeline.data.batches import SAMPLES, Batch
@@ -23,6 +24,7 @@ from pipeline.errors import BadSetting, PipelineError, ShapeError, is_out_of_mem
 from pipeline.runtime.manifest import Array, Arrays
 from pipeline.user import code
 
+NO_TOP1 = "The `labels` give no sound top-1 accuracy"
 _NARROW = "If the model does not take this shape, set min, max and step under `dims`, or the shape under `inputs`."
 
 
@@ -84,15 +86,17 @@ def record(
     preprocess: Preprocess | None,
     folder: Path,
     profiles: Sequence[Ranges] = (),
+    nms_settings: Nms | None = None,
 ) -> store.Facts:
     """Write each batch with the source model's outputs, one at a time."""
     steps, of_engine = 0, pixels.engine_interface(interface, preprocess)
+    final = nms.engine_interface(of_engine, nms_settings)
     if interface.state:
         to_engine = functools.partial(pixels.to_engine, interface=of_engine)
         with code.blaming("Running the model with its state fed back"):
             steps, data = sequences.record(run, to_engine, data, interface, ranges, folder)
-    outputs = {tensor.name: _Output() for tensor in interface.outputs}
-    accuracy, samples, resized, digest = Accuracy(), 0, 0, hashlib.sha256()
+    outputs = {tensor.name: _Output() for tensor in final.outputs}
+    accuracy, samples, resized, truncated, digest = Accuracy(), 0, 0, 0, hashlib.sha256()
     entries: list[dict[str, object]] = []
     bad_labels = None
     stream = batches.with_range_ends(
@@ -105,12 +109,15 @@ def record(
     for batch in stream:
         batch = replace(batch, inputs=pixels.to_engine(batch.inputs, interface))
         batch = replace(batch, outputs=_outputs(run, batch, interface))
+        if settings := nms.settings_of(final):
+            batch = replace(batch, outputs=nms.apply(batch.outputs, settings))
+            truncated += int(batch.outputs["truncated"][: batch.rows].sum()) * (batch.role == SAMPLES)
         rows = batches.row_count(batch.inputs, interface) if interface.batch or interface.fixed_batch else None
         for name, output in outputs.items():
             output.add(batch.outputs[name], rows, batch.role == SAMPLES)
             output.follow(batch.outputs[name], batches.point_of(batch.inputs, interface))
         accuracy.add(batch, batch.outputs)
-        bad_labels = bad_labels or (None if data.settings.labels else why_unusable(batch))
+        bad_labels = bad_labels or (None if data.settings.labels or final.nms else why_unusable(batch))
         if batch.labels is not None and batch.labels.dtype.kind not in "biuf":
             batch = replace(batch, labels=None)
         samples += batch.rows * (batch.role == SAMPLES)
@@ -118,14 +125,22 @@ def record(
         for array in (*batch.inputs.values(), batch.labels) if batch.role == SAMPLES else ():
             digest.update(b"" if array is None else f"{array.dtype}{array.shape}".encode() + array.tobytes())
         entries.append(store.write_batch(folder, len(entries), batch))
+    learnt = {name: output.facts() for name, output in outputs.items()}
+    if final.nms:  # one class, or no truncation, is no weakness
+        learnt = {name: own if name == "scores" else replace(own, weakness=None) for name, own in learnt.items()}
     warnings = [
-        f"The source model's '{name}' is {weakness} on every sample, so agreeing with it proves little. "
+        f"The source model's '{name}' is {own.weakness} on every sample, so agreeing with it proves little. "
         "Check the weights, and use samples like the real ones."
-        for name, output in outputs.items()
-        if (weakness := output.weakness())
+        for name, own in learnt.items()
+        if own.weakness
     ]
+    if truncated:
+        warnings.append(
+            f"On {truncated} of {samples} samples, NMS reaches `max_candidates` or `max_detections`, and may lose "
+            "detections. Raise those, or `min_score`. The output `truncated` says so for each image."
+        )
     if bad_labels:
-        warnings.append(f"The `labels` give no sound top-1 accuracy: {bad_labels}.")
+        warnings.append(f"{NO_TOP1}: {bad_labels}.")
     if skipped := data.spooled is None and data.reader is None and folders.left_out(data.settings):
         warnings.append(skipped)
     if interface.random:
@@ -147,9 +162,8 @@ def record(
         )
     for text in warnings:
         warn(text)
-    learnt = {name: output.facts() for name, output in outputs.items()}
     facts = store.Facts(entries, learnt, samples, accuracy.value, warnings, digest.hexdigest(), steps)
-    store.write_facts(folder, interface, ranges, facts, profiles)
+    store.write_facts(folder, final, ranges, facts, profiles)
     return facts
 
 

@@ -15,7 +15,7 @@ from pipeline.runtime.manifest import Array
 
 def outputs_checked(reference: Reference, tolerances: Tolerances) -> list[str]:
     """Return the outputs that a top-1 tolerance covers: those named, else the first with scores, else with indices."""
-    if not tolerances.bounds_top1 and tolerances.min_accuracy is None:
+    if not tolerances.bounds_top1 and (tolerances.min_accuracy is None or tolerances.metric):
         return []
     axis, tensors = tolerances.top1_axis, reference.interface.outputs
     kinds = {tensor.name: np.dtype(tensor.dtype).kind for tensor in tensors}
@@ -85,7 +85,7 @@ class Top1:
 
 
 class Ends:
-    """Top-1 is a rate over the samples, so it says nothing of other shapes. Those must be about as good."""
+    """Top-1 or a metric is taken over the samples, so it says nothing of other shapes. Those must be about as good."""
 
     _FACTOR = 2
 

@@ -73,6 +73,8 @@ def _examine(job: Job, build: Key, on_gpu: bool) -> dict[str, Any]:
         return _nothing(f"The {subject} meets its tolerances, so there is nothing to find.{more}")
     if findings.crash:
         return _nothing(f"The {subject} gives no outputs to follow: {findings.crash}.")
+    if reference.interface.nms:
+        return _nothing("Layers cannot be followed through NMS. Bisect the same engine without `postprocess`.")
     early = {stage: job.input(stage) / files.MODEL for stage in ("export", "simplify")}
     if stage := graphs.first_difference(early, comparator, ""):
         return _nothing(

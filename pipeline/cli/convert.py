@@ -31,7 +31,7 @@ from pipeline.graph import files, text
 from pipeline.graph.lowering import quantized
 from pipeline.report import wording
 from pipeline.results import FAILED, Verdict
-from pipeline.runtime import cuda
+from pipeline.runtime import cuda, refit
 from pipeline.runtime.manifest import Manifest, Tensor, sidecar
 from pipeline.sources.onnx.source import declared
 
@@ -116,6 +116,8 @@ def _convert(source: Path, model: ir.Model, options: Namespace) -> tuple[Path | 
     }
     if options.data and any(file.suffix.lower() in folders.IMAGE_SUFFIXES for file in _files_in(options.data)):
         settings["images"] = _image_settings(inputs, shapes["dims"], options)
+    if options.stripWeights and options.engine and (weights := options.engine.with_name(refit.WEIGHTS)).exists():
+        raise SettingsError(f"--stripWeights would overwrite {weights}. Remove that, or choose another folder.")
     with tempfile.TemporaryDirectory() as scratch:
         with _errors_in_flags(random=not options.data), timing_cache.kept_in(options.timingCacheFile):
             request = Request.parse(source, options.data, settings, is_quantized=quantized.has_own_scales(model))
@@ -126,8 +128,8 @@ def _convert(source: Path, model: ir.Model, options: Namespace) -> tuple[Path | 
         saved: Path | None = options.engine if verdict.status != FAILED or options.keepFailed else None
         if saved:
             copy_file(folder / manifest.file, saved)
-            for plugin in manifest.plugins:
-                copy_file(folder / plugin, saved.parent / plugin)
+            for name in (*manifest.plugins, *manifest.files):
+                copy_file(folder / name, saved.parent / name)
             replace(manifest, name=saved.name, file=saved.name).write(sidecar(saved))
     return saved, manifest, verdict
 

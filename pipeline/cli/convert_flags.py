@@ -77,12 +77,14 @@ def _add_builder_flags(parser: argparse.ArgumentParser) -> None:
     for end in ("input", "output"):
         parser.add_argument(f"--{end}IOFormats", metavar="fp16:chw", help=f"the type of the float {end}s")
     parser.add_argument("--layerPrecisions", metavar="NAME:fp32", help="nodes to keep in fp32; a name may hold *")
+    parser.add_argument("--layerOutputTypes", metavar="NAME:fp32", help="the same")
     parser.add_argument("--sparsity", choices=["disable", "enable"], help="use kernels for 2:4 sparse weights")
     levels = ["none", "ampere+", "sameComputeCapability"]
     parser.add_argument("--hardwareCompatibilityLevel", choices=levels, help="the other GPUs that can run it")
     parser.add_argument("--computeCapabilities", metavar="86,89", help="the GPUs that an RTX engine is for")
     parser.add_argument("--versionCompatible", "--vc", action="store_true", help="let later releases run it")
     parser.add_argument("--refit", action="store_true", help="let its weights be replaced")
+    parser.add_argument("--stripWeights", action="store_true", help="leave the weights out, to be refitted on load")
     parser.add_argument("--allowWeightStreaming", action="store_true", help="let its weights stay on the host")
     parser.add_argument("--noBuilderCache", action="store_true", help="use no timing cache")
     parser.add_argument("--useDLACore", type=int, metavar="N", help="build for this DLA")

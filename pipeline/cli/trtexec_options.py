@@ -29,7 +29,7 @@ def settings_of(options: Namespace, profiles: list[dict[str, Any]], graph: ir.Gr
         "build": _build(options) | {"profiles": profiles},
         "plugins": options.plugins or None,
         "io": _io(options, graph),
-        "keep_fp32": _kept(options.layerPrecisions),
+        "keep_fp32": _kept(",".join(filter(None, (options.layerPrecisions, options.layerOutputTypes)))),
         "validate": options.maxError and {"max_error": options.maxError},
     }
     if is_fp16 and settings["precision"] == "fp32":
@@ -52,6 +52,7 @@ def _build(options: Namespace) -> dict[str, Any]:
         "architectures": [f"{number[:-1]}.{number[-1]}" for number in capabilities if number],
         "version_compatible": options.versionCompatible,
         "refit": options.refit,
+        "strip_weights": options.stripWeights,
         "weight_streaming": options.allowWeightStreaming,
         "dla": options.useDLACore is not None
         and {"core": options.useDLACore, "gpu_fallback": options.allowGPUFallback},

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, JsonValue, TypeAdapter, ValidationError, WrapValidator, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, TypeAdapter, ValidationError, WrapValidator, model_validator
 
-from pipeline.config.fields import FilePath, FunctionName, Integer, Names, Positive, Section, Share, listed
+from pipeline.config.fields import FilePath, FunctionName, Integer, Names, Number, Positive, Section, Share, listed
 
 # fp32 engines multiply in TF32, which keeps as many digits as fp16 does; fp16 also rounds every stored value.
 DEFAULT_MAX_ERROR = {"fp32": 0.005, "fp16": 0.02, "bf16": 0.1, "int8": 0.15, "fp8": 0.15}
@@ -14,6 +14,7 @@ SMALL_VALUES_FACTOR = 10
 DEFAULT_VARIATION_ERROR = 0.5
 DEFAULT_ACCURACY_DROP = 0.01
 OTHERS = "*"
+COCO = "pipeline.checks.coco:mean_average_precision"
 
 
 def _by_form(value: Any, handler: Any) -> Any:
@@ -23,6 +24,10 @@ def _by_form(value: Any, handler: Any) -> Any:
     except ValidationError:
         form: Any = dict[str, Positive] if isinstance(value, dict) else Positive
         return TypeAdapter(form, config=Section.model_config).validate_python(value)
+
+
+def _built_in_metric(value: Any) -> Any:
+    return COCO if str(value).lower() in ("coco", "map") else value
 
 
 class Tolerances(Section):
@@ -40,20 +45,29 @@ class Tolerances(Section):
     max_accuracy_drop: Share | None = None
     """How far top-1 accuracy against the labels may fall. 0.01 is one point."""
     min_accuracy: Share | None = None
-    """The least top-1 accuracy against the labels, whatever the source model's is."""
+    """The least top-1 accuracy against the labels, or the least `metric`, whatever the source model's is."""
     top1_outputs: Names = ()
     """The outputs that hold class scores or indices, for those three."""
     top1_axis: Integer = -1
     compare: FunctionName | None = None
     """`file.py:function` that replaces the error and shape checks."""
     compare_args: dict[str, JsonValue] = Field(default_factory=dict)
+    metric: Annotated[FunctionName, BeforeValidator(_built_in_metric)] | None = None
+    """`coco` for mAP, or a `file.py:function` that scores the held-out set against its labels. Higher is better."""
+    metric_args: dict[str, JsonValue] = Field(default_factory=dict)
+    max_metric_drop: Annotated[Number, Field(ge=0)] | None = None
+    """How far `metric` may fall below the source model's. By default 0.01."""
     deps: Annotated[tuple[FilePath, ...], listed(str)] = ()
-    """Other files and folders that the function reads."""
+    """Other files and folders that the functions read."""
 
     @model_validator(mode="after")
     def _check(self) -> Tolerances:
         if self.compare_args and not self.compare:
             raise ValueError("compare_args has no function to go to. Add `compare`, or remove it.")
+        if (self.metric_args or self.max_metric_drop is not None) and not self.metric:
+            raise ValueError("metric_args and max_metric_drop need a `metric`. Add one, or remove them.")
+        if self.metric and self.max_accuracy_drop is not None:
+            raise ValueError("max_accuracy_drop is for top-1 accuracy. With a `metric`, use max_metric_drop.")
         if self.compare and isinstance(self.max_error, dict) and self.max_error.keys() - {OTHERS}:
             raise ValueError("`compare` gives one number, so max_error cannot go by output. Give one limit.")
         return self
@@ -62,8 +76,14 @@ class Tolerances(Section):
     def bounds_top1(self) -> bool:
         return self.min_agreement is not None or self.max_accuracy_drop is not None
 
+    def functions(self) -> dict[str, str]:
+        """Return the functions that validation calls, by setting."""
+        return {key: text for key, text in {"compare": self.compare, "metric": self.metric}.items() if text}
+
     def with_defaults(self, precision: str) -> Tolerances:
-        if isinstance(self.max_error, dict) or (self.max_error is None and self.bounds_top1):
+        if self.metric and self.max_metric_drop is None:
+            return self.model_copy(update={"max_metric_drop": DEFAULT_ACCURACY_DROP}).with_defaults(precision)
+        if isinstance(self.max_error, dict) or (self.max_error is None and (self.bounds_top1 or self.metric)):
             by_output = {OTHERS: DEFAULT_MAX_ERROR[precision], **(self.max_error or {})}
             return self.model_copy(update={"max_error": by_output})
         max_error = self.max_error or DEFAULT_MAX_ERROR[precision]

@@ -69,6 +69,7 @@ class PathSpec(Protocol):
             raise BadSetting(("precision",), f"{able} Only `path: onnx` builds {engine.precision}.")
         need_a_graph = {
             "preprocess": engine.preprocess is not None,
+            "postprocess": engine.postprocess.nms is not None,
             "io": engine.io != "fp32",
             "keep_fp32": engine.keep_fp32 != Pins(),
             "repair": engine.repair == "engine",

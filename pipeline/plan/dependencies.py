@@ -47,10 +47,10 @@ class Finder:
 
     def of_tolerances(self, tolerances: Tolerances) -> Dependencies:
         named: list[tuple[Setting, str]] = [(("validate", "deps"), path) for path in tolerances.deps]
-        named += [
-            (("validate", "compare_args"), text) for text in _texts(tolerances.compare_args) if self._names_file(text)
-        ]
-        return self._of_settings([(("validate", "compare"), tolerances.compare), *named] if tolerances.compare else [])
+        for key, given in {"compare_args": tolerances.compare_args, "metric_args": tolerances.metric_args}.items():
+            named += [(("validate", key), text) for text in _texts(given) if self._names_file(text)]
+        functions: list[tuple[Setting, str]] = [(("validate", k), text) for k, text in tolerances.functions().items()]
+        return self._of_settings([*functions, *named] if functions else [])
 
     def of_build(self, settings: BuildSettings) -> Dependencies:
         named: list[tuple[Setting, str]] = [(("plugins",), path) for path in settings.plugins]
@@ -117,7 +117,7 @@ class Finder:
 
     def _with_companions(self, path: Path, setting: Setting, framework: str | None) -> list[Path]:
         """Add the files that belong to a model file."""
-        if setting[-1] in ("deps", "args", "compare_args"):
+        if setting[-1] in ("deps", "args", "compare_args", "metric_args"):
             return [path, *traced.external_files(path, self._memo)]
         if not framework:
             return [path]

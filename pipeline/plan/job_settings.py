@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from pipeline import paths
 from pipeline.config.dims import Dims
-from pipeline.config.engine import BuildSettings, PrecisionSettings, Preprocess, Tolerances
+from pipeline.config.engine import BuildSettings, Nms, PrecisionSettings, Preprocess, Tolerances
 from pipeline.config.fields import Section
 from pipeline.config.model import DataSettings, ExportSettings, SourceSettings
 from pipeline.config.release import Gate, Package
@@ -41,6 +41,7 @@ class JobSettings(Section):
     skip_rewrites: tuple[str, ...] | None = None
     engine_dims: Dims | None = None
     preprocess: Preprocess | None = None
+    nms: Nms | None = None
     profiles: tuple[Dims, ...] | None = None
     tensorflow: str | None = None  # its version in the interpreter that the path builds in
     target: str | None = None  # the GPU that alone runs this job
@@ -64,7 +65,7 @@ class JobSettings(Section):
     def user_code(self) -> list[str]:
         """Return the settings that name the user's model, samples and functions."""
         named = [self.source.source, *self.source.custom_objects] if self.source else []
-        optional = self.data and self.data.data, self.tolerances and self.tolerances.compare
+        optional = self.data and self.data.data, *(self.tolerances.functions().values() if self.tolerances else ())
         named += [text for text in optional if isinstance(text, str)]
         return [*named, *(paths.named(self.build.path).functions(self.build).values() if self.build else ())]
 

@@ -11,6 +11,7 @@ from pipeline.config.dims import sums
 from pipeline.config.engine import BuildSettings, Engine, PrecisionSettings
 from pipeline.config.model import Model
 from pipeline.config.precision import QUANTIZED
+from pipeline.config.tolerances import COCO
 from pipeline.console import warn
 from pipeline.files import hash_json
 from pipeline.plan import revisions, support, targets, traced
@@ -73,7 +74,7 @@ class Keys:
         )
 
     def of_engine(self, name: str, model_code: Uses, compare_code: Uses, build_code: Uses) -> Iterator[Key]:
-        """The arguments hold the user's code behind the model, behind `validate.compare`, and behind the build."""
+        """The arguments hold the user's code behind the model, behind `validate`, and behind the build."""
         engine, gpu = self._host.with_repair(self._with_backend(name)), self._host.gpu
         refusal = self._host.refusal(engine)
         obstacle = self._host.obstacle(engine, engine.precision, engine.repairs_engines)
@@ -121,7 +122,7 @@ class Keys:
         return was_built and self._host.can_run(backend.name) and (backend.portable or recorded.gpu == gpu)
 
     def _cases(self, name: str, engine: Engine, model_code: Uses) -> Key:
-        if not (engine.dims or engine.preprocess or engine.build.profiles):
+        if not (engine.dims or engine.preprocess or engine.postprocess.nms or engine.build.profiles):
             return self._skip("cases", name, engine.model, "the model's reference covers this engine's dims")
         model = self._params.models[engine.model]
         settings = JobSettings(
@@ -129,6 +130,7 @@ class Keys:
             data=model,
             engine_dims=engine.dims,
             preprocess=engine.preprocess,
+            nms=engine.postprocess.nms,
             profiles=engine.build.profiles,
         )
         return self._key("cases", name, engine.model, settings, _running(model, model_code))
@@ -262,6 +264,7 @@ def _running(model: Model, user_code: Uses) -> Uses:
 
 def _comparing(engine: Engine, user_code: Uses) -> Uses:
     """Return what it takes to apply an engine's tolerances."""
-    compare = locations.function(engine.tolerances.compare or "")
-    ours = (compare.module,) if compare and compare.module.startswith("pipeline.") else ()
-    return user_code | _libraries("numpy") | Uses(code=ours)
+    functions = filter(None, map(locations.function, engine.tolerances.functions().values()))
+    ours = tuple(function.module for function in functions if function.module.startswith("pipeline."))
+    scorers = ["pycocotools"] * (engine.tolerances.metric == COCO)
+    return user_code | _libraries("numpy", *scorers) | Uses(code=ours)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from pipeline.checks import nms
 from pipeline.checks.comparator import Comparator
 from pipeline.checks.measures import rounded
 from pipeline.config.precision import QUANTIZED, PrecisionSettings
@@ -144,7 +145,9 @@ def convert(
     base = quantize.calibrate(source, precision, settings.calibration.method, feeds) if quantized else source
     base = _at_a_fitting_opset(base, _half_of(settings))
     higher_precision.RemoveQuantization(pinned).apply(base)
-    in_fp32 = overflow.variances(base) | overflow.rankings(base) if settings.repair else {}
+    in_fp32 = (
+        overflow.variances(base) | overflow.rankings(base, bool(reference.interface.nms)) if settings.repair else {}
+    )
     suspects = {}
     if settings.repair and precision != "bf16":  # bf16 has float32's range
         peaks = activation_ranges.measure(base, feeds)
@@ -162,9 +165,8 @@ def convert(
     for scored_on in runners if comparator else ():
         with tempfile.TemporaryDirectory() as folder:
             # Compared with the fp32 graph, as no choice of precision fixes a fault of the export.
-            fp32_reference = holdout.record(
-                reference, calibration_samples, cpu.faithful_runner(source.clone()), scored_on == "engine", Path(folder)
-            )
+            exact = nms.ending(cpu.faithful_runner(source.clone()), reference.interface)
+            fp32_reference = holdout.record(reference, calibration_samples, exact, scored_on == "engine", Path(folder))
             assert comparator
             kept = _repair(
                 converted,

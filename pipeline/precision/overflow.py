@@ -36,7 +36,7 @@ def below_fp16(model: ir.Model, peaks: Mapping[str, float]) -> dict[str, str]:
     return found
 
 
-def rankings(model: ir.Model) -> dict[str, str]:
+def rankings(model: ir.Model, ends_in_nms: bool = False) -> dict[str, str]:
     """Return each NonMaxSuppression and each router, with the nodes between them and the matmuls before.
 
     Scores that differ can round to one fp16 value, and NMS sets its classes apart by adding thousands to the boxes.
@@ -50,7 +50,11 @@ def rankings(model: ir.Model) -> dict[str, str]:
 
     choices = with_light_ancestors(set(lint.choices_inside(model)))
     routers = {before for node in choices for before in node.predecessors() if before.op_type in ("Gemm", "MatMul")}
-    found = with_light_ancestors(choices | routers | {n for n in model.graph if n.op_type == "NonMaxSuppression"})
+    last = {node for node in model.graph if ends_in_nms and any(value.is_graph_output() for value in node.outputs)}
+    last = {node for node in last if node.op_type not in edit.MATMULS_AND_CONVS}
+    found = with_light_ancestors(
+        choices | routers | last | {n for n in model.graph if n.op_type == "NonMaxSuppression"}
+    )
     return {str(node.name): "it leads to a choice that rounding would change" for node in model.graph if node in found}
 
 

@@ -18,6 +18,7 @@ def released(entry: EngineMetrics) -> Released:
     facts = entry.model_dump(include={"model", "precision", "status", "deploy", "target", "error", "accuracy", "gpu"})
     timings = {shape: Timing(p50_ms=t.p50_ms, device_ms=t.device_ms) for shape, t in entry.timings.items()}
     data, engine = entry.hashes.get("data"), entry.hashes.get("engine")
+    facts |= {"metric": metric} if (metric := entry.budget.get("metric")) else {}
     return Released(**facts, data=data, engine=engine, timings=timings, interface=entry.interface or _implied(entry))
 
 
@@ -40,7 +41,7 @@ class Change:
     @property
     def accuracy_drop(self) -> float | None:
         old, new = self._both("accuracy")
-        return None if old is None or new is None else round(old - new, 9)
+        return None if old is None or new is None or len(set(self._both("metric"))) > 1 else round(old - new, 9)
 
     def _both(self, name: str) -> tuple[Any, Any]:
         return getattr(self.before, name, None), getattr(self.after, name, None)
@@ -88,7 +89,8 @@ class Change:
         old, new = self._both("status")
         latency = (f"{a.p50_ms:.3f} → {b.p50_ms:.3f} ms, {shape}" for shape, (a, b) in self.timings().items())
         status = "removed" if not new else f"new: {new}" if not old else _pair(old, new, "")
-        return [status, _pair(*self._both("error"), ".1e"), _pair(*self._both("accuracy"), ".2%"), "; ".join(latency)]
+        accuracy = _pair(*self._both("accuracy"), ".4g" if any(self._both("metric")) else ".2%")
+        return [status, _pair(*self._both("error"), ".1e"), accuracy, "; ".join(latency)]
 
     @property
     def title(self) -> str:

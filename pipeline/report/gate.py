@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pipeline.config.release import Gate
 from pipeline.console import say, warn
 from pipeline.errors import PipelineError
-from pipeline.report import comparison
+from pipeline.report import comparison, wording
 from pipeline.report.metrics import Entries
 from pipeline.results import FAILED, PASSED, SKIPPED, UNVERIFIED, Baseline
 
@@ -49,11 +49,13 @@ def _faults(change: comparison.Change, gate: Gate) -> Iterator[str]:
     old, new = change.before, change.after
     assert old and new
     if gate.max_accuracy_drop is not None and old.accuracy is not None:
-        if change.accuracy_drop is None:
-            yield f"its accuracy was {old.accuracy:.2%}, and is no longer measured, so max_accuracy_drop cannot be met"
+        name, was = "metric" if old.metric else "accuracy", wording.score(old.accuracy, old.metric)
+        if change.accuracy_drop is None or new.accuracy is None:
+            how = " in that way" * (new.accuracy is not None)
+            yield f"its {name} was {was}, and is no longer measured{how}, so max_accuracy_drop cannot be met"
         elif change.accuracy_drop > gate.max_accuracy_drop:
             limit = f"max_accuracy_drop {gate.max_accuracy_drop:g}"
-            yield f"accuracy fell from {old.accuracy:.2%} to {new.accuracy:.2%}, beyond {limit}"
+            yield f"{name} fell from {was} to {wording.score(new.accuracy, new.metric)}, beyond {limit}"
     # A further engine in another precision replaces nothing, and may well be slower.
     replaces = change.name == change.earlier_name or old.precision == new.precision or (old.deploy and new.deploy)
     if gate.max_slowdown is not None and replaces:

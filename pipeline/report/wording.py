@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
+from pipeline.config.tolerances import COCO
 from pipeline.report.metrics import Entries
 from pipeline.results import FAILED, PASSED, SKIPPED, UNVERIFIED, EngineMetrics, Verdict, describe_rewrites
 
@@ -41,9 +42,16 @@ def error(entry: Verdict) -> str:
     return f"{entry.error:.1e}" + (f" / {limit(entry):g}" if limit(entry) else "")
 
 
+def score(value: float, metric: object) -> str:
+    """Top-1 is a share, and a `validate.metric` any number."""
+    return f"{value:.4g}" if metric else f"{value:.2%}"
+
+
 def accuracy(entry: EngineMetrics) -> str:
     own, source = entry.accuracy, entry.source_accuracy
-    return "" if own is None or source is None else f"{own:.2%} ({source:.2%})"
+    metric = entry.budget.get("metric")
+    name = "mAP " * (metric == COCO)
+    return "" if own is None or source is None else f"{name}{score(own, metric)} ({score(source, metric)})"
 
 
 def latencies(entry: EngineMetrics) -> list[str]:

@@ -1,4 +1,4 @@
-"""Record the source model's outputs for an engine with its own `dims`, profiles or `preprocess`."""
+"""Record the source model's outputs for an engine with its own `dims`, profiles, `preprocess` or `postprocess`."""
 
 from __future__ import annotations
 

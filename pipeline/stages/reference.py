@@ -14,7 +14,8 @@ def run(job: Job) -> None:
     settings, interface = job.key.settings, Interface.load(job.input("save"))
     ranges, profiles = job.ranges(interface), settings.profiles or ()
     data = tasks.dataset(planned(settings.source), planned(settings.data))
-    record_reference(job.name, job.snapshot(), data, interface, ranges, job.output, settings.preprocess, profiles)
+    own = settings.preprocess, profiles, settings.nms
+    record_reference(job.name, job.snapshot(), data, interface, ranges, job.output, *own)
 
 
 if __name__ == "__main__":

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import onnx_ir as ir
 
-from pipeline.checks.comparator import Comparator
+from pipeline.checks.comparator import Comparator, Run
 from pipeline.config.engine import PrecisionSettings
 from pipeline.console import say, warn
 from pipeline.data import holdout
@@ -16,7 +17,7 @@ from pipeline.engine import parser
 from pipeline.graph import files
 from pipeline.paths.build_spec import BuildSpec
 from pipeline.paths.onnx import trial
-from pipeline.precision import conversion, preprocess, quantize, repair
+from pipeline.precision import conversion, postprocess, preprocess, quantize, repair
 from pipeline.results import PrecisionResult
 from pipeline.runtime import trt
 
@@ -39,7 +40,9 @@ def convert_precision(
     interface.save(folder)
     model = files.load(simplified)
     preprocess.FoldPreprocessing(interface).apply(model)
+    append_nms = postprocess.AppendNms(interface, half_io=settings.io == "fp16")
     if settings.precision == "fp32":
+        append_nms.apply(model)
         files.save(model, folder / files.MODEL)
         return PrecisionResult()
     if build:
@@ -48,8 +51,10 @@ def convert_precision(
     if settings.repairs_engines:
         assert build
         runners["engine"] = functools.partial(trial.engine_of, build)
+    runners = {where: functools.partial(_ending, append_nms, opener) for where, opener in runners.items()}
     converted = conversion.convert(model, settings, reference, comparator if settings.repair else None, runners)
     result = converted.result()
+    append_nms.apply(converted.model)
     files.save(converted.model, folder / files.MODEL)
     holdout.save_seen(folder, converted.seen)
     for text in result.warnings:
@@ -58,6 +63,10 @@ def convert_precision(
     low = f"{result.low_precision_nodes} nodes in {settings.precision}{share}"
     say(f"{name}: {low}, {len(result.fp32_nodes)} kept in fp32.")
     return result
+
+
+def _ending(append: postprocess.AppendNms, opener: repair.Opener, model: ir.Model) -> AbstractContextManager[Run]:
+    return opener(append.apply(model).model)
 
 
 def _refuse_what_cannot_be_built(model: ir.Model, settings: PrecisionSettings, build: BuildSpec) -> None:

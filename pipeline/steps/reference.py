@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pipeline.checks import reference
 from pipeline.config.dims import Dims
-from pipeline.config.engine import Preprocess
+from pipeline.config.engine import Nms, Preprocess
 from pipeline.console import say
 from pipeline.data import probing
 from pipeline.data.batches import samples, without_repeats
@@ -28,13 +28,14 @@ def record_reference(
     folder: Path,
     preprocess: Preprocess | None = None,
     profiles: Sequence[Dims] = (),
+    nms: Nms | None = None,
 ) -> Reference:
-    """`preprocess` and `profiles` are an engine's, and change the inputs that it is checked on."""
+    """The last three are an engine's, and change the inputs and outputs that it is checked on."""
     run = without_repeats(model.run)
 
     def record() -> Facts:
         stated = stated_profiles(interface, ranges, profiles)
-        return reference.record(run, data, interface, ranges, preprocess, folder, stated)
+        return reference.record(run, data, interface, ranges, preprocess, folder, stated, nms)
 
     try:
         facts = record()

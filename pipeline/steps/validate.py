@@ -9,6 +9,7 @@ from pathlib import Path
 from pipeline import paths
 from pipeline.checks import advice, verdict
 from pipeline.checks.comparator import Comparator
+from pipeline.checks.reference import NO_TOP1
 from pipeline.console import say
 from pipeline.files import copy_file
 from pipeline.results import (
@@ -31,6 +32,8 @@ _REPORTED_TOLERANCES = {
     "min_agreement",
     "max_accuracy_drop",
     "compare",
+    "metric",
+    "max_metric_drop",
 }
 
 
@@ -57,6 +60,7 @@ def validate(name: str, engine: Path, comparator: Comparator, history: History, 
     reason = " ".join(filter(None, (found.reason, *advised, *advice.on_weak_reference(reference.facts))))
     say(f"{name}: {found.status}: {reason}")
     steps = history.export, history.simplify, history.precision, history.build
+    of_data = [text for text in reference.facts.warnings if not (tolerances.metric and text.startswith(NO_TOP1))]
     last = "engine" if gpu or not history.graphs else "precision"
     return Verdict.model_validate(
         {
@@ -66,11 +70,11 @@ def validate(name: str, engine: Path, comparator: Comparator, history: History, 
             **history.build.model_dump(mode="json", exclude_unset=True, exclude={"parsed_shapes"}),
             "reason": reason,
             "rewrites": history.simplify.rewrites | history.build.rewrites,
-            "warnings": [*reference.facts.warnings, *(text for step in steps for text in step.warnings)],
+            "warnings": [*of_data, *(text for step in steps for text in step.warnings)],
             "max_error": tolerances.limit(),
             "budget": tolerances.model_dump(include=_REPORTED_TOLERANCES, exclude_none=True),
             "gpu": gpu.name if gpu and found.checked_on else None,
-            "source_accuracy": found.source_accuracy if found.ran else reference.facts.accuracy,
+            "source_accuracy": found.source_accuracy if found.ran or tolerances.metric else reference.facts.accuracy,
             "samples": reference.facts.samples,
             "held_out_samples": reference.facts.samples - len(comparator.seen),
             "random_inputs": reference.interface.random,

@@ -27,7 +27,7 @@ class Ops:
         known = (v.dtype for v in node.inputs if v is not None and v.dtype and v.dtype.is_floating_point())
         self.dtype = next(known, usual_float)
 
-    def _value(self, given: Any) -> ir.Value | None:
+    def constant(self, given: Any) -> ir.Value | None:
         if given is None or isinstance(given, ir.Value):
             return given
         array = np.asarray(given)
@@ -35,7 +35,7 @@ class Ops:
         return self.tape.initializer(ir.tensor(array), f"constant_{len(self.tape.initializers)}")
 
     def write(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
-        return self.tape.op(op_type, list(map(self._value, inputs)), attributes)
+        return self.tape.op(op_type, list(map(self.constant, inputs)), attributes)
 
     def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
         return functools.partial(self.write, op_type)
