@@ -1,12 +1,13 @@
 models:
-  whisper-encoder:
+  whisper:
     framework: torch
-    source: models/encoder.py:build
-    data: models/encoder.py:samples
-    dims:
-      batch: {min: 1, opt: 1, max: 4}
+    source: hf://openai/whisper-tiny
+    revision: 169d4a4341b33bc18d8881c4b69c2e104e1cc0af
+    task: speech-to-text
+    data: models/speech
+    max_length: 128
 
 engines:
-  whisper-encoder-fp16:
-    model: whisper-encoder
+  whisper-fp16: # two engines: whisper-fp16.encoder and whisper-fp16.decoder
+    model: whisper
     precision: fp16

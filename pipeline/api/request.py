@@ -57,7 +57,7 @@ class Request:
 
         model, samples = _plain(model) if isinstance(model, os.PathLike) else model, _samples(samples)
         if isinstance(model, str):
-            of_model = {**_of_address(model, of_model), **of_model, "source": model}
+            of_model = {**of_address(model, of_model), **of_model, "source": model}
         else:
             of_model = {"framework": _framework_of(model), **of_model, "source": type(model).__name__}
         if samples is not None:
@@ -120,7 +120,7 @@ def _task_of(model: Model) -> dict[str, str | None]:
     return {"task": pretrained.pick_task(pretrained.Pretrained.of(model))}
 
 
-def _of_address(address: str, given: Mapping[str, Any]) -> dict[str, str]:
+def of_address(address: str, given: Mapping[str, Any]) -> dict[str, str]:
     """Return the settings that follow from a path, a function's name or a hub address."""
     found, hub = {}, locations.hub_model(address)
     path = Path(hub.file or "" if hub else address)

@@ -34,7 +34,9 @@ class Rtx(BackendSpec):
         return not refuses and super().runs_on(version, compute_capability)
 
     def parser(self, version: str) -> Parser:
-        return Parser(rewrites=("conv-transpose-3d", "conv-pairs") if release(version) < (1, 5) else ())
+        return Parser(
+            rewrites=("fixed-nms", *(("conv-transpose-3d", "conv-pairs") if release(version) < (1, 5) else ()))
+        )
 
     def why_gpu(self, precision: str, options: Mapping[str, object], version: str | None) -> str | None:
         if options.get("refit") or options.get("strip_weights"):

@@ -12,7 +12,7 @@ from pipeline.errors import run_command
 
 # The options that a command's `run` takes, in order. One that is not listed takes them all as one.
 _ARGUMENTS = {
-    "init": ("folder", "model", "large"),
+    "init": ("folder", "model", "large", "data"),
     "status": ("params", "json"),
     "diff": ("params", "revision", "md", "json"),
     "resolve": ("params",),
@@ -28,7 +28,9 @@ def _add_project_commands(add: tools.Add) -> None:
     init.add_argument(
         "folder", type=Path, metavar="DIR", help="a new or existing folder, which may be inside a repository"
     )
-    init.add_argument("--from", dest="model", type=Path, metavar="MODEL", help="write the entries for this model file")
+    about = "write the entries for this model: a file, a folder or hf://owner/name"
+    init.add_argument("--from", dest="model", metavar="MODEL", help=about)
+    init.add_argument("--data", type=Path, metavar="SAMPLES", help="its samples: arrays, a text file, images or audio")
     init.add_argument("--large", action="store_true", help="put `plan` in its own dvc.yaml, for quicker idle runs")
 
     status = add("status", "say what would rerun, and why")

@@ -1,4 +1,4 @@
-"""Read a model file, and write its entries for params.yaml."""
+"""Read a model, and write its entries for params.yaml."""
 
 from __future__ import annotations
 
@@ -12,16 +12,19 @@ from pathlib import Path
 
 from ruamel.yaml import YAML
 
-from pipeline import sources
-from pipeline.config import legacy
+from pipeline import sources, tasks
+from pipeline.api import request
+from pipeline.config import legacy, locations
 from pipeline.config.fields import name_problem
 from pipeline.config.model import SourceSettings
 from pipeline.data.infer_signature import ANONYMOUS, NOT_A_BATCH
 from pipeline.data.interface import BATCH, Declared
 from pipeline.errors import BadSetting, PipelineError
+from pipeline.sources.torch import is_ultralytics
 
 _BATCH_RANGE = "{min: 1, opt: 1, max: 32}"
 _GUESSED_RANGE = "{min: 128, opt: 128, max: 128}  # a guess: set the sizes that you serve"
+_YOLO_IMAGES = "{size: 640, resize: letterbox, layout: nchw, scale: 0.00392156863}  # set your own size"
 _BUILDER = '''"""The architecture that the checkpoint's weights belong to."""
 
 import torch
@@ -41,7 +44,9 @@ class Entries:
 
 def scalar(value: int | str) -> str:
     """Write a value so that YAML reads the same one back."""
-    plain = isinstance(value, int) or (re.fullmatch(r"[\w./][\w./-]*", value) and YAML(typ="safe").load(value) == value)
+    plain = isinstance(value, int) or (
+        re.fullmatch(r"(hf://)?[\w./][\w./-]*", value) and YAML(typ="safe").load(value) == value
+    )
     return str(value) if plain else json.dumps(value, ensure_ascii=False)
 
 
@@ -49,7 +54,68 @@ def flow(values: Iterable[int | str]) -> str:
     return f"[{', '.join(map(scalar, values))}]"
 
 
-def describe(model: Path, root: Path) -> Entries:
+def describe(model: Path | str, root: Path, data: Path | None = None) -> Entries:
+    if data and not data.exists():
+        raise PipelineError(f"--data: {data} does not exist.")
+    if "://" in str(model) or locations.is_pretrained(str(model)):
+        return _of_pretrained(str(model), root, data)
+    return _of_file(Path(model), root, data)
+
+
+def _relative(path: Path, root: Path) -> str:
+    return Path(os.path.relpath(path.resolve(), root)).as_posix()
+
+
+def _entries(name: str, lines: Sequence[str], precisions: Sequence[str], of_engines: Sequence[str] = ()) -> str:
+    text = f"models:\n  {name}:\n" + "".join(f"    {line}\n" for line in lines) + "\nengines:\n"
+    own = "".join(f"    {line}\n" for line in of_engines)
+    return text + "".join(f"  {name}-{p}:\n    model: {name}\n    precision: {p}\n{own}" for p in precisions)
+
+
+def _outside_models(root: Path, *paths: Path | None) -> list[str]:
+    return [text for path in paths if path and not (text := _relative(path, root)).startswith("models/")]
+
+
+def _of_pretrained(address: str, root: Path, data: Path | None) -> Entries:
+    """The ranges are left to the task, which takes them from the model's own limits."""
+    hub = locations.hub_model(address)
+    if "://" in address and not hub:
+        raise PipelineError(f"{address} is no hub address. Write it as hf://owner/name.")
+    found = request.of_address(address, {})
+    if "framework" not in found:
+        raise PipelineError(
+            f"{address} names no model file that we know. Give hf://owner/name, or an .onnx file in it."
+        )
+    if locations.is_pretrained(address):
+        pretrained = tasks.named(None)
+        task = pretrained.pick_task(pretrained.Pretrained(hub.repo if hub else address, found.get("revision")))
+        if not data:
+            raise PipelineError(f"{address} is checked on real samples. Add --data, with a text file, images or audio.")
+        found |= {"task": task} if task else {}
+    own = {"framework": found["framework"], "source": address if hub else _relative(Path(address), root)} | found
+    own |= {"data": _relative(data, root)} if data else {}
+    name = _name(hub.repo.partition("/")[2] if hub else Path(address).resolve().name)
+    text = _entries(name, [f"{key}: {scalar(value)}" for key, value in own.items()], ["fp16"])
+    return Entries(text, _outside_models(root, None if hub else Path(address), data))
+
+
+def _of_yolo(model: Path, root: Path, data: Path | None) -> Entries:
+    """Ultralytics keeps labels/ beside images/."""
+    if not data:
+        raise PipelineError(f"{model} is a detector, which is checked on real images. Add --data, with their folder.")
+    labels = Path(re.sub(r"(.*)/images(/|$)", r"\1/labels\2", data.resolve().as_posix()))
+    found = labels if labels.is_dir() and labels != data.resolve() else None
+    paths = {"source": model, "data": data, "labels": found}
+    lines = [f"{key}: {scalar(_relative(path, root))}" for key, path in paths.items() if path]
+    lines = ["framework: torch", "task: detection", *lines, f"images: {_YOLO_IMAGES}"]
+    of_engine = ["postprocess: {nms: {layout: yolov8}}", *["validate: {metric: coco}"] * bool(found)]
+    text = _entries(_name(model.resolve().stem), lines, ["fp16"], of_engine)
+    return Entries(text, _outside_models(root, *paths.values()))
+
+
+def _of_file(model: Path, root: Path, data: Path | None) -> Entries:
+    if is_ultralytics(model):
+        return _of_yolo(model, root, data)
     if not model.exists():
         raise PipelineError(f"{model} does not exist.")
     if advice := legacy.migration(model):
@@ -59,7 +125,7 @@ def describe(model: Path, root: Path) -> Entries:
         suffixes = ", ".join(suffix for source in sources.every() for suffix in source.suffixes)
         raise PipelineError(f"{model} is no SavedModel folder, and does not end in one of: {suffixes}.")
     framework = source.name
-    name, path = _name(model), Path(os.path.relpath(model.resolve(), root)).as_posix()
+    name, path = _name(model.resolve().stem), _relative(model, root)
     lines, files = [f"source: {scalar(path)}"], {}
     if model.suffix == ".meta":
         lines.append("outputs: []  # name the output nodes")
@@ -77,23 +143,18 @@ def describe(model: Path, root: Path) -> Entries:
         inputs = None
     else:
         inputs = _inputs(framework, model)
-    lines.append("# data: samples.npz  # real samples, by input name; without them the inputs are random")
-    lines += (
-        _input_lines(inputs)
-        if inputs
-        else ["# This file lists no inputs: give `data`, or their shapes under `inputs`."]
-    )
-    text = (
-        f"models:\n  {name}:\n    framework: {framework}\n"
-        + "".join(f"    {line}\n" for line in lines)
-        + "\nengines:\n"
-    )
-    text += "".join(f"  {name}-{p}:\n    model: {name}\n    precision: {p}\n" for p in ("fp32", "fp16"))
-    return Entries(text, [] if path.startswith("models/") else [path], files)
+    if data:
+        lines.append(f"data: {scalar(_relative(data, root))}")
+    else:
+        lines.append("# data: samples.npz  # real samples, by input name; without them the inputs are random")
+        unlisted = "# This file lists no inputs: give `data`, or their shapes under `inputs`."
+        lines += _input_lines(inputs) if inputs else [unlisted]
+    text = _entries(name, [f"framework: {framework}", *lines], ("fp32", "fp16"))
+    return Entries(text, _outside_models(root, model, data), files)
 
 
-def _name(model: Path) -> str:
-    text = unicodedata.normalize("NFKD", model.resolve().stem).encode("ascii", "ignore").decode()
+def _name(stem: str) -> str:
+    text = unicodedata.normalize("NFKD", stem).encode("ascii", "ignore").decode()
     name = re.sub(r"[^A-Za-z0-9_]+", "-", text).strip("-")[:60].strip("-")
     return name if not name_problem(name) and scalar(name) == name else f"model-{name}".strip("-")
 

@@ -14,15 +14,18 @@ from typing import Any
 
 import numpy as np
 
+from pipeline import tasks
 from pipeline.checks import timing
-from pipeline.cli import samples
+from pipeline.cli import detections, samples
 from pipeline.console import say
+from pipeline.data import folders
 from pipeline.errors import PipelineError, SettingsError
 from pipeline.files import write_bytes
 from pipeline.runtime import Engine
 from pipeline.runtime.engine import locate
 from pipeline.runtime.manifest import Array, Arrays
 from pipeline.runtime.signature import Signature
+from pipeline.tasks import serving
 
 _SHOWN_VALUES = 8
 
@@ -35,9 +38,18 @@ def run(options: Namespace) -> None:
         options.output.suffix != ".npz" or options.output.resolve() in map(Path.resolve, options.input)
     ):
         raise SettingsError("--output takes the name of an .npz file, other than the input.")
-    manifest = locate(path, options.device, options.allowHostCode)[1]
+    for file in (file for file in options.input if not file.is_file()):
+        raise SettingsError(f"--input: {file} is not a file.")
+    manifest = locate(serving.folders_of(path)[-1], options.device, options.allowHostCode)[1]
+    if manifest.task.get("name") in serving.GENERATING and "end" in manifest.task and (options.text or options.input):
+        _generate(path, options)
+        return
+    if options.maxNewTokens or options.language:
+        raise SettingsError("--maxNewTokens and --language are for generating, from --text or from audio.")
+    if options.draw:
+        detections.check_drawing(manifest, options.input, options.draw)
     feed, origin = samples.read(manifest, options)
-    batches = list(samples.in_batches(manifest, feed)) if options.input else [(feed, None)]
+    batches = list(samples.in_batches(manifest, feed)) if options.input or options.text else [(feed, None)]
     first, signature = batches[0][0], Signature(manifest)
     signature.profile(signature.call(first))  # a wrong shape is refused before the engine loads
     with Engine.load(path, options.device, allow_host_code=options.allowHostCode) as engine:
@@ -47,7 +59,7 @@ def run(options: Namespace) -> None:
             latency["device_ms"] = round(engine.device_time(first, min(latency["calls"], 100)), 4)
     if options.output:
         write_bytes(options.output, _archive(outputs))
-    result = {
+    result: dict[str, Any] = {
         "engine": str(path),
         "input": origin + f", in {len(batches)} batches" * (len(batches) > 1),
         "inputs": {name: _described(array) for name, array in feed.items()},
@@ -55,7 +67,21 @@ def run(options: Namespace) -> None:
         "timing": {"shapes": {name: array.shape for name, array in first.items()}, **latency},
         "saved": options.output and str(options.output),
     }
+    if options.draw or (manifest.postprocessing and (folders.by_kind(options.input) or [""])[0] == "images"):
+        found = detections.in_files(outputs, options.input, samples.preprocessing(manifest, options))
+        result["detections"] = dict(zip(map(str, options.input), found, strict=True))
+        if options.draw:
+            detections.draw(options.input[0], found[0], options.draw)
     say(json.dumps(result, indent=2) if options.json else _text(result))
+
+
+def _generate(path: Path, options: Namespace) -> None:
+    if options.output or options.draw:
+        raise SettingsError("This engine generates text, which is printed. Remove --output and --draw.")
+    given = samples.texts_or_files(options)
+    with tasks.load(path, options.device) as task:
+        texts = [task.generate(sample, options.maxNewTokens, options.language) for sample in given]
+    say(json.dumps({"engine": str(path), "texts": texts}, indent=2) if options.json else "\n".join(texts))
 
 
 def _joined(results: Sequence[tuple[Arrays, Arrays, int | None]]) -> Arrays:
@@ -104,6 +130,9 @@ def _text(result: dict[str, Any]) -> str:
             if side == "outputs":
                 values = (f"{value:.4g}" if isinstance(value, float) else str(value) for value in found["first"])
                 lines.append(f"         {' '.join(values)}{' …' * bool(np.prod(found['shape']) > _SHOWN_VALUES)}")
+    for file, found in result.get("detections", {}).items():
+        lines.append(f"{file}: {len(found)} detections")
+        lines += [f"  class {each['label']}, score {each['score']:.2f}, at {each['box']}" for each in found]
     times = result["timing"]
     shapes = ", ".join("x".join(map(str, shape)) or "scalar" for shape in times["shapes"].values())
     alone = f"; {times['device_ms']:.3f} ms on the GPU" if "device_ms" in times else ""

@@ -30,7 +30,9 @@ def _apart(stages: str) -> dict[str, str]:
     }
 
 
-def run(folder: Path, model: Path | None, large: bool = False) -> None:
+def run(folder: Path, model: Path | str | None, large: bool = False, data: Path | None = None) -> None:
+    if data and not model:
+        raise PipelineError("--data gives a model's samples. Name the model too, with --from.")
     root = folder.resolve()
     _refuse_other_pipeline(folder)
     files = {"dvc.yaml": template("dvc.yaml"), ".gitignore": "/artifacts/\n__pycache__/\n"}
@@ -38,10 +40,10 @@ def run(folder: Path, model: Path | None, large: bool = False) -> None:
         if model:
             raise PipelineError(
                 f"{folder / 'params.yaml'} exists, and is never overwritten. Add this to it:\n\n"
-                f"{entries.describe(model, root).text}"
+                f"{entries.describe(model, root, data).text}"
             )
     elif model:
-        described = entries.describe(model, root)
+        described = entries.describe(model, root, data)
         files |= {"params.yaml": described.text, **described.files}
         # Listed whether or not DVC tracks it yet, so that it is never hashed before it is produced or pulled.
         files["dvc.yaml"] = files["dvc.yaml"].replace(_PLAN_DEPS, f"deps: {entries.flow(['models', *described.deps])}")

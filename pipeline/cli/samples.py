@@ -6,6 +6,7 @@ import math
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from pydantic import ValidationError
@@ -18,8 +19,10 @@ from pipeline.data.interface import BATCH
 from pipeline.errors import BadSetting, SettingsError
 from pipeline.runtime.manifest import Array, Arrays, Manifest, Range, Shape, Tensor
 from pipeline.runtime.signature import Signature
+from pipeline.tasks import processors, serving
 
 _CHANNELS = (1, 3)
+_IMAGE_FLAGS = ("resize", "scale", "mean", "std")
 
 
 def random(manifest: Manifest, shapes: Mapping[str, Shape]) -> Arrays:
@@ -43,12 +46,13 @@ def random(manifest: Manifest, shapes: Mapping[str, Shape]) -> Arrays:
 
 def read(manifest: Manifest, options: Namespace) -> tuple[Arrays, str]:
     """Return all samples as one feed, and where they came from."""
-    for path in options.input:
-        if not path.is_file():
-            raise SettingsError(f"--input: {path} is not a file.")
     sized = any(size is not None for size in (options.b, options.h, options.w, options.c))
     are_images = bool(options.input) and all(path.suffix.lower() in folders.IMAGE_SUFFIXES for path in options.input)
     _refuse_idle_flags(options, are_images)
+    if options.text or (manifest.task and folders.by_kind(options.input) and not manifest.preprocessing):
+        _refuse_idle_flags(options, are_images=False)
+        given = texts_or_files(options)
+        return serving.Inputs(manifest).feed(given), f"{len(given)} samples"
     if not options.input:
         shapes = trtexec.shapes("shapes", options.shapes, [tensor.name for tensor in manifest.inputs])
         return random(manifest, shapes | (_image_shape(manifest, options) if sized else {})), "random input"
@@ -61,6 +65,16 @@ def read(manifest: Manifest, options: Namespace) -> tuple[Arrays, str]:
     return _from_arrays(manifest, options.input[0]), str(options.input[0])
 
 
+def texts_or_files(options: Namespace) -> list[str | Path]:
+    """Return a task's samples: the texts, the lines of text files, or the files of images or audio."""
+    kind, files = folders.by_kind(options.input) or (None, [])
+    if len(files) < len(options.input) or (options.text and options.input):
+        raise SettingsError("Give one kind of sample: --text, or under --input text files, images or audio.")
+    if not (found := [*options.text, *(processors.lines(files) if kind == "text" else files)]):
+        raise SettingsError("There are no samples. Give --text, or under --input a text file or audio.")
+    return found
+
+
 def _refuse_idle_flags(options: Namespace, are_images: bool) -> None:
     """A flag that changes nothing would let the user trust a result, or a timing, of other inputs."""
     if are_images:
@@ -68,7 +82,7 @@ def _refuse_idle_flags(options: Namespace, are_images: bool) -> None:
             raise SettingsError("The batch is the images given, at --h by --w. Remove --shapes and --b.")
         return
     given = [f"--{name}" for name in ("scale", "mean", "std") if getattr(options, name) is not None]
-    given += ["--bgr"] * options.bgr + ["--resize"] * (options.resize != "stretch")
+    given += ["--bgr"] * options.bgr + ["--resize"] * (options.resize not in (None, "stretch"))
     if given:
         raise SettingsError(
             f"Only image files are preprocessed, and other inputs go in as they are. Remove {', '.join(given)}."
@@ -121,15 +135,24 @@ def _image_shape(manifest: Manifest, options: Namespace) -> dict[str, Shape]:
     return {tensor.name: wanted}
 
 
-def _from_images(manifest: Manifest, options: Namespace) -> tuple[Arrays, str]:
+def preprocessing(manifest: Manifest, options: Namespace) -> Images:
+    """Return how an image file becomes the input: as the manifest records it, but for what the flags say."""
     tensor = _image_input(manifest)
     if len(manifest.inputs) > 1:
         raise SettingsError(f"The engine takes more than '{tensor.name}'. Put all its inputs in an .npz.")
-    settings = image_settings(tensor, manifest.profiles[0].shapes[tensor.name].opt, options, options.torch_mode)
+    shape = manifest.profiles[0].shapes[tensor.name].opt
+    settings = image_settings(tensor, shape, options, options.torch_mode, manifest.preprocessing)
     if options.c not in (None, channels := 1 if settings.color == "gray" else 3):
         raise SettingsError(f"The engine takes {tensor}, with {channels} channels. Remove -c.")
-    settings = settings.model_copy(update={"size": (options.h or settings.size[0], options.w or settings.size[1])})
-    batch = np.stack([images.load(path, settings) for path in options.input]).astype(tensor.dtype)
+    return settings.model_copy(update={"size": (options.h or settings.size[0], options.w or settings.size[1])})
+
+
+def _from_images(manifest: Manifest, options: Namespace) -> tuple[Arrays, str]:
+    settings, tensor = preprocessing(manifest, options), manifest.inputs[0]
+    loaded = [images.load(path, settings) for path in options.input]
+    if len({image.shape for image in loaded}) > 1:
+        raise SettingsError("With `resize: fit`, these images have different sizes. Give one at a time.")
+    batch = np.stack(loaded).astype(tensor.dtype)
     return {tensor.name: batch}, f"{len(batch)} {describe(settings)}"
 
 
@@ -139,22 +162,30 @@ def describe(settings: Images) -> str:
     return f"{settings.color} images, as (pixel * {settings.scale:.6g} - {list(settings.mean)}) / {list(settings.std)}"
 
 
-def image_settings(tensor: Tensor, shape: Shape, options: Namespace, channels_first: bool = False) -> Images:
+def image_settings(
+    tensor: Tensor,
+    shape: Shape,
+    options: Namespace,
+    channels_first: bool = False,
+    recorded: Mapping[str, Any] | None = None,
+) -> Images:
     """Return how the flags turn an image file into an input of this shape."""
     first = channels_first or (shape[1] in _CHANNELS and shape[3] not in _CHANNELS)
     channels, height, width = shape[1:] if first else (shape[3], *shape[1:3])
     if channels not in _CHANNELS:
         raise SettingsError(f"The engine takes {tensor}, which is no image of 1 or 3 channels. Use an .npz.")
     raw = tensor.dtype == "uint8"
-    stated = {name: getattr(options, name) for name in ("scale", "mean", "std") if getattr(options, name) is not None}
+    stated = {name: getattr(options, name) for name in _IMAGE_FLAGS if getattr(options, name) is not None}
+    stated |= {"color": "bgr"} if options.bgr and channels == 3 else {}
     try:
         return Images.model_validate(
             {
                 "size": (height, width),
-                "resize": options.resize,
+                "resize": "stretch",
                 "layout": "nchw" if first else "nhwc",
-                "color": "gray" if channels == 1 else "bgr" if options.bgr else "rgb",
+                "color": "gray" if channels == 1 else "rgb",
                 **({"dtype": "uint8"} if raw else {"scale": 1 / 255}),
+                **(recorded or {}),
                 **stated,
             }
         )

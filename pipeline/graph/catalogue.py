@@ -6,6 +6,7 @@ from pipeline.graph.lowering import (
     convolutions,
     defined,
     deformable,
+    fixed_nms,
     fused,
     linear,
     misread,
@@ -39,6 +40,7 @@ LOWERINGS: dict[str, type[Rewrite]] = {
 PASSES: dict[str, type[Rewrite]] = {
     "conv-transpose-3d": convolutions.UpsamplingAsConvolution,
     "conv-pairs": convolutions.MergePointwisePairs,
+    "fixed-nms": fixed_nms.FixNmsSize,
     "opset-17": opset17.LowerToOpset17,
     "shape-slices": explicit.SliceShapes,
     "layer-norm-bias": explicit.AddLayerNormBias,

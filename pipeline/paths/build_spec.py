@@ -74,5 +74,6 @@ class BuildSpec:
             state=self.interface.state,
             task=self.interface.task,
             preprocessing=self.interface.images,
+            postprocessing={"nms": self.interface.nms} if self.interface.nms else {},
         )
         replace(manifest, **changes).save(folder)

@@ -190,6 +190,7 @@ class Manifest:
     state: dict[str, str] = field(default_factory=dict)  # each input that an output is fed back to, with that output
     task: dict[str, Any] = field(default_factory=dict)
     preprocessing: dict[str, Any] = field(default_factory=dict)  # how an image file becomes the input
+    postprocessing: dict[str, Any] = field(default_factory=dict)  # what the engine does to the model's outputs
 
     @property
     def hosted(self) -> bool:
@@ -258,7 +259,7 @@ class Manifest:
                 provenance=dict(record.get("provenance", {})),
                 network=dict(record.get("network", {})),
                 findings=Findings.from_json(record.get("findings", {})),
-                **{key: dict(record.get(key, {})) for key in ("state", "task", "preprocessing")},
+                **{key: dict(record.get(key, {})) for key in ("state", "task", "preprocessing", "postprocessing")},
             )
         except (FileNotFoundError, NotADirectoryError):
             raise EngineError(

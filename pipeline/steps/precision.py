@@ -14,7 +14,7 @@ from pipeline.console import say, warn
 from pipeline.data import holdout
 from pipeline.data.store import Reference
 from pipeline.engine import parser
-from pipeline.graph import files
+from pipeline.graph import catalogue, files
 from pipeline.paths.build_spec import BuildSpec
 from pipeline.paths.onnx import trial
 from pipeline.precision import conversion, postprocess, preprocess, quantize, repair
@@ -72,6 +72,8 @@ def _ending(append: postprocess.AppendNms, opener: repair.Opener, model: ir.Mode
 def _refuse_what_cannot_be_built(model: ir.Model, settings: PrecisionSettings, build: BuildSpec) -> None:
     backend = trt.load(build.settings.backend)
     if not build.settings.plugins:
+        if "fixed-nms" in backend.spec.parser(backend.version).rewrites:
+            model = catalogue.PASSES["fixed-nms"]().apply(model.clone()).model
         parser.refuse_operators(backend, list(model.graph.all_nodes()), or_plugins=True)
     if settings.precision == "int8" and (reason := backend.spec.why_no_int8_convolutions(backend.version)):
         quantize.refuse_int8_convolutions(model, settings.keep_fp32, reason)

@@ -33,7 +33,7 @@ def model(settings: SourceSettings) -> pretrained.Model:
     try:
         library = importlib.import_module("ultralytics")
     except ImportError:
-        problem = "this is taken for a checkpoint of Ultralytics, which we do not install, as it has its own licence."
+        problem = "this is a checkpoint of Ultralytics, which we do not install, as it has its own licence."
         raise BadSetting(("source",), f"{problem} Run `pip install ultralytics`.") from None
     with code.blaming(f"Loading {settings.source} with Ultralytics"):
         yolo = library.YOLO(settings.source)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -74,10 +74,11 @@ class Pretrained:
     def _of_audio(self) -> Any:
         return self.load("AutoFeatureExtractor", "audio processor")
 
-    def tokens(self, texts: Sequence[str], max_length: int) -> Arrays:
-        return dict(
-            self.tokenizer(list(texts), padding=True, truncation=True, max_length=max_length, return_tensors="np")
-        )
+    def tokens(self, texts: Sequence[str], max_length: int, padded: Callable[[int], int] = int) -> Arrays:
+        """Texts are cut at `max_length`. `padded` gives the batch's length from that of its longest text."""
+        found = self.tokenizer(list(texts), truncation=True, max_length=max_length)
+        length = padded(max(map(len, found["input_ids"])))
+        return dict(self.tokenizer.pad(found, padding="max_length", max_length=length, return_tensors="np"))
 
     def pixels(self, file: Path) -> Arrays:
         return {

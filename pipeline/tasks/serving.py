@@ -13,10 +13,11 @@ from pipeline import tasks
 from pipeline.data import folders
 from pipeline.errors import EngineError, InputError
 from pipeline.runtime import Engine, generation
-from pipeline.runtime.manifest import Arrays
+from pipeline.runtime.manifest import Arrays, Manifest, Range
 from pipeline.tasks.processors import Pretrained
 
 _SPEECH = "speech-to-text"
+GENERATING = ("generation", _SPEECH)
 
 
 def folders_of(path: Path) -> list[Path]:
@@ -25,22 +26,52 @@ def folders_of(path: Path) -> list[Path]:
     return parts if not path.exists() and any(part.exists() for part in parts) else [path]
 
 
+class Inputs:
+    """Turns samples into an engine's inputs, with the tokenizer or processor of the model that it was built from."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        if not manifest.task:
+            raise EngineError(f"Engine '{manifest.name}' has no task, so it takes arrays. Add `task` to its model.")
+        self._manifest, self.takes_text = manifest, "max_length" in manifest.task
+        self.pretrained = Pretrained(manifest.task["location"], manifest.task["revision"])
+
+    def feed(self, samples: Sequence[str | Path]) -> Arrays:
+        names = [tensor.name for tensor in self._manifest.inputs]
+        if self.takes_text:
+            axis = self._manifest.inputs[0].shape[1]
+            sizes = self._manifest.dims[axis] if isinstance(axis, str) else Range(axis, (), axis)
+            tokens = self.pretrained.tokens([_text(sample) for sample in samples], sizes.max, sizes.nearest)
+            return {name: tokens[name] for name in names}
+        each = list(map(self._of_file, map(Path, samples)))
+        if not each[0].keys() >= set(names):
+            raise InputError(
+                f"The engine takes {', '.join(names)}, which {samples[0]} does not give. Pass another file."
+            )
+        if len({feed[names[0]].shape for feed in each}) > 1:
+            raise InputError("The model's processor gives these files different sizes. Pass one at a time.")
+        return {name: np.concatenate([feed[name] for feed in each]) for name in names}
+
+    def _of_file(self, file: Path) -> Arrays:
+        is_image = file.suffix.lower() in folders.IMAGE_SUFFIXES
+        return self.pretrained.pixels(file) if is_image else self.pretrained.features(file)
+
+
+def _text(sample: object) -> str:
+    if not isinstance(sample, str):
+        raise InputError(f"This engine takes text, and not {sample!r}.")
+    return sample
+
+
 class Task:
     """Create it with `pipeline.tasks.load`. Threads may share it."""
 
     def __init__(self, engines: Sequence[Engine]) -> None:
         self.engines, self._facts = list(engines), engines[-1].manifest.task
-        name = engines[-1].manifest.name
-        if not self._facts:
-            raise EngineError(f"Engine '{name}' has no task. Add `task` to its model, or use `Engine.load`.")
+        self._inputs, name = Inputs(engines[0].manifest), engines[-1].manifest.name
         if self._facts["name"] == _SPEECH and len(engines) == 1:
             raise EngineError(f"Engine '{name}' is one part of a model. Load its folder's name without that ending.")
-        origins = [
-            (engine.manifest.task.get("location"), engine.manifest.provenance.get("revision")) for engine in engines
-        ]
-        if len(set(origins)) > 1:
+        if len({(engine.manifest.task["location"], engine.manifest.task["revision"]) for engine in engines}) > 1:
             raise EngineError(f"The parts of '{name}' come from different models. Run `dvc repro`, or `dvc checkout`.")
-        self._pretrained = Pretrained(self._facts["location"], self._facts["revision"])
 
     @classmethod
     def load(cls, path: Path, device: int, **options: Any) -> Task:
@@ -51,41 +82,26 @@ class Task:
 
     def __call__(self, samples: Sequence[str | Path]) -> Arrays:
         """Return the outputs for some texts, or for the `Path`s of images or audio, with one row for each."""
-        if self._facts["name"] in ("generation", _SPEECH):
+        if self._facts["name"] in GENERATING:
             raise InputError("This engine generates text. Call `generate`.")
         if isinstance(samples, str | Path) or not samples:
             raise InputError("Pass a list of at least one text, or of the Paths of images or audio.")
         manifest, results = self.engines[0].manifest, []
-        most = manifest.dims["batch"].max if "max_length" in self._facts and "batch" in manifest.dims else 1
+        most = manifest.dims["batch"].max if self._inputs.takes_text and "batch" in manifest.dims else 1
         for first in range(0, len(samples), most):
-            feed = self._feed(samples[first : first + most])
-            results.append(self.engines[0]({t.name: feed[t.name] for t in manifest.inputs}))
+            results.append(self.engines[0](self._inputs.feed(samples[first : first + most])))
         if any(array.shape[1:] != results[0][name].shape[1:] for result in results for name, array in result.items()):
             raise InputError(f"The outputs have other shapes in each batch. Pass at most {most} samples at a time.")
         return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
 
-    def _feed(self, samples: Sequence[str | Path]) -> Arrays:
-        if "max_length" in self._facts:
-            manifest = self.engines[0].manifest
-            axis = manifest.inputs[0].shape[1]
-            return self._pretrained.tokens(
-                list(map(str, samples)), manifest.dims[axis].max if isinstance(axis, str) else axis
-            )
-        file = Path(samples[0])
-        return (
-            self._pretrained.pixels(file)
-            if file.suffix.lower() in folders.IMAGE_SUFFIXES
-            else self._pretrained.features(file)
-        )
-
     def generate(self, sample: str | Path, max_new_tokens: int | None = None, language: str | None = None) -> str:
         """Return the greedy continuation of a prompt, or the transcript of an audio file."""
-        decoder, tokenizer = self.engines[-1], self._pretrained.tokenizer
+        decoder, tokenizer = self.engines[-1], self._inputs.pretrained.tokenizer
         if self._facts["name"] == "generation":
-            others, prompt = {}, tokenizer(str(sample))["input_ids"]
+            others, prompt = {}, tokenizer(_text(sample))["input_ids"]
         elif self._facts["name"] == _SPEECH:
             encoder = self.engines[0]
-            others = encoder(encoder.to_device(self._pretrained.features(Path(sample))))
+            others = encoder(encoder.to_device(self._inputs.feed([sample])))
             prompt = generation.speech_prompt(decoder.session(), self._facts, language, **others)
         else:
             raise InputError("This engine generates no text. Call it with a list of samples.")

@@ -11,7 +11,7 @@ from pipeline.config.engine import Build
 from pipeline.engine import parser
 from pipeline.engine.builder import Builder
 from pipeline.files import hash_file
-from pipeline.graph import files
+from pipeline.graph import catalogue, files
 from pipeline.paths import native
 from pipeline.paths.base import BuildInputs
 from pipeline.paths.build_spec import BuildSpec
@@ -37,6 +37,8 @@ def write(spec: BuildSpec, graph: Path, options: Build, folder: Path, title: str
     holds_weights = parser.parse(builder, graph)
     built = native.finish(builder, spec.interface, spec.ranges, options, spec.title if title is None else title)
     result = BuildResult(parsed_shapes=built.parsed_shapes, rewrites=builder.rewrites)
+    if warnings := [text for name in builder.rewrites if (text := catalogue.PASSES[name].warning)]:
+        result = result.model_copy(update={"warnings": warnings})
     del holds_weights, builder
     if options.strip_weights:
         shutil.copyfile(graph, folder / refit.WEIGHTS)

@@ -16,6 +16,16 @@ def is_torchscript(path: Path) -> bool:
         return any(name.endswith("/constants.pkl") for name in archive.namelist())
 
 
+def is_ultralytics(path: Path) -> bool:
+    """Whether a file is a checkpoint that holds one of Ultralytics' models. Nothing of it is run."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            pickles = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+            return any(b"ultralytics.nn.tasks" in archive.read(name) for name in pickles)
+    except (OSError, zipfile.BadZipFile):
+        return False
+
+
 class Torch(SourceSpec):
     name = "torch"
     module = "torch"

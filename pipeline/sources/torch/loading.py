@@ -19,7 +19,7 @@ from pipeline.console import say
 from pipeline.data.interface import Declared
 from pipeline.errors import BadSetting
 from pipeline.sources import common
-from pipeline.sources.torch import is_torchscript
+from pipeline.sources.torch import is_torchscript, is_ultralytics
 from pipeline.user import code
 
 Arguments = tuple[Sequence[Any], dict[str, Any]]
@@ -35,7 +35,9 @@ class Loaded:
 def load(settings: SourceSettings) -> Loaded:
     if locations.function(settings.source):
         module = code.call(settings.source, settings.args)
-    elif locations.is_pretrained(settings.source) or _is_a_detectors_checkpoint(settings):
+    elif locations.is_pretrained(settings.source) or (
+        settings.task == "detection" and is_ultralytics(Path(settings.source))
+    ):
         module, inputs = tasks.named(settings.task).model(settings)
         return Loaded(_for_inference(module), inputs)
     else:
@@ -85,11 +87,6 @@ def _for_inference(module: torch.nn.Module) -> torch.nn.Module:
     prepared: torch.nn.Module = module.cpu()
     prepared.eval()
     return prepared
-
-
-def _is_a_detectors_checkpoint(settings: SourceSettings) -> bool:
-    path = Path(settings.source)
-    return settings.task == "detection" and path.suffix == ".pt" and path.is_file() and not is_torchscript(path)
 
 
 def _from_script(path: Path) -> Any:
