@@ -6,6 +6,7 @@ from pathlib import Path
 
 import onnx
 import pytest
+from graph_engine import stand_in
 from hypothesis import settings
 from support import HAS_GPU, Project, cli, graph
 
@@ -46,6 +47,12 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path / "project")
+
+
+@pytest.fixture
+def loadable(monkeypatch):
+    """Let `Engine.load` work on a project's engines. Mark the test `engine_or_graph`."""
+    stand_in(monkeypatch)
 
 
 @pytest.fixture

@@ -8,6 +8,6 @@ models:
     max_length: 128
 
 engines:
-  whisper-fp16: # two engines: whisper-fp16.encoder and whisper-fp16.decoder
+  whisper-fp16: # two engines in one folder: encoder and decoder
     model: whisper
     precision: fp16

@@ -30,16 +30,17 @@ from pipeline.user import code
 
 
 def run(params: Path, engine: str, on_cpu: bool, as_json: bool) -> None:
-    job, build = _jobs(params, Path(engine).name)
+    job, build = _jobs(params, Path(engine))
     on_gpu = bool(job.key.gpu) and not on_cpu
     with code.project_context(job.layout.root, job.key.settings.user_code()):
         found = {"engine": job.name, "checked_on": "gpu" if on_gpu else "cpu", **_examine(job, build, on_gpu)}
     say(json.dumps(found, indent=2) if as_json else found["summary"])
 
 
-def _jobs(params: Path, name: str) -> tuple[Job, Key]:
+def _jobs(params: Path, given: Path) -> tuple[Job, Key]:
     """Return the engine's validation job and its build's key. Nothing is written."""
     loaded, layout = settings.load(params), runner.layout_of(params)
+    name = part if (part := "/".join(given.parts[-2:])) in loaded.engines else given.name
     if name not in loaded.engines:
         raise SettingsError(f"There is no engine '{name}'. {suggest(name, loaded.engines)}")
     if not paths.named(path := loaded.engines[name].path).uses_onnx:

@@ -34,7 +34,7 @@ def served(models: Mapping[str, Model], engines: Mapping[str, Engine], only: str
             fitting = [by_target[target] for target in (only, None) if target in by_target]
             by_target = {None: fitting[0]} if fitting else {}
         for target, engine in by_target.items():
-            if (label := f"{name}-{target}" if target else name) in names:
+            if (label := (f"{name}-{target}" if target else name).replace("/", "-")) in names:
                 raise SettingsError(f"Two models would be packaged as '{label}'. Rename one, or the target.")
             names[label] = engine
     return names

@@ -60,7 +60,7 @@ class Dispatch:
         self._ray, self._nodes, self._dvc, self._progress = ray, nodes, dvc, progress
         self._params, self._plan, self._layout = params, plan, Layout(params.root)
         self._memo, self._transfer = Memo(self._layout), transfer.Transfer(ray, params, plan, nodes.local)
-        self._order = graphlib.TopologicalSorter(dvc.graph())
+        self._order = graphlib.TopologicalSorter({job: before for job, before in dvc.graph().items() if job in plan})
         self._left = {job for job in plan if STAGES[job[0]].per != "project"}
         self._likeness = {job: likeness(plan, job) for job in self._left}
         self._task = ray.remote(max_calls=0)(worker.run)  # only its children use the GPU, so it can be used again

@@ -15,7 +15,7 @@ from pipeline.fleet.progress import ProgressTable
 from pipeline.plan import host, planner, targets, tracked
 from pipeline.plan import params as settings
 from pipeline.plan.key import JobId
-from pipeline.plan.layout import ALL, Layout
+from pipeline.plan.layout import ALL, Layout, whole
 from pipeline.plan.memo import Memo
 from pipeline.plan.params import Params
 from pipeline.runtime import trt
@@ -47,8 +47,11 @@ def run(path: Path, address: str | None, jobs: int | None, wait: float) -> None:
         patience = wait if address else 0  # nobody joins a Ray of our own
         nodes, plan, absent = _plan(ray, params, own_plan, patience, local=not address)
         planner.write(plan, layout)
-        table = ProgressTable(plan, layout)
-        dispatch = Dispatch(ray, nodes, dvc, params, plan, table)
+        if with_parts := sorted({whole(name) for name in params.models if "/" in name}):
+            say(f"These have parts, and run on this machine after the others: {', '.join(with_parts)}.")
+        sent = {job: key for job, key in plan.items() if "/" not in key.name}
+        table = ProgressTable(sent, layout)
+        dispatch = Dispatch(ray, nodes, dvc, params, sent, table)
         with table.shown():
             dispatch.run(jobs, patience)
     problems = [*absent, *_conclude(plan, dispatch.faults, table, layout)]
@@ -60,6 +63,7 @@ def _conclude(plan: planner.Plan, faults: Mapping[JobId, str], table: ProgressTa
     """Write the report, and yield what went wrong. After a fault, `dvc repro` would stop at the same job."""
     if faults:
         reasons = {name: f"{plan[job]}: {why}" for job, why in faults.items() for name in table.engines_of(plan[job])}
+        reasons |= {name: "it has parts, which run only after all other jobs" for stage, name in plan if "/" in name}
         report.run(Job(plan["report", ALL], layout, layout.metrics.parent), reasons)
         yield f"These jobs failed, and the others are recorded: {', '.join(str(plan[job]) for job in faults)}."
     elif tracked.run_dvc(layout, "repro", "--quiet"):  # or it lists every stage that is current

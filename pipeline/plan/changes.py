@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeline.plan import stamps
 from pipeline.plan.key import JobId, Key
-from pipeline.plan.layout import Layout
+from pipeline.plan.layout import Layout, whole
 from pipeline.plan.memo import Memo
 from pipeline.report import metrics
 from pipeline.runtime import trt
@@ -22,7 +22,7 @@ def pending(plan: Mapping[JobId, Key], layout: Layout, by_dvc: Mapping[JobId, st
     """Return the reasons of each job that is not current. `by_dvc` has those of DVC's own records."""
     memo, found = Memo(layout), dict[JobId, list[str]]()
     for job, key in plan.items():
-        if by_dvc and job not in by_dvc:
+        if by_dvc and (key.stage, whole(key.name)) not in by_dvc:
             continue  # this dvc.yaml has no such stage
         earlier = [label(plan[read]) for read in key.reads() if read in found]
         after = (
@@ -31,7 +31,8 @@ def pending(plan: Mapping[JobId, Key], layout: Layout, by_dvc: Mapping[JobId, st
         own = _of_report(key, layout) if key.stage == "report" else stamps.why_stale(key, layout, memo)
         made_by = stamps.maker(layout.output(key.stage, key.name)) or Key.recorded(layout, *job)
         changes = list(differences(made_by, key)) if made_by else ["it is new"]
-        if reasons := (changes if own else []) or after or [reason for reason in (own, by_dvc.get(job)) if reason][:1]:
+        recorded = by_dvc.get((key.stage, whole(key.name)))
+        if reasons := (changes if own else []) or after or [reason for reason in (own, recorded) if reason][:1]:
             found[job] = reasons
     return found
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeline.files import hash_json, read_json_object, write_json
 from pipeline.plan.job_settings import JobSettings
-from pipeline.plan.layout import ALL, STAGES, Layout
+from pipeline.plan.layout import ALL, STAGES, Layout, whole
 from pipeline.runtime.manifest import Gpu
 
 JobId = tuple[str, str]  # a stage and a name
@@ -79,6 +79,8 @@ class Key:
 
     def save(self, layout: Layout) -> None:
         write_json(layout.key(self.stage, self.name), self.to_json())
+        if "/" in self.name:
+            list_parts(layout, self.stage, whole(self.name))
 
     @classmethod
     def recorded(cls, layout: Layout, stage: str, name: str) -> Key | None:
@@ -93,3 +95,9 @@ class Key:
             return cls(**{**record, "settings": JobSettings.from_json(record["settings"]), "gpu": gpu})
         except (KeyError, TypeError, ValueError):
             return None
+
+
+def list_parts(layout: Layout, stage: str, name: str) -> None:
+    """Write the file that DVC's stage depends on, so that it changes with the key of any part."""
+    keys = (Key.recorded(layout, stage, part) for part in layout.planned(stage) if whole(part) == name)
+    write_json(layout.key(stage, name), {"parts": {key.name: key.digest for key in keys if key}})

@@ -32,6 +32,11 @@ STAGES = {
 ENGINE_STAGES = [name for name, stage in STAGES.items() if stage.per == "engine"]
 
 
+def whole(name: str) -> str:
+    """Return the name that DVC knows a job by: `whisper` for the part `whisper/encoder`."""
+    return name.partition("/")[0]
+
+
 @dataclass(frozen=True)
 class Layout:
     root: Path
@@ -87,6 +92,12 @@ class Layout:
 
     def key(self, stage: str, name: str) -> Path:
         return self.keys / stage / f"{name}.json"
+
+    def planned(self, stage: str) -> list[str]:
+        """Return the names that have a key. The file of a name that has parts only lists theirs."""
+        folder = self.keys / stage
+        names = [path.relative_to(folder).as_posix().removesuffix(".json") for path in folder.rglob("*.json")]
+        return sorted(set(names) - {whole(name) for name in names if "/" in name})
 
     def output(self, stage: str, name: str) -> Path:
         if STAGES[stage].per == "project":

@@ -9,7 +9,7 @@ from collections.abc import Collection
 from pipeline.console import say
 from pipeline.plan import stamps, tracked
 from pipeline.plan.key import JobId
-from pipeline.plan.layout import STAGES, Layout
+from pipeline.plan.layout import STAGES, Layout, whole
 
 _LOCKED_JOB = re.compile(r"^  (\w+)@(.+):$", re.MULTILINE)
 
@@ -18,18 +18,24 @@ def set_aside(planned: Collection[JobId], layout: Layout) -> None:
     """Move their outputs to artifacts/removed, as DVC's cache need not have them, and drop them from dvc.lock."""
     names = set()
     for stage in (name for name, stage in STAGES.items() if stage.per != "project"):
-        for stamp in list(layout.output(stage, "*").parent.glob(f"*/{stamps.FILE_NAME}")):
-            if (stage, stamp.parent.name) not in planned:
+        top = layout.output(stage, "*").parent
+        of_parts = [s for s in top.glob(f"*/*/{stamps.FILE_NAME}") if not (s.parents[1] / s.name).exists()]
+        for stamp in [*top.glob(f"*/{stamps.FILE_NAME}"), *of_parts]:
+            if (stage, name := stamp.parent.relative_to(top).as_posix()) not in planned:
                 place = layout.removed / stamp.parent.relative_to(layout.artifacts)
                 shutil.rmtree(place, ignore_errors=True)
                 place.parent.mkdir(parents=True, exist_ok=True)
-                names.add(stamp.parent.rename(place).name)
+                stamp.parent.rename(place)
+                names.add(name)
+                if "/" in name and not any(stamp.parents[1].iterdir()):
+                    stamp.parents[1].rmdir()
     if names:
         say(f"No longer in the settings, and moved to artifacts/removed: {', '.join(sorted(names))}.")
     lock = layout.root / "dvc.lock"
     if tracked.is_running_us() and lock.is_file():
         jobs = _LOCKED_JOB.findall(lock.read_text(encoding="utf-8"))
-        if gone := [f"{stage}@{name}" for stage, name in jobs if stage in STAGES and (stage, name) not in planned]:
+        known = {(stage, whole(name)) for stage, name in planned}
+        if gone := [f"{stage}@{name}" for stage, name in jobs if stage in STAGES and (stage, name) not in known]:
             from dvc.utils.serialize import modify_yaml
 
             with modify_yaml(str(lock)) as content:

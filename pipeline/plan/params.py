@@ -87,8 +87,8 @@ def _part_name(
 ) -> str:
     """Return the name of a part's model or engine, and note where its settings are."""
     whole = parts.named(name, part)
-    if part is not None and (problem := name_problem(whole) or (whole in document.data[section] and "it is taken.")):
-        raise document.error([section, name], f"its part would be named '{whole}': {problem} Rename it or the part.")
+    if part is not None and (problem := name_problem(str(part))):
+        raise document.error([section, name, "parts", part], problem)
     places[section, whole] = [*([(section, name, "parts", part)] if part else []), (section, name)]
     return whole
 

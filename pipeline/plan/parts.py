@@ -1,6 +1,6 @@
 """A model of several engines becomes one model for each part, and each of its engines one for each part.
 
-They are named like `whisper.encoder`. The gate and the package take all engines or none, so the parts stay together.
+They are named like `whisper/encoder`. So their outputs lie in the one folder that DVC knows, and are versioned as one.
 """
 
 from __future__ import annotations
@@ -28,4 +28,4 @@ def of_model(entry: Any) -> dict[str | None, Any]:
 
 
 def named(name: str, part: str | None) -> str:
-    return name if part is None else f"{name}.{part}"
+    return name if part is None else f"{name}/{part}"

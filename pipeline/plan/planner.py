@@ -12,9 +12,9 @@ from pipeline.errors import BadSetting, SettingsError
 from pipeline.plan import baseline, leftovers, rules, stamps, targets, traced, tracked
 from pipeline.plan.dependencies import Dependencies, Finder
 from pipeline.plan.host import Description, Host, RemoteHost
-from pipeline.plan.key import JobId, Key
+from pipeline.plan.key import JobId, Key, list_parts
 from pipeline.plan.keys import Keys, Uses
-from pipeline.plan.layout import ALL, STAGES, Layout
+from pipeline.plan.layout import ALL, STAGES, Layout, whole
 from pipeline.plan.memo import Memo
 from pipeline.plan.params import Params
 from pipeline.report import publish
@@ -84,12 +84,14 @@ def write(plan: Plan, layout: Layout) -> list[Key]:
     publish.outdate(layout.metrics, layout.package, None if reread else plan["report", ALL].settings.plan)
     if not all(stamps.made_by(layout.output(stage, ALL), plan[stage, ALL]) for stage in ("gate", "package")):
         publish.set_aside(layout.package)
-    for stage in STAGES:
-        for path in (layout.keys / stage).glob("*.json"):
-            if (stage, path.stem) not in plan:
-                path.unlink()
+    with_parts = {(stage, whole(name)) for stage, name in plan if "/" in name}
+    kept = {layout.key(*job) for job in (*plan, *with_parts)}
+    for path in {path for stage in STAGES for path in (layout.keys / stage).rglob("*.json")} - kept:
+        path.unlink()
     for key in changed:
         key.save(layout)
+    for job in with_parts:
+        list_parts(layout, *job)
     leftovers.set_aside(plan, layout)
     return changed
 

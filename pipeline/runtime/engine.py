@@ -27,6 +27,9 @@ def locate(path: str | Path, device: int = 0, allow_host_code: bool = False) -> 
     if not path.is_file():
         if not path.exists() and path.suffix in (".trt", ".engine", ".plan"):
             raise EngineError(f"{path} does not exist. `trt-pipeline convert` or `dvc repro` builds an engine.")
+        parts = sorted(file.parent.name for file in path.glob(f"*/{FILE_NAME}"))
+        if parts and not (path / FILE_NAME).exists():
+            raise EngineError(f"{path} holds several engines: {', '.join(parts)}. Load one of these folders.")
         return path, Manifest.load(path)
     if sidecar(path).is_file():
         return path.parent, replace(Manifest.read(sidecar(path)), file=path.name)

@@ -24,7 +24,7 @@ def main(stage: str, description: str | None) -> NoReturn:
         if not options.planned:
             runner.update(options.params, stage, options.names)
             return
-        for name in options.names or runner.planned_names(options.params, stage):
+        for name in runner.planned_names(options.params, stage, options.names):
             runner.run_planned(options.params, stage, name)
             for later in options.then:
                 runner.run_if_stale(options.params, later, name)

@@ -6,6 +6,7 @@ from pipeline.config.release import Package
 from pipeline.console import say
 from pipeline.errors import PipelineError
 from pipeline.files import write_json
+from pipeline.plan.layout import whole
 from pipeline.report import metrics, publish, triton
 from pipeline.results import FAILED, SKIPPED, UNVERIFIED, EngineMetrics
 from pipeline.runtime.manifest import Manifest
@@ -17,12 +18,14 @@ def run(job: Job) -> None:
     settings, plan = planned(job.key.settings.package), planned(job.key.settings.plan)
     deployed = planned(job.key.settings.served)
     engines = metrics.read_current(job.layout.metrics, plan)
-    absent = {entry.model for entry in engines.values() if settings.target} - deployed.keys()
+    absent = {entry.model.replace("/", "-") for entry in engines.values() if settings.target} - deployed.keys()
     left_out = dict.fromkeys(sorted(absent), f"it has no `deploy` engine for the target {settings.target}.")
     packaged = {}
+    obstacles = {name: _obstacle(engines[name] if name else None, settings) for name in deployed.values()}
     for served, name in deployed.items():
-        if reason := _obstacle(engines[name] if name else None, settings):
-            left_out[served] = f"{name} {reason}" if name else reason
+        parts = [name, *(other for other in obstacles if name and other and whole(other) == whole(name))]
+        if blocked := [part for part in parts if obstacles[part]]:  # a model is packaged whole, or not at all
+            left_out[served] = " ".join(filter(None, (blocked[0], obstacles[blocked[0]])))
             continue
         entry, folder = engines[str(name)], job.layout.output("build", str(name))
         if Manifest.load(folder).hashes != entry.hashes:

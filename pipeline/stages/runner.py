@@ -21,7 +21,7 @@ from pipeline.plan import params as settings
 from pipeline.plan import planner, preconditions, stamps, traced, tracked
 from pipeline.plan.host import Host
 from pipeline.plan.key import JobId, Key
-from pipeline.plan.layout import ALL, STAGES, Layout
+from pipeline.plan.layout import ALL, STAGES, Layout, whole
 from pipeline.plan.memo import Memo
 from pipeline.report import publish
 from pipeline.stages.job import SKIPPED, Job
@@ -34,11 +34,16 @@ def layout_of(params: Path) -> Layout:
     return Layout(params.absolute().parent.resolve())
 
 
-def planned_names(params: Path, stage: str) -> list[str]:
-    names = sorted(path.stem for path in (layout_of(params).keys / stage).glob("*.json"))
-    if not names:
+def planned_names(params: Path, stage: str, wanted: Sequence[str] = ()) -> list[str]:
+    """Return the wanted jobs of the last plan, or all."""
+    names = layout_of(params).planned(stage)
+    if not (names or wanted):
         raise PipelineError("There is no plan yet. Run this command without --planned.")
-    return names
+    return _with_parts(wanted, names) or names
+
+
+def _with_parts(wanted: Sequence[str], known: Sequence[str]) -> list[str]:
+    return [part for name in wanted for part in [other for other in known if whole(other) == name] or [name]]
 
 
 def run_planned(params: Path, stage: str, name: str) -> None:
@@ -240,7 +245,7 @@ def _with_the_same_model(key: Key, later: Sequence[Key]) -> list[str]:
 def _names(params: settings.Params, stage: str, names: Sequence[str]) -> Sequence[str]:
     per = STAGES[stage].per
     known = {"model": list(params.models), "engine": list(params.engines), "project": [ALL]}[per]
-    for name in names:
+    for name in (names := _with_parts(names, known)):
         if name not in known:
             hint = "It takes no names." if per == "project" else suggest(name, known)
             raise SettingsError(f"`{stage}` runs once per {per}, and there is no {per} '{name}'. {hint}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -31,7 +32,11 @@ class Decoder(torch.nn.Module):
         self.model = model
 
     def logits(self, input_ids: torch.Tensor, mask: torch.Tensor, places: torch.Tensor, cache: Any, **_: Any) -> Any:
-        return self.model(input_ids, attention_mask=mask, position_ids=places, past_key_values=cache).logits
+        return self.model(input_ids, attention_mask=mask, position_ids=places, **self.named(cache)).logits
+
+    def named(self, cache: Any) -> dict[str, Any]:
+        """Transformers renamed this argument."""
+        return {"cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values": cache}
 
     def forward(self, input_ids: torch.Tensor, position: torch.Tensor, past: torch.Tensor, **others: Any) -> Any:
         rows, cache = torch.arange(past.shape[3]), as_cache(past)

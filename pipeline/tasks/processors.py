@@ -102,6 +102,8 @@ def lines(files: Sequence[Path]) -> Iterator[str]:
             raise PipelineError(f"{file} is not UTF-8 text ({error}). Save it as UTF-8.") from None
         if "\0" in text:
             raise PipelineError(f"{file} is not UTF-8 text, but likely UTF-16. Save it as UTF-8.")
+        if not text.strip() and len(files) == 1:
+            raise PipelineError(f"{file} has no text. Write one sample on each line.")
         yield from filter(None, map(str.strip, text.split("\n")))
 
 

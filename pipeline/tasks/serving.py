@@ -21,9 +21,9 @@ GENERATING = ("generation", _SPEECH)
 
 
 def folders_of(path: Path) -> list[Path]:
-    """Return the folders of an engine's parts, which are beside each other, or else its own."""
-    parts = [path.with_name(f"{path.name}.{part}") for part in tasks.PARTS[_SPEECH]]
-    return parts if not path.exists() and any(part.exists() for part in parts) else [path]
+    """Return the folders of an engine's parts, which are inside its folder, or else its own."""
+    parts = [path / str(part) for part in tasks.PARTS[_SPEECH]]
+    return parts if any(part.is_dir() for part in parts) else [path]
 
 
 class Inputs:
@@ -69,7 +69,7 @@ class Task:
         self.engines, self._facts = list(engines), engines[-1].manifest.task
         self._inputs, name = Inputs(engines[0].manifest), engines[-1].manifest.name
         if self._facts["name"] == _SPEECH and len(engines) == 1:
-            raise EngineError(f"Engine '{name}' is one part of a model. Load its folder's name without that ending.")
+            raise EngineError(f"Engine '{name}' is one part of a model. Load the folder that holds both parts.")
         if len({(engine.manifest.task["location"], engine.manifest.task["revision"]) for engine in engines}) > 1:
             raise EngineError(f"The parts of '{name}' come from different models. Run `dvc repro`, or `dvc checkout`.")
 

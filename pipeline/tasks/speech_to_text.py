@@ -42,15 +42,9 @@ class Decoder(generation.Decoder):
     ) -> Any:
         audio = others["audio"]
         both = require("transformers", extra="hub").EncoderDecoderCache(cache, generation.as_cache(audio))
-        hidden = self.model(
-            input_ids,
-            attention_mask=mask,
-            position_ids=places,
-            past_key_values=both,
-            encoder_hidden_states=audio.new_zeros(
-                1, audio.shape[3], self.head.in_features
-            ),  # the cache is read instead
-        ).last_hidden_state
+        unread = audio.new_zeros(1, audio.shape[3], self.head.in_features)  # the cache is read instead
+        given = {"attention_mask": mask, "position_ids": places, "encoder_hidden_states": unread}
+        hidden = self.model(input_ids, **given, **self.named(both)).last_hidden_state
         return self.head(hidden)
 
 

@@ -167,7 +167,7 @@ def _nms(node: ir.Node, op: Ops, mask: ir.Value | None, count: int) -> tuple[ir.
     corners = [op.Min(a, c), op.Min(b, d), op.Max(a, c), op.Max(b, d)]
     if node.attributes.get_int("center_point_box", 0):
         corners = nms.corners_of(op, a, b, c, d)
-    scores = op.Reshape(op.Cast(by_class, to=int(ir.DataType.FLOAT)), [1, -1])
+    scores = op.Reshape(op.cast(by_class, ir.DataType.FLOAT), [1, -1])
     if least is not None:
         scores = op.Where(op.Greater(scores, edit.constant(least).item()), scores, nms.DROPPED)
     if mask is not None:
@@ -179,6 +179,5 @@ def _nms(node: ir.Node, op: Ops, mask: ir.Value | None, count: int) -> tuple[ir.
 
 
 def _zeroed(op: Ops, x: ir.Value, is_real: ir.Value) -> ir.Value:
-    assert x.dtype is not None
     rows = op.Reshape(x, op.Concat(op.slice(op.Shape(is_real), 0, 0, 1), [-1], axis=0))
-    return op.Reshape(op.Where(is_real, rows, op.cast(op.constant(0.0), x.dtype)), op.Shape(x))
+    return op.Reshape(op.Where(is_real, rows, op.Cast(0.0, to=int(x.dtype or ir.DataType.FLOAT))), op.Shape(x))

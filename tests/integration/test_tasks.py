@@ -1,0 +1,123 @@
+"""Tasks on small models of Transformers with random weights. test_examples.py has the pretrained ones."""
+
+import numpy as np
+import pytest
+import tokenizers
+import torch
+import transformers
+from PIL import Image
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+from support import GOOD, assert_close
+
+from pipeline import tasks
+from pipeline.cli import init
+from pipeline.errors import PipelineError
+from pipeline.runtime import InputError
+
+TEXTS = ["the cat sat on the mat", "a dog", "on a mat the dog and the cat sat and sat", "cat and dog"]
+WORDS = ["[PAD]", "[UNK]", *sorted({word for text in TEXTS for word in text.split()}), *map(str, range(40))]
+SIZES = {"vocab_size": len(WORDS), "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+
+
+def saved(project, kind, **config):
+    torch.manual_seed(0)
+    model = kind(
+        kind.config_class(**{**SIZES, "max_position_embeddings": 24, "initializer_range": 0.3, **config})
+    ).eval()
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(WORDS)}, "[UNK]"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="[PAD]")
+    for part in (model, tokenizer):
+        part.save_pretrained(project.root / "models/net")
+    project.write("texts.txt", "").write_bytes(b"\xef\xbb\xbf" + "\r\n\r\n".join(TEXTS).encode())
+    return model, tokenizer
+
+
+def built(project, task, data="texts.txt"):
+    """As `trt-pipeline init --from models/net --data texts.txt` sets it up."""
+    init.run(project.root, str(project.root / "models/net"), data=project.root / data)
+    assert f"task: {task}\n" in project.params.read_text()
+    assert f"deps: [models, {data}]" in (project.root / "dvc.yaml").read_text()
+    entry = project.entry("net-fp16")
+    assert (entry["status"], entry["warnings"]) == (GOOD, [])
+    return project.engine_folder("net-fp16")
+
+
+@pytest.mark.engine_or_graph
+def test_an_embedding_has_the_models_own_pooling_and_takes_any_length(project, loadable, run):
+    saved(project, transformers.BertModel, intermediate_size=64)
+    layers = modules.Transformer(str(project.root / "models/net")), modules.Pooling(32, "mean"), modules.Normalize()
+    (source := SentenceTransformer(modules=layers, device="cpu")).save(str(project.root / "models/net"))
+    folder, texts = built(project, "embedding"), ["cat", "dog " * 100, *TEXTS * 10]
+    with tasks.load(folder) as embed:
+        assert (embed(texts)["embedding"] * source.encode(texts)).sum(axis=1).min() > 0.999
+        with pytest.raises(InputError, match="Pass a list"):
+            embed("cat")
+    result = run("infer", folder, "--text", "cat", "a dog", "--seconds", 0.01, "--json")
+    assert_close(result["outputs"]["embedding"]["first"], source.encode("cat")[:8], 0.02)
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"),
+    [
+        (transformers.GPT2LMHeadModel, {}),
+        (transformers.LlamaForCausalLM, {"intermediate_size": 64, "num_key_value_heads": 2}),
+    ],
+)
+@pytest.mark.engine_or_graph
+def test_generation_gives_the_greedy_text_of_transformers(project, loadable, run, kind, config):
+    model, tokenizer = saved(project, kind, bos_token_id=0, eos_token_id=1, **config)
+    folder, texts = built(project, "generation"), []
+    with tasks.load(folder) as task:
+        for prompt in ("the dog", "cat"):
+            given = tokenizer(prompt, return_tensors="pt")
+            made = model.generate(**given, do_sample=False, max_new_tokens=10)[0, given["input_ids"].shape[1] :]
+            texts.append(task.generate(prompt, max_new_tokens=10))
+            assert texts[-1].split() == tokenizer.decode(made, skip_special_tokens=True).split() != []
+        assert len(task.generate("cat " * 24).split()) <= 1
+        with pytest.raises(InputError, match="The prompt has 25 tokens, and the engine takes 1 to 24"):
+            task.generate("cat " * 25)
+    assert run("infer", folder, "--text", "the dog", "cat", "--maxNewTokens", 10, "--json")["texts"] == texts
+
+
+@pytest.mark.engine_or_graph
+def test_images_go_through_the_models_own_processor(project, loadable):
+    torch.manual_seed(0)
+    config = transformers.ViTConfig(image_size=16, patch_size=8, intermediate_size=64, num_labels=5, **SIZES)
+    model = transformers.ViTForImageClassification(config).eval()
+    processor = transformers.ViTImageProcessor(size={"height": 16, "width": 16})
+    for part in (model, processor):
+        part.save_pretrained(project.root / "models/net")
+    files = [project.write(f"photos/{number}.png", "") for number in range(4)]
+    for number, file in enumerate(files):
+        Image.fromarray(np.random.default_rng(number).integers(0, 256, (9 + number, 12, 3), np.uint8)).save(file)
+    with tasks.load(built(project, "classification", "photos")) as classify, torch.no_grad():
+        want = model(**processor(list(map(Image.open, files)), return_tensors="pt")).logits
+        assert_close(classify(files)["logits"], want, 0.02)
+
+
+@pytest.mark.parametrize(
+    ("content", "settings", "message"),
+    [
+        ("a dog".encode("utf-16"), {}, "texts.txt is not UTF-8 text"),
+        (b"\n \n", {}, "texts.txt has no text"),
+        (b"a dog", {"max_length": 25}, "max_length: the model takes at most 24 tokens"),
+        (b"a dog", {"task": "speech-to-text"}, "this task is validated on audio"),
+        (b"a dog", {"source": "texts.txt"}, "this needs a model of Transformers"),
+    ],
+)
+def test_a_task_that_cannot_work_says_why(project, content, settings, message):
+    saved(project, transformers.GPT2LMHeadModel)
+    (project.root / "texts.txt").write_bytes(content)
+    project.single("torch", **{"source": "models/net", "task": "generation", "data": "texts.txt", **settings})
+    with pytest.raises(PipelineError, match=message):
+        project.update()
+
+
+def test_init_refuses_a_wrong_address_or_missing_samples_and_writes_nothing(project, run):
+    saved(project, transformers.GPT2LMHeadModel)
+    assert "Write it as hf://owner/name" in run("init", "new", "--from", "hf://gpt2", code=1)
+    assert "Add --data" in run("init", "new", "--from", project.root / "models/net", code=1)
+    assert "none.txt does not exist" in run("init", "new", "--from", "hf://a/b", "--data", "none.txt", code=1)
+    assert not (project.root.parent / "new").exists()
