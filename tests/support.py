@@ -204,3 +204,8 @@ class Project:
     def stage(self, stage, *arguments, **options):
         command = [sys.executable, "-m", f"pipeline.stages.{stage}", "--params", "params.yaml", *arguments]
         return shell(*command, cwd=self.root, **options)
+
+
+def fetch(folder, *packages):
+    """Install packages, without their dependencies, into a folder."""
+    shell(sys.executable, "-m", "uv", "--quiet", "pip", "install", "--no-deps", "--target", ".", *packages, cwd=folder)

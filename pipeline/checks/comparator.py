@@ -83,7 +83,10 @@ class Comparator:
 
     def score(self, run: Run, give_up_at: float = math.inf) -> Findings:
         """Measure against the tolerances alone, and stop once more than a share of one is used."""
-        return self._run(run, None, give_up_at)[0]
+        findings = self._run(run, None, give_up_at)[0]
+        if len(self.reference.numbers) == len(self.reference.facts.batches) and math.isfinite(findings.usage):
+            self._check_steps(run, findings, give_up_at)
+        return findings
 
     def _run(
         self, run: Run, most_samples: int | None, give_up_at: float
@@ -277,13 +280,15 @@ class Comparator:
     def fault_of_the_reference(self) -> Findings:
         """Compare the source model's outputs with themselves. What fails then is no fault of an engine."""
         stored = self.reference.batches()
-        return self.score(lambda _: next(stored).outputs)
+        return self._run(lambda _: next(stored).outputs, None, math.inf)[0]
 
-    def _check_steps(self, run: Run, findings: Findings) -> None:
+    def _check_steps(self, run: Run, findings: Findings, give_up_at: float = math.inf) -> None:
         """Feed `run` its own state, so that its errors add up as they will in use."""
         feed: Arrays = {}
         state, since = self.reference.interface.state, 0
         for inputs, wanted in self.reference.steps():
+            if findings.usage > give_up_at:
+                return
             feed, since = feed | inputs, since + 1 if state.keys().isdisjoint(inputs) else 1
             if (outputs := attempt(run, feed, where := f"step {since} of a sequence", findings)) is None:
                 return

@@ -40,7 +40,9 @@ def run(options: Namespace) -> None:
         raise SettingsError("--output takes the name of an .npz file, other than the input.")
     for file in (file for file in options.input if not file.is_file()):
         raise SettingsError(f"--input: {file} is not a file.")
-    manifest = locate(serving.folders_of(path)[-1], options.device, options.allowHostCode)[1]
+    folder, manifest = locate(
+        path if path.is_file() else serving.folders_of(path)[-1], options.device, options.allowHostCode
+    )
     if manifest.task.get("name") in serving.GENERATING and "end" in manifest.task and (options.text or options.input):
         _generate(path, options)
         return
@@ -48,7 +50,7 @@ def run(options: Namespace) -> None:
         raise SettingsError("--maxNewTokens and --language are for generating, from --text or from audio.")
     if options.draw:
         detections.check_drawing(manifest, options.input, options.draw)
-    feed, origin = samples.read(manifest, options)
+    feed, origin = samples.of_a_task(folder, manifest, options) or samples.read(manifest, options)
     batches = list(samples.in_batches(manifest, feed)) if options.input or options.text else [(feed, None)]
     first, signature = batches[0][0], Signature(manifest)
     signature.profile(signature.call(first))  # a wrong shape is refused before the engine loads

@@ -49,10 +49,6 @@ def read(manifest: Manifest, options: Namespace) -> tuple[Arrays, str]:
     sized = any(size is not None for size in (options.b, options.h, options.w, options.c))
     are_images = bool(options.input) and all(path.suffix.lower() in folders.IMAGE_SUFFIXES for path in options.input)
     _refuse_idle_flags(options, are_images)
-    if options.text or (manifest.task and folders.by_kind(options.input) and not manifest.preprocessing):
-        _refuse_idle_flags(options, are_images=False)
-        given = texts_or_files(options)
-        return serving.Inputs(manifest).feed(given), f"{len(given)} samples"
     if not options.input:
         shapes = trtexec.shapes("shapes", options.shapes, [tensor.name for tensor in manifest.inputs])
         return random(manifest, shapes | (_image_shape(manifest, options) if sized else {})), "random input"
@@ -63,6 +59,15 @@ def read(manifest: Manifest, options: Namespace) -> tuple[Arrays, str]:
     if sized or options.shapes:
         raise SettingsError(f"The arrays in {options.input[0]} have shapes of their own. Remove the sizes.")
     return _from_arrays(manifest, options.input[0]), str(options.input[0])
+
+
+def of_a_task(folder: Path, manifest: Manifest, options: Namespace) -> tuple[Arrays, str] | None:
+    """Return the same for samples that the model's own tokenizer or processor reads."""
+    if not (options.text or (manifest.task and folders.by_kind(options.input) and not manifest.preprocessing)):
+        return None
+    _refuse_idle_flags(options, are_images=False)
+    given = texts_or_files(options)
+    return serving.Inputs(folder, manifest).feed(given), f"{len(given)} samples"
 
 
 def texts_or_files(options: Namespace) -> list[str | Path]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -69,7 +70,10 @@ def record(
         store.write_batch(folder, number, replace(batch, outputs=run(batch.inputs)))
         for number, batch in enumerate(stream)
     ]
-    store.write_facts(
-        folder, interface, reference.ranges, replace(reference.facts, batches=entries, samples=len(chosen), steps=0)
-    )
+    starts = [n for n, (inputs, _) in enumerate(reference.steps()) if not interface.state.keys().isdisjoint(inputs)]
+    steps = starts[len(starts) // 2] if len(starts) > 1 else reference.facts.steps  # the first half of the sequences
+    for number, step in enumerate(itertools.islice(reference.steps(), steps)):
+        store.write_step(folder, number, *step)
+    facts = replace(reference.facts, batches=entries, samples=len(chosen), steps=steps)
+    store.write_facts(folder, interface, reference.ranges, facts)
     return Reference(folder)

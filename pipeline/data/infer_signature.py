@@ -23,7 +23,7 @@ from pipeline.runtime.manifest import Bounds, Range, Shape, Tensor
 DEFAULT_MAX_BATCH = 32
 _MAX_SHAPE_VALUES = 8  # TensorRT's tensors have at most 8 axes
 ANONYMOUS = re.compile(r"unk__?\d+|\?|-1|None|(p2o\.)?DynamicDimension\.\d+|.*_dynamic_axes_\d+|s\d+")
-NOT_A_BATCH = re.compile("seq|time|len|sample|frame|token|node|point|box", re.IGNORECASE)
+NOT_A_BATCH = re.compile("seq|past|time|len|sample|frame|token|node|point|box", re.IGNORECASE)
 Axis = int | str | None
 
 

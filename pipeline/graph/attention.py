@@ -109,6 +109,12 @@ class MergeKeyTransposes(Rewrite):
             keys = merge.inputs[0] if merge and merge.op_type == "Reshape" else None
             if back and keys is not None and tuple(swap.attributes.get_ints("perm", ())) == (0, 2, 1):
                 tape = ir.tape.Tape()
+                if (shape := back.outputs[0].shape) is not None and shape.is_static():
+                    # The exporter may have merged an earlier Reshape into this one, as for grouped-query attention.
+                    sizes = [*shape.numpy()[:2], *shape.numpy()[:1:-1]]
+                    keys = keys if keys.shape == sizes else tape.op("Reshape", [keys, edit.integers(tape, sizes)])
+                elif keys.shape is not None and len(keys.shape) != 4:
+                    continue
                 transposed = tape.op("Transpose", [keys], {"perm": [0, 1, 3, 2]})  # the exporter takes 4-D keys only
                 model.graph.insert_before(back, edit.nodes_of(tape, model.graph, str(swap.name)))
                 back.outputs[0].replace_all_uses_with(transposed)

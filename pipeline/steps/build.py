@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
-from pipeline import paths
+from pipeline import paths, tasks
 from pipeline.console import say, warn
+from pipeline.files import copy_file, hash_file, visible_files
 from pipeline.paths.base import BuildInputs
 from pipeline.paths.build_spec import BuildSpec
 from pipeline.results import BuildResult
@@ -17,6 +19,11 @@ def build(spec: BuildSpec, inputs: BuildInputs, folder: Path) -> BuildResult:
     for text in result.warnings:
         warn(text)
     manifest = Manifest.load(folder)
+    if (processor := inputs.saved / tasks.PROCESSOR).is_dir():
+        hashes = {file.relative_to(inputs.saved).as_posix(): hash_file(file) for file in visible_files(processor)}
+        for name in hashes:
+            copy_file(inputs.saved / name, folder / name)
+        replace(manifest, files=manifest.files | hashes).save(folder)
     tools = ", ".join(f"{name} {version}" for name, version in manifest.toolchain.items() if name != "trt-pipeline")
     size = round((folder / manifest.file).stat().st_size / 2**20, 2)
     say(f"{spec.name}: {size:.2f} MiB, by {tools}.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
+from pipeline import tasks
 from pipeline.config.model import SourceSettings
 from pipeline.console import say
 from pipeline.data import batches, probing, sequences, store
@@ -40,6 +41,8 @@ def save(name: str, source: Source, settings: SourceSettings, data: Dataset, fol
     task, images = {key: value for key, value in data.task.items() if key != "state"}, data.settings.images
     interface = replace(interface, state=state, task=task, images=images.model_dump(mode="json") if images else {})
     sequences.check_names(interface)
+    if task:
+        tasks.named(None).save_processor(settings, data, folder / tasks.PROCESSOR)
     if interface.batch and batches.row_count(example, interface) == 2 and outputs[-1].name.split(".")[0] == "output_1":
         interface = probing.with_one_sample_at_a_time(source.restore(folder, interface).run, example, interface)
         example = next(batches.samples(data, interface, interface.ranges, limit=2)).inputs

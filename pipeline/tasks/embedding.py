@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from pipeline.config.model import DataSettings, SourceSettings
+from pipeline.console import warn
 from pipeline.data.feeds import Dataset
 from pipeline.errors import require
 from pipeline.tasks import pretrained
@@ -30,7 +31,9 @@ def _encoder(settings: SourceSettings) -> Any:
 
 
 def model(settings: SourceSettings) -> pretrained.Model:
-    return Embedding(_encoder(settings)), pretrained.text_inputs(Pretrained.of(settings))
+    if prompt := (encoder := _encoder(settings)).prompts.get(encoder.default_prompt_name):
+        warn(f"sentence-transformers puts {prompt!r} before each text of this model. The engine does not: add it.")
+    return Embedding(encoder), pretrained.text_inputs(Pretrained.of(settings))
 
 
 def dataset(source: SourceSettings, settings: DataSettings) -> Dataset:

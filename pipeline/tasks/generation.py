@@ -20,7 +20,7 @@ from pipeline.tasks import pretrained
 from pipeline.tasks.processors import Pretrained, lines
 
 STATE = {"past": "present"}
-SEQUENCES, NEW_TOKENS = 4, 24  # that validation follows
+SEQUENCES, NEW_TOKENS = 8, 24  # that validation follows
 _USUAL_LENGTH = 256  # each step reads the whole cache
 
 

@@ -83,6 +83,15 @@ def described(settings: SourceSettings, **facts: Any) -> dict[str, Any]:
     return {"name": settings.task, **vars(Pretrained.of(settings)), **facts}
 
 
+def save_processor(settings: SourceSettings, data: Dataset, folder: Path) -> None:
+    """Keep what prepares the samples, so that it is versioned with the engine, and serving needs no hub."""
+    found, (kind, _) = Pretrained.of(settings), folders.for_a_processor(data.settings) or (None, [])
+    if "max_length" in data.task:
+        found.tokenizer.save_pretrained(folder)
+    elif kind:
+        (found.of_images if kind == "images" else found.of_audio).save_pretrained(folder)
+
+
 def files_of(settings: DataSettings, kind: str) -> list[Path]:
     if (found := folders.for_a_processor(settings)) is None or found[0] != kind:
         raise BadSetting(("data",), f"this task is validated on {kind}. Give such a file, or a folder of them.")

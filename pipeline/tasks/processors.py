@@ -67,11 +67,11 @@ class Pretrained:
         return self.load("AutoTokenizer", "tokenizer")
 
     @cached_property
-    def _of_images(self) -> Any:
+    def of_images(self) -> Any:
         return self.load("AutoImageProcessor", "image processor")
 
     @cached_property
-    def _of_audio(self) -> Any:
+    def of_audio(self) -> Any:
         return self.load("AutoFeatureExtractor", "audio processor")
 
     def tokens(self, texts: Sequence[str], max_length: int, padded: Callable[[int], int] = int) -> Arrays:
@@ -82,11 +82,11 @@ class Pretrained:
 
     def pixels(self, file: Path) -> Arrays:
         return {
-            name: np.asarray(a) for name, a in self._of_images(images.opened(file, "RGB"), return_tensors="np").items()
+            name: np.asarray(a) for name, a in self.of_images(images.opened(file, "RGB"), return_tensors="np").items()
         }
 
     def features(self, file: Path) -> Arrays:
-        extractor, wave = self._of_audio, sound(file, self._of_audio.sampling_rate)
+        extractor, wave = self.of_audio, sound(file, self.of_audio.sampling_rate)
         if len(wave) > (most := getattr(extractor, "n_samples", len(wave))):
             seconds = [round(count / extractor.sampling_rate, 1) for count in (len(wave), most)]
             raise PipelineError(f"{file} lasts {seconds[0]} s, and the model takes {seconds[1]} s. Cut it into pieces.")

@@ -23,17 +23,22 @@ GENERATING = ("generation", _SPEECH)
 def folders_of(path: Path) -> list[Path]:
     """Return the folders of an engine's parts, which are inside its folder, or else its own."""
     parts = [path / str(part) for part in tasks.PARTS[_SPEECH]]
-    return parts if any(part.is_dir() for part in parts) else [path]
+    return parts if any(part.is_dir() for part in parts) else [path.parent if path.is_file() else path]
 
 
 class Inputs:
     """Turns samples into an engine's inputs, with the tokenizer or processor of the model that it was built from."""
 
-    def __init__(self, manifest: Manifest) -> None:
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
         if not manifest.task:
             raise EngineError(f"Engine '{manifest.name}' has no task, so it takes arrays. Add `task` to its model.")
+        if not (folder / tasks.PROCESSOR).is_dir():
+            raise EngineError(
+                f"{folder} has no `{tasks.PROCESSOR}` folder. Copy the engine's whole folder, and if its model's "
+                "`data` is arrays, set that to images or audio."
+            )
         self._manifest, self.takes_text = manifest, "max_length" in manifest.task
-        self.pretrained = Pretrained(manifest.task["location"], manifest.task["revision"])
+        self.pretrained = Pretrained(str(folder.absolute() / tasks.PROCESSOR))
 
     def feed(self, samples: Sequence[str | Path]) -> Arrays:
         names = [tensor.name for tensor in self._manifest.inputs]
@@ -65,9 +70,10 @@ def _text(sample: object) -> str:
 class Task:
     """Create it with `pipeline.tasks.load`. Threads may share it."""
 
-    def __init__(self, engines: Sequence[Engine]) -> None:
+    def __init__(self, engines: Sequence[Engine], parts: Sequence[Path]) -> None:
         self.engines, self._facts = list(engines), engines[-1].manifest.task
-        self._inputs, name = Inputs(engines[0].manifest), engines[-1].manifest.name
+        self._inputs, name = Inputs(parts[0], engines[0].manifest), engines[-1].manifest.name
+        self._text = self._inputs if len(engines) == 1 else Inputs(parts[-1], engines[-1].manifest)
         if self._facts["name"] == _SPEECH and len(engines) == 1:
             raise EngineError(f"Engine '{name}' is one part of a model. Load the folder that holds both parts.")
         if len({(engine.manifest.task["location"], engine.manifest.task["revision"]) for engine in engines}) > 1:
@@ -76,7 +82,8 @@ class Task:
     @classmethod
     def load(cls, path: Path, device: int, **options: Any) -> Task:
         with contextlib.ExitStack() as opened:
-            task = cls([opened.enter_context(Engine.load(folder, device, **options)) for folder in folders_of(path)])
+            parts = folders_of(path)
+            task = cls([opened.enter_context(Engine.load(part, device, **options)) for part in parts], parts)
             opened.pop_all()
         return task
 
@@ -96,7 +103,7 @@ class Task:
 
     def generate(self, sample: str | Path, max_new_tokens: int | None = None, language: str | None = None) -> str:
         """Return the greedy continuation of a prompt, or the transcript of an audio file."""
-        decoder, tokenizer = self.engines[-1], self._inputs.pretrained.tokenizer
+        decoder, tokenizer = self.engines[-1], self._text.pretrained.tokenizer
         if self._facts["name"] == "generation":
             others, prompt = {}, tokenizer(_text(sample))["input_ids"]
         elif self._facts["name"] == _SPEECH:

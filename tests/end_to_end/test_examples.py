@@ -10,7 +10,7 @@ from pipeline.runtime import EngineError, tf_runner
 
 pytestmark = pytest.mark.slow
 EXAMPLES = sorted(path.parent.name for path in REPOSITORY.glob("examples/*/params.yaml"))
-OWN_TESTS = ("paths", "plugin", "t5", "tf-trt")
+OWN_TESTS = ("embedding", "generation", "paths", "plugin", "t5", "tf-trt", "whisper", "yolo")
 
 
 def copy(name, folder):

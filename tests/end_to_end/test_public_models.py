@@ -1,24 +1,19 @@
 """Trained models, from their makers' own packages, through `convert`."""
 
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw
-from support import GOOD, shell
+from support import GOOD, fetch
 
 from pipeline.runtime import Manifest
 
 pytestmark = [pytest.mark.slow, pytest.mark.engine_or_graph]
 
 
-def fetch(package, folder):
-    shell(sys.executable, "-m", "uv", "--quiet", "pip", "install", "--no-deps", "--target", ".", package, cwd=folder)
-
-
 def test_rapidocrs_detector_takes_a_range_of_sizes(run, tmp_path):
-    fetch("rapidocr==3.10.0", tmp_path)
+    fetch(tmp_path, "rapidocr==3.10.0")
     Path("pages").mkdir()
     for number in range(3):
         page, corner = Image.new("RGB", (320, 320), "white"), (10 + 9 * number, 20 + 30 * number)
@@ -37,7 +32,7 @@ def test_rapidocrs_detector_takes_a_range_of_sizes(run, tmp_path):
 
 
 def test_silero_vad_takes_a_dynamic_batch(run, tmp_path):
-    fetch("silero-vad==6.3", tmp_path)
+    fetch(tmp_path, "silero-vad==6.3")
     draw = np.random.default_rng(0)
     phase = 2 * np.pi * draw.uniform(100, 220, (8, 1)) * np.arange(576) / 16000
     vowels = sum(np.sin(k * phase) / k for k in range(1, 12)) * draw.uniform(0.01, 0.3, (8, 1))

@@ -88,7 +88,7 @@ def test_map_of_raw_outputs_falls_with_wrong_labels(project):
     photos(project)
     for number in range(0, 12, 3):  # the whole of class 0
         project.write(f"models/labels/{number}.txt", "0 0.5 0.5 0.02 0.02\r\n\r\n")
-    set_up(project, postprocess=None, validate={"metric": "coco", "min_accuracy": 0.9})
+    set_up(project, postprocess={}, validate={"metric": "coco", "min_accuracy": 0.9})
     entry = project.entry()
     assert (entry["status"], entry["accuracy"]) == ("failed", pytest.approx(2 / 3))
     assert "mAP is 0.6667, below min_accuracy 0.9" in entry["reason"]

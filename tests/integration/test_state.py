@@ -70,6 +70,9 @@ def test_errors_that_add_up_over_the_steps_fail_an_engine(project):
     project.single("onnx", model, engine=engine, data="models/steps.py:feeds", state={"h": "next"})
     entry = project.entry()
     assert entry["status"] == "failed" and "on step 151 of a sequence" in entry["reason"]
+    engine |= {"repair": "cpu", "search": {"min_share": 0}}
+    project.single("onnx", model, engine=engine, data="models/steps.py:feeds", state={"h": "next"})
+    assert project.entry()["status"] == GOOD
 
 
 def test_a_wrong_name_in_state_is_refused_with_its_line(project):

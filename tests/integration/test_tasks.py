@@ -40,7 +40,7 @@ def built(project, task, data="texts.txt"):
     assert f"task: {task}\n" in project.params.read_text()
     assert f"deps: [models, {data}]" in (project.root / "dvc.yaml").read_text()
     entry = project.entry("net-fp16")
-    assert (entry["status"], entry["warnings"]) == (GOOD, [])
+    assert (entry["status"], entry["warnings"]) == (GOOD, []), entry["reason"]
     return project.engine_folder("net-fp16")
 
 
@@ -103,7 +103,7 @@ def test_images_go_through_the_models_own_processor(project, loadable):
         ("a dog".encode("utf-16"), {}, "texts.txt is not UTF-8 text"),
         (b"\n \n", {}, "texts.txt has no text"),
         (b"a dog", {"max_length": 25}, "max_length: the model takes at most 24 tokens"),
-        (b"a dog", {"task": "speech-to-text"}, "this task is validated on audio"),
+        (b"a dog", {"task": "speech-to-text"}, "this is for Whisper, and the model is gpt2"),
         (b"a dog", {"source": "texts.txt"}, "this needs a model of Transformers"),
     ],
 )

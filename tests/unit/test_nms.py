@@ -31,7 +31,7 @@ def both(raw, opset=17, **given):
     """Return the graph's detections, the host's, and the settings."""
     model = ir.from_proto(graph("(float[batch, a, b] x) => (float[batch, a, b] boxes) { boxes = Identity(x) }", opset))
     inputs, outputs = (Tensor("x", "float32", ("batch", "a", "b")),), (Tensor("boxes", "float32", ()),)
-    interface = nms.engine_interface(Interface(inputs, "batch", None, {}, {}, outputs=outputs), Nms(**given))
+    interface = nms.engine_interface(Interface(inputs, "batch", None, {}, {}, False, outputs=outputs), Nms(**given))
     own = nms.settings_of(interface)
     return cpu.Runner(AppendNms(interface).apply(model).model)({"x": raw}), nms.apply({"boxes": raw}, own), own
 

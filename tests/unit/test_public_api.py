@@ -15,6 +15,7 @@ PUBLIC = {
     "pipeline.backend": "TensorRTBackend TensorRTBackendRep prepare run_model run_node supports_device",
     "pipeline.errors": "BadSetting EngineError InputError PipelineError QueueFull SettingsError ShapeError",
     "pipeline.checks.boxes": "match",
+    "pipeline.tasks": "load",
 }
 SIGNATURES = {
     "pipeline:optimize": "(model, samples=None, *, output_dir=None, verbose=False, **settings)",
@@ -32,6 +33,10 @@ SIGNATURES = {
     "pipeline.runtime:Engine.layers": "(self)",
     "pipeline.runtime:Engine.close": "(self)",
     "pipeline.runtime:Engine.to_device": "(self, feed)",
+    "pipeline.runtime:Engine.session": "(self)",
+    "pipeline.tasks:load": "(path, device=0, **options)",
+    "pipeline.tasks.serving:Task.__call__": "(self, samples)",
+    "pipeline.tasks.serving:Task.generate": "(self, sample, max_new_tokens=None, language=None)",
     "pipeline.runtime:Batcher": "(engine, *, max_delay_ms=1.0, max_queue=1024)",
     "pipeline.runtime:Batcher.call_async": "(self, feed)",
     "pipeline.runtime:Buckets": "(engine, axis, fill=None)",

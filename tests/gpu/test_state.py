@@ -1,0 +1,27 @@
+"""What only a GPU shows of a session. tests/integration has its results, which are the engine's on a GPU."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support import assert_close, graph, normal
+
+from pipeline.runtime import Engine
+
+pytestmark = pytest.mark.gpu
+
+
+def test_sessions_on_many_threads_share_one_cuda_graph_and_no_state(project):
+    model = graph("(float[1, 4] x, float[1, 4] h) => (float[1, 4] y, float[1, 4] sum) { sum = Add(h, x) y = Neg(sum) }")
+    project.single("onnx", model, {"x": normal(1, 4)}, state={"h": "sum"})
+    assert project.entry()["status"] == "passed"
+    with Engine.load(project.engine_folder()) as engine:
+
+        def stream(seed):
+            session, xs = engine.session(), normal(50, 1, 4, seed=seed)
+            feeds = ({"x": engine.to_device({"x": x, "h": x})["x"] if seed % 2 else x} for x in xs)
+            assert_close([session(feed)["y"] for feed in feeds], -np.cumsum(xs, axis=0))
+
+        with ThreadPoolExecutor(8) as threads:
+            list(threads.map(stream, range(8)))
+        assert engine.graph_count == 1
