@@ -21,6 +21,7 @@ _NEEDS_QDQ = (
 )
 _WAYS_OUT = {
     **dict.fromkeys(DATA_DEPENDENT, _NEEDS_TENSORRT),
+    "NonMaxSuppression": f"{_NEEDS_TENSORRT} For a YOLO, export it without NMS, and add `postprocess.nms`.",
     **dict.fromkeys(
         ["QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger", "DynamicQuantizeLinear"], _NEEDS_QDQ
     ),

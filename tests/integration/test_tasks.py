@@ -23,7 +23,7 @@ SIZES = {"vocab_size": len(WORDS), "hidden_size": 32, "num_hidden_layers": 2, "n
 def saved(project, kind, **config):
     torch.manual_seed(0)
     model = kind(
-        kind.config_class(**{**SIZES, "max_position_embeddings": 24, "initializer_range": 0.3, **config})
+        kind.config_class(**{**SIZES, "max_position_embeddings": 24, "initializer_range": 0.15, **config})
     ).eval()
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(WORDS)}, "[UNK]"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
