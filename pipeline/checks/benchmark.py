@@ -15,10 +15,11 @@ import numpy as np
 from pipeline.checks import timing
 from pipeline.data import batches, pixels, ranges
 from pipeline.data.batches import Batch
+from pipeline.data.interface import BATCH
 from pipeline.data.store import Reference
 from pipeline.results import LayerTime, Timing
 from pipeline.runtime import Engine, cuda
-from pipeline.runtime.manifest import Arrays
+from pipeline.runtime.manifest import Arrays, Manifest
 
 _SLOWEST_LAYERS = 5
 Baseline = Callable[[Arrays], Callable[[], None] | None]  # prepares one run of the source model on the GPU
@@ -57,8 +58,13 @@ def _of_engine(folder: Path, inputs: Arrays, rows: int) -> tuple[Timing, dict[st
         engine(inputs)
         started, used = time.perf_counter() - start, free - _free_memory()
         feed = {tensor.name: np.asarray(inputs[tensor.name], tensor.dtype) for tensor in engine.manifest.inputs}
-        latency = timing.latency(functools.partial(engine, feed))
-        per_batch = timing.interval(lambda count: engine.map(itertools.repeat(feed, count)), latency.calls)
+        if _has_a_fixed_state(engine.manifest):  # its callers leave that on the GPU
+            others = {name: array for name, array in feed.items() if name not in engine.manifest.state}
+            latency = timing.latency(functools.partial(engine.session(), others))
+            per_batch = latency.p50_ms / 1e3
+        else:
+            latency = timing.latency(functools.partial(engine, feed))
+            per_batch = timing.interval(lambda count: engine.map(itertools.repeat(feed, count)), latency.calls)
         alone: dict[str, Any] = {"device_ms": round(engine.device_time(feed), 4)} if engine.has_device_time else {}
         layers = {name: round(milliseconds, 4) for name, milliseconds in engine.layer_times(feed).items()}
     slowest = sorted(layers, key=lambda name: -layers[name])[:_SLOWEST_LAYERS]
@@ -70,6 +76,13 @@ def _of_engine(folder: Path, inputs: Arrays, rows: int) -> tuple[Timing, dict[st
         start_s=round(started, 3),
         slowest_layers=[LayerTime(name=name, ms=layers[name]) for name in slowest],
     ), layers
+
+
+def _has_a_fixed_state(manifest: Manifest) -> bool:
+    """One that grows, or sets a shape, would leave its range while it is timed."""
+    axes = {axis for tensor in manifest.inputs if tensor.name in manifest.state for axis in tensor.shape}
+    is_fixed = axes.isdisjoint(manifest.dims.keys() - {BATCH}) and not manifest.profiles[-1].values
+    return bool(manifest.state) and is_fixed and not manifest.hosted
 
 
 def _free_memory() -> int:

@@ -76,7 +76,7 @@ class Comparator:
                 problem = f"the source model's own {own}, so no engine could miss this. Check the `labels`."
                 raise BadSetting(("validate", setting), problem)
         if most_samples is None and not findings.problems:
-            self._check_steps(run, findings)
+            self.check_steps(run, findings)
         if largest and not findings.problems and not self.reference.interface.mixes_samples:
             self._check_independence(run, *largest, findings)
         return findings
@@ -85,7 +85,7 @@ class Comparator:
         """Measure against the tolerances alone, and stop once more than a share of one is used."""
         findings = self._run(run, None, give_up_at)[0]
         if len(self.reference.numbers) == len(self.reference.facts.batches) and math.isfinite(findings.usage):
-            self._check_steps(run, findings, give_up_at)
+            self.check_steps(run, findings, give_up_at)
         return findings
 
     def _run(
@@ -220,9 +220,12 @@ class Comparator:
 
     def check_same(self, outputs: Arrays, earlier: Arrays, where: str, findings: Findings) -> None:
         """Check two results of one engine against each other. No top-1 tolerance excuses a difference between them."""
+        self._strict().check(outputs, earlier, where, findings)
+
+    def _strict(self) -> Comparator:
         strict = copy.copy(self)
         strict._unbounded = set()
-        strict.check(outputs, earlier, where, findings)
+        return strict
 
     def _without_near_ties(self, got: Array, want: Array, wanted: Arrays) -> Array:
         """An index that another output's scores explain may differ where those nearly tie."""
@@ -282,18 +285,28 @@ class Comparator:
         stored = self.reference.batches()
         return self._run(lambda _: next(stored).outputs, None, math.inf)[0]
 
-    def _check_steps(self, run: Run, findings: Findings, give_up_at: float = math.inf) -> None:
-        """Feed `run` its own state, so that its errors add up as they will in use."""
+    def check_steps(
+        self, run: Run, findings: Findings, give_up_at: float = math.inf, keeps_state: bool = False
+    ) -> None:
+        """Feed `run` its own state, so that errors add up as they will in use. No rate excuses an error here."""
         feed: Arrays = {}
-        state, since = self.reference.interface.state, 0
-        for inputs, wanted in self.reference.steps():
-            if findings.usage > give_up_at:
-                return
+        state, facts, strict, since = self.reference.interface.state, self.reference.facts.outputs, self._strict(), 0
+        variations = {name: Variation(facts[name]) for name in facts if strict._variation_limit(name)}
+        for inputs, stored in self.reference.steps():
             feed, since = feed | inputs, since + 1 if state.keys().isdisjoint(inputs) else 1
             if (outputs := attempt(run, feed, where := f"step {since} of a sequence", findings)) is None:
                 return
-            self.check(outputs, wanted, where, findings)
-            feed |= {name: outputs[output] for name, output in state.items()}
+            wanted = {name: array for name, array in stored.items() if name in outputs}
+            strict.check(outputs, wanted, where, findings)
+            if findings.usage > give_up_at:
+                return
+            for name in variations.keys() & wanted.keys():
+                axis = facts[name].batch_axis
+                variations[name].add(outputs[name], wanted[name], 1 if axis is None else wanted[name].shape[axis])
+            feed = {name: array for name, array in feed.items() if name not in state}
+            feed |= {} if keeps_state else {name: outputs[output] for name, output in state.items()}
+        for name, variation in variations.items() if since else ():
+            strict._check_variation(name, variation, findings)
 
     def _check_independence(self, run: Run, batch: Batch, outputs: Arrays, findings: Findings) -> None:
         """Run the first and last sample of the largest batch again, without the others."""

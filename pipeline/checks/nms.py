@@ -80,10 +80,18 @@ def error(outputs: Arrays, wanted: Arrays, settings: Nms) -> float:
     """
     if CANDIDATES not in wanted:  # both are an engine's
         pairs = zip(_lists(outputs), _lists(wanted), strict=True)
-        return max(_missed(a, _as_candidates(b), settings) for pair in pairs for a, b in (pair, pair[::-1]))
-    images = zip(_lists(outputs), boxes.decode(wanted, settings.layout, CANDIDATES), strict=True)
-    faults = (max(_invented(own, found, settings), _missed(own, found, settings)) for own, found in images)
-    return max(_miscounted(outputs), *faults)
+        return max(_missed(a, _as_candidates(b), settings, True) for pair in pairs for a, b in (pair, pair[::-1]))
+    worst, decoded = _miscounted(outputs), boxes.decode(wanted, settings.layout, CANDIDATES)
+    for rows, found, is_cut in zip(_lists(outputs), decoded, outputs["truncated"], strict=True):
+        worst = max(worst, _invented(rows, found, settings), _missed(rows, found, settings, is_cut))
+        if is_cut and len(rows) < settings.max_detections:  # then there must have been too many candidates
+            worst = max(worst, settings.min_score - _left_out(found, settings).max(initial=-1))
+    return float(worst)
+
+
+def _left_out(found: boxes.Candidates, settings: Nms) -> Array:
+    """Return the scores of the boxes after the best `max_candidates`."""
+    return np.asarray(-np.sort(-found.scores.max(axis=1))[settings.max_candidates :])
 
 
 def _lists(outputs: Arrays) -> Iterator[Array]:
@@ -117,11 +125,11 @@ def _invented(rows: Array, found: boxes.Candidates, settings: Nms) -> float:
     return float(worst)
 
 
-def _missed(rows: Array, found: boxes.Candidates, settings: Nms) -> float:
-    """Each candidate must be a detection, be dropped by a better one, or be too weak for the list."""
+def _missed(rows: Array, found: boxes.Candidates, settings: Nms, is_cut: bool) -> float:
+    """Each candidate must be a detection, be dropped by a better one, or be too weak for a list that `is_cut`."""
     best = found.scores.max(axis=1)
-    limits = [settings.min_score, *rows[settings.max_detections - 1 :, 4], *-np.sort(-best)[settings.max_candidates :]]
-    counted = best > (cut := max(limits))
+    limits = [*rows[settings.max_detections - 1 :, 4], *_left_out(found, settings)[:1]] if is_cut else []
+    counted = best > (cut := max([settings.min_score, *limits]))
     corners, scores, best = found.corners[counted], found.scores[counted], best[counted]
     least = best - cut
     for row in rows:

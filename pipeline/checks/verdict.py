@@ -44,6 +44,8 @@ def reach(
             if again_after_jit and backends.named(manifest.backend).compiles_at_run_time and not findings.problems:
                 timing.wait_until_idle()  # later calls run the kernels that are being compiled now
                 findings = comparator(engine)
+            if not findings.problems and not manifest.hosted and manifest.state:
+                comparator.check_steps(engine.session(), findings, keeps_state=True)
             if not findings.problems and not manifest.hosted:
                 _find_shortcuts(engine, comparator, findings)
             if not findings.problems:

@@ -41,7 +41,12 @@ def function(text: str) -> Function | None:
 def is_pretrained(text: str, root: Path = Path()) -> bool:
     """Whether a source is a whole model of Transformers: on the hub, or in a folder."""
     hub = hub_model(text)
-    return not hub.file if hub else (root / text / "config.json").is_file()
+    if hub:
+        return not hub.file
+    folder = root / text
+    if not (folder / "config.json").is_file() or (folder / "saved_model.pb").exists():
+        return False
+    return any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
 
 
 def hub_model(text: str) -> HubModel | None:

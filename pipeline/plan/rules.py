@@ -83,6 +83,7 @@ def check_engine(engine: Engine, model: Model, is_quantized: bool = False) -> No
             f"{engine.precision} is calibrated on real samples, and the model has no `data`. Add some, or use fp16. "
             "A model that is quantized already needs none under `precision: fp32`.",
         )
+    _check_tolerances(engine, model)
     if engine.build.dla and engine.precision != "fp16":
         raise BadSetting(("build", "dla"), "this needs `precision: fp16`. Set that, or remove it.")
     for axis, dim in engine.dims.items():
@@ -91,6 +92,24 @@ def check_engine(engine: Engine, model: Model, is_quantized: bool = False) -> No
         except ValidationError as error:
             problem = f"together with the model's dims, {error.errors()[0]['ctx']['error']}"
             raise BadSetting(("dims", axis), problem) from None
+
+
+def _check_tolerances(engine: Engine, model: Model) -> None:
+    """Refuse those that would check nothing."""
+    given = engine.tolerances.model_dump(exclude_none=True)
+    if model.state or model.task in ("generation", "speech-to-text"):
+        for key in given.keys() & {"metric", "max_accuracy_drop", "min_accuracy"}:
+            raise BadSetting(("validate", key), "the steps of a model with state have no labels. Use `max_error`.")
+    if engine.postprocess.nms:
+        by_output = isinstance(limits := given.get("max_error"), dict) and limits.keys() - {"boxes", "*"}
+        for key in given.keys() & {
+            "min_cosine",
+            "min_agreement",
+            "max_accuracy_drop",
+            *["max_error"] * bool(by_output),
+        }:
+            problem = "with `postprocess.nms`, the detections are compared as a whole."
+            raise BadSetting(("validate", key), f"{problem} Use one `max_error`, or a `metric`.")
 
 
 def check_path_is_stated(engine: Engine, stated: set[str]) -> None:

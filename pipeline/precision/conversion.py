@@ -145,10 +145,10 @@ def convert(
     base = quantize.calibrate(source, precision, settings.calibration.method, feeds) if quantized else source
     base = _at_a_fitting_opset(base, _half_of(settings))
     higher_precision.RemoveQuantization(pinned).apply(base)
-    in_fp32 = (
-        overflow.variances(base) | overflow.rankings(base, bool(reference.interface.nms)) if settings.repair else {}
-    )
-    suspects = {}
+    in_fp32, suspects = {}, {}
+    if settings.repair:
+        in_fp32 = overflow.variances(base) | overflow.angles(base)
+        in_fp32 |= overflow.rankings(base, ends_in_nms=bool(reference.interface.nms))
     if settings.repair and precision != "bf16":  # bf16 has float32's range
         peaks = activation_ranges.measure(base, feeds)
         in_fp32 |= overflow.epsilons(base) | overflow.beyond_fp16(base, peaks)

@@ -58,6 +58,28 @@ def rankings(model: ir.Model, ends_in_nms: bool = False) -> dict[str, str]:
     return {str(node.name): "it leads to a choice that rounding would change" for node in model.graph if node in found}
 
 
+def angles(model: ir.Model) -> dict[str, str]:
+    """Return each Sin and Cos of angles that are worked out from integers alone, with the nodes that do so.
+
+    In a rotary embedding an angle grows with the position, and from 1,024 fp16 rounds it to whole radians.
+    """
+    found: set[ir.Node] = set()
+    for last in (node for node in model.graph if node.op_type in ("Cos", "Sin")):
+        nodes, left, has_floats = {last}, [last], False
+        while left and not has_floats:
+            node = left.pop()
+            floats = [
+                v for v in node.inputs if v is not None and v.dtype == ir.DataType.FLOAT and edit.constant(v) is None
+            ]
+            has_floats = node.op_type == "Gather" or any(value.is_graph_input() for value in floats)
+            left += (earlier := {producer for value in floats if (producer := value.producer())} - nodes)
+            nodes |= earlier
+        found |= set() if has_floats else nodes
+    return {
+        str(node.name): "it computes an angle that grows with the position" for node in model.graph if node in found
+    }
+
+
 def variances(model: ir.Model) -> dict[str, str]:
     """Return the nodes of each sqrt(mean(x²) + epsilon), as in an RMSNorm that is written out.
 

@@ -53,7 +53,7 @@ class Executor:
             stream.synchronize()
         return self._staging.results()
 
-    def step(self, inputs: Mapping[str, Any], state: dict[str, DeviceArray]) -> Arrays:
+    def step(self, inputs: Mapping[str, Any], state: dict[str, Any]) -> Arrays:
         """Run on host arrays and DeviceArrays. Put the state's outputs into `state`, and return the others."""
         loaded, fed_back = self.loaded, self.loaded.manifest.state
         context, stream = self.contexts.context_for(self.signature.call(inputs)), loaded.begin()
@@ -67,12 +67,14 @@ class Executor:
             self.contexts.run(context)
             outputs = {binding.name: binding for binding in context.outputs}
             for name, output in fed_back.items():
-                if name not in state or state[name].shape != outputs[output].shape:
+                if not isinstance(state.get(name), DeviceArray) or state[name].shape != outputs[output].shape:
                     state[name] = DeviceArray(loaded.device, outputs[output].shape, outputs[output].dtype)
                 cuda.copy(state[name].memory.address, outputs[output].address, outputs[output].size, stream)
             self._staging.download([b for name, b in outputs.items() if name not in fed_back.values()], stream)
         finally:
             loaded.stream.synchronize()
+        for name in fed_back.keys() & set(self.signature.shape_inputs):  # TensorRT reads those on the host
+            state[name] = state[name].numpy()
         return self._staging.results()
 
     def on_device(

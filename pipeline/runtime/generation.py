@@ -30,6 +30,8 @@ def generate(
             f"The prompt has {len(prompt)} tokens, and the engine takes 1 to {task['max_length']}. "
             "Change it, or raise the model's `max_length`."
         )
+    if most is not None and most < 0:
+        raise InputError(f"max_new_tokens is {most}. Give a count, or None to fill the cache.")
     for position, token in enumerate(prompt[:-1]):
         _logits(step, token, position, others)
     made: list[int] = []

@@ -145,7 +145,7 @@ class NativeEngine:
                 self._spare_requests.append(request)
             yield self._cut(results, lengths)
 
-    def step(self, inputs: Mapping[str, Any], state: dict[str, device_arrays.DeviceArray]) -> Arrays:
+    def step(self, inputs: Mapping[str, Any], state: dict[str, Any]) -> Arrays:
         with self._lock, self.device:
             return self.executor.step(inputs, state)
 

@@ -37,4 +37,5 @@ def model(settings: SourceSettings) -> pretrained.Model:
 
 
 def dataset(source: SourceSettings, settings: DataSettings) -> Dataset:
-    return pretrained.dataset(source, settings, _encoder(source).max_seq_length)
+    encoder = _encoder(source)
+    return pretrained.dataset(source, settings, encoder.max_seq_length, getattr(encoder[0], "do_lower_case", False))

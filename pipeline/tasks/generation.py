@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from pipeline.config.model import DataSettings, SourceSettings
+from pipeline.console import warn
 from pipeline.data.feeds import Dataset, Feed
 from pipeline.data.interface import Declared
 from pipeline.errors import BadSetting, require
@@ -21,6 +22,7 @@ from pipeline.tasks.processors import Pretrained, lines
 
 STATE = {"past": "present"}
 SEQUENCES, NEW_TOKENS = 8, 24  # that validation follows
+_NOT_APPLIED = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "bad_words_ids": [], "suppress_tokens": []}
 _USUAL_LENGTH = 256  # each step reads the whole cache
 
 
@@ -39,8 +41,8 @@ class Decoder(torch.nn.Module):
         return {"cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values": cache}
 
     def forward(self, input_ids: torch.Tensor, position: torch.Tensor, past: torch.Tensor, **others: Any) -> Any:
-        rows, cache = torch.arange(past.shape[3]), as_cache(past)
-        seen = torch.cat([rows < position, torch.ones(1, dtype=torch.bool)])  # the model appends the token's own row
+        rows, cache = torch.arange(past.shape[3], device=past.device), as_cache(past)
+        seen = torch.cat([rows < position, rows[:1] == 0])  # the model appends the token's own row
         mask = torch.where(seen, 0.0, torch.finfo(torch.float32).min)[None, None, None]
         logits = self.logits(input_ids, mask, position[None], cache, **others)
         new = torch.stack([torch.cat([layer.keys[:, :, -1:], layer.values[:, :, -1:]]) for layer in cache.layers])
@@ -86,23 +88,32 @@ def _cache_shape(settings: SourceSettings) -> tuple[int, ...]:
 
 def model(settings: SourceSettings) -> pretrained.Model:
     inputs = step_inputs(_cache_shape(settings))
-    return Decoder(pretrained.weights(settings)), inputs
+    config = (module := pretrained.weights(settings)).generation_config
+    if ignored := [name for name, idle in _NOT_APPLIED.items() if getattr(config, name, None) not in (None, idle)]:
+        warn(f"The model's generation config has {', '.join(ignored)}, which `generate` here does not apply.")
+    return Decoder(module), inputs
 
 
 def dataset(source: SourceSettings, settings: DataSettings) -> Dataset:
-    """Each line is a prompt, which is followed by the tokens that Transformers itself chooses."""
+    """Each line is a prompt, followed by the tokens that Transformers chooses. The last one fills the cache."""
     found, shape, files = Pretrained.of(source), _cache_shape(source), pretrained.files_of(settings, "text")
     module = pretrained.weights(source).float().eval()
 
     @functools.cache
-    def continued(text: str) -> list[int]:
+    def continued(text: str, to_the_end: bool) -> list[int]:
         prompt = found.tokenizer(text, truncation=True, max_length=max(1, shape[3] // 2), return_tensors="pt")
-        most = min(NEW_TOKENS, shape[3] // 2)
-        return list(module.generate(**prompt, do_sample=False, num_beams=1, max_new_tokens=most)[0].tolist())
+        room = max(1, shape[3] - prompt["input_ids"].shape[1])
+        count = (
+            {"min_new_tokens": room, "max_new_tokens": room}
+            if to_the_end
+            else {"max_new_tokens": min(NEW_TOKENS, room)}
+        )
+        return list(module.generate(**prompt, do_sample=False, num_beams=1, **count)[0].tolist())
 
     def read() -> Iterator[Feed]:
-        for text in itertools.islice(lines(files), SEQUENCES):
-            yield from steps(str(settings.data), continued(text), shape)
+        prompts = list(itertools.islice(lines(files), SEQUENCES))
+        for number, text in enumerate(prompts, 1):
+            yield from steps(str(settings.data), continued(text, number == len(prompts)), shape)
 
     task = pretrained.described(source, state=STATE, max_length=shape[3], end=end_tokens(module.generation_config))
     return Dataset(settings, reader=read, task=task)

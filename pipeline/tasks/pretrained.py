@@ -80,7 +80,7 @@ def max_length(settings: SourceSettings, *limits: int | None, usual: int | None 
 
 def described(settings: SourceSettings, **facts: Any) -> dict[str, Any]:
     """Return the manifest's `task`."""
-    return {"name": settings.task, **vars(Pretrained.of(settings)), **facts}
+    return {"name": settings.task, "location": Pretrained.of(settings).location, "revision": settings.revision, **facts}
 
 
 def save_processor(settings: SourceSettings, data: Dataset, folder: Path) -> None:
@@ -98,9 +98,12 @@ def files_of(settings: DataSettings, kind: str) -> list[Path]:
     return found[1]
 
 
-def dataset(source: SourceSettings, settings: DataSettings, own_limit: int | None = None) -> Dataset:
+def dataset(
+    source: SourceSettings, settings: DataSettings, own_limit: int | None = None, lower_case: bool = False
+) -> Dataset:
     """Samples that are arrays already are read as they are."""
     found, (kind, files) = Pretrained.of(source), folders.for_a_processor(settings) or (None, [])
+    found.lower_case = lower_case
     if kind in ("images", "audio"):
         prepare = found.pixels if kind == "images" else found.features
         return Dataset(settings, None, lambda: (Feed(str(f), prepare(f)) for f in files), task=described(source))
@@ -119,4 +122,6 @@ def dataset(source: SourceSettings, settings: DataSettings, own_limit: int | Non
         BATCH: Range(1, (1,), max(1, min(DEFAULT_MAX_BATCH, _MOST_TOKENS // longest))),
         SEQUENCE: Range(shortest, tuple(sorted({min(n, longest) for n in _TUNED_LENGTHS})), longest),
     }
-    return Dataset(settings, None, read if files else None, limits, described(source, max_length=longest))
+    return Dataset(
+        settings, None, read if files else None, limits, described(source, max_length=longest, lower_case=lower_case)
+    )

@@ -24,6 +24,7 @@ class Pretrained:
 
     location: str
     revision: str | None = None
+    lower_case: bool = False  # texts are made so first, whatever the tokenizer does
 
     @classmethod
     def of(cls, settings: SourceSettings) -> Pretrained:
@@ -76,8 +77,14 @@ class Pretrained:
 
     def tokens(self, texts: Sequence[str], max_length: int, padded: Callable[[int], int] = int) -> Arrays:
         """Texts are cut at `max_length`. `padded` gives the batch's length from that of its longest text."""
-        found = self.tokenizer(list(texts), truncation=True, max_length=max_length)
+        found = self.tokenizer(
+            [text.lower() if self.lower_case else text for text in texts], truncation=True, max_length=max_length
+        )
         length = padded(max(map(len, found["input_ids"])))
+        if all(len(own) == length for own in found["input_ids"]):
+            return {name: np.array(rows, np.int64) for name, rows in found.items()}
+        if self.tokenizer.pad_token is None:
+            raise PipelineError("The model's tokenizer has no padding token. Prepare the samples in a `data` function.")
         return dict(self.tokenizer.pad(found, padding="max_length", max_length=length, return_tensors="np"))
 
     def pixels(self, file: Path) -> Arrays:

@@ -38,7 +38,9 @@ class Inputs:
                 "`data` is arrays, set that to images or audio."
             )
         self._manifest, self.takes_text = manifest, "max_length" in manifest.task
-        self.pretrained = Pretrained(str(folder.absolute() / tasks.PROCESSOR))
+        self.pretrained = Pretrained(
+            str(folder.absolute() / tasks.PROCESSOR), None, manifest.task.get("lower_case", False)
+        )
 
     def feed(self, samples: Sequence[str | Path]) -> Arrays:
         names = [tensor.name for tensor in self._manifest.inputs]
@@ -91,12 +93,15 @@ class Task:
         """Return the outputs for some texts, or for the `Path`s of images or audio, with one row for each."""
         if self._facts["name"] in GENERATING:
             raise InputError("This engine generates text. Call `generate`.")
-        if isinstance(samples, str | Path) or not samples:
+        if isinstance(samples, str | Path) or not len(samples):
             raise InputError("Pass a list of at least one text, or of the Paths of images or audio.")
         manifest, results = self.engines[0].manifest, []
-        most = manifest.dims["batch"].max if self._inputs.takes_text and "batch" in manifest.dims else 1
+        sizes = manifest.dims.get("batch") or Range(1, (), 1)
+        most = sizes.max if self._inputs.takes_text else sizes.min
         for first in range(0, len(samples), most):
-            results.append(self.engines[0](self._inputs.feed(samples[first : first + most])))
+            own = list(samples[first : first + most])
+            outputs = self.engines[0](self._inputs.feed(own + own[-1:] * (sizes.nearest(len(own)) - len(own))))
+            results.append({name: array[: len(own)] for name, array in outputs.items()})
         if any(array.shape[1:] != results[0][name].shape[1:] for result in results for name, array in result.items()):
             raise InputError(f"The outputs have other shapes in each batch. Pass at most {most} samples at a time.")
         return {name: np.concatenate([result[name] for result in results]) for name in results[0]}

@@ -25,3 +25,19 @@ def test_sessions_on_many_threads_share_one_cuda_graph_and_no_state(project):
         with ThreadPoolExecutor(8) as threads:
             list(threads.map(stream, range(8)))
         assert engine.graph_count == 1
+
+
+def test_a_state_may_set_a_shape(project):
+    model = graph(
+        """(float[1, 4] x, int64[1] count) => (float[n, 4] y, int64[1] next) {
+        rows = Slice(table, zero, count) y = Add(rows, x) next = Add(count, one) }""",
+        table=normal(64, 4),
+        zero=[0],
+        one=[1],
+    )
+    inputs = {"count": {"values": {"min": [1], "max": [64]}}}
+    project.single("onnx", model, {"x": normal(1, 4), "count": np.array([1])}, state={"count": "next"}, inputs=inputs)
+    assert project.entry()["status"] == "passed"
+    with Engine.load(project.engine_folder()) as engine:
+        (session := engine.session())({"x": normal(1, 4), "count": np.array([1])})
+        assert_close(session({"x": normal(1, 4)})["y"], normal(64, 4)[:2] + normal(1, 4))

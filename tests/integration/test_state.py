@@ -70,9 +70,30 @@ def test_errors_that_add_up_over_the_steps_fail_an_engine(project):
     project.single("onnx", model, engine=engine, data="models/steps.py:feeds", state={"h": "next"})
     entry = project.entry()
     assert entry["status"] == "failed" and "on step 151 of a sequence" in entry["reason"]
+    engine["validate"]["min_agreement"] = 0.99
+    project.single("onnx", model, engine=engine, data="models/steps.py:feeds", state={"h": "next"})
+    assert project.entry()["status"] == "failed"
     engine |= {"repair": "cpu", "search": {"min_share": 0}}
     project.single("onnx", model, engine=engine, data="models/steps.py:feeds", state={"h": "next"})
     assert project.entry()["status"] == GOOD
+
+
+def test_an_output_that_stops_following_the_steps_fails(project):
+    project.write(
+        "models/steps.py",
+        "import numpy as np\ndef feeds(): return ({'x': np.float32([[n % 7 - 3] * 4])} for n in range(40))",
+    )
+    body = "s = Add(h, x) next = Tanh(s) small = Mul(next, gain) y = Add(small, offset)"
+    model = graph(SUM % body, gain=np.float32(0.02), offset=np.float32(100))
+    engine = {"precision": "fp16", "repair": False}
+    project.single("onnx", model, engine=engine, data="models/steps.py:feeds", state={"h": "next"}, dims={"batch": 1})
+    assert project.entry()["failed_checks"] == ["variation"]
+
+
+def test_a_tolerance_that_needs_labels_is_refused_with_state(project):
+    recurrent(project, engine={"validate": {"min_accuracy": 0.5}})
+    with pytest.raises(PipelineError, match="min_accuracy: the steps of a model with state have no labels"):
+        project.update()
 
 
 def test_a_wrong_name_in_state_is_refused_with_its_line(project):

@@ -11,6 +11,7 @@ from sentence_transformers.sentence_transformer import modules
 from support import GOOD, assert_close
 
 from pipeline import tasks
+from pipeline.api import request
 from pipeline.cli import init
 from pipeline.errors import PipelineError
 from pipeline.runtime import InputError
@@ -47,9 +48,13 @@ def built(project, task, data="texts.txt"):
 @pytest.mark.engine_or_graph
 def test_an_embedding_has_the_models_own_pooling_and_takes_any_length(project, loadable, run):
     saved(project, transformers.BertModel, intermediate_size=64)
-    layers = modules.Transformer(str(project.root / "models/net")), modules.Pooling(32, "mean"), modules.Normalize()
+    layers = (
+        modules.Transformer(str(project.root / "models/net"), do_lower_case=True),
+        modules.Pooling(32, "mean"),
+        modules.Normalize(),
+    )
     (source := SentenceTransformer(modules=layers, device="cpu")).save(str(project.root / "models/net"))
-    folder, texts = built(project, "embedding"), ["cat", "dog " * 100, *TEXTS * 10]
+    folder, texts = built(project, "embedding"), ["cat", "The Cat", "dog " * 100, *TEXTS * 10]
     with tasks.load(folder) as embed:
         assert (embed(texts)["embedding"] * source.encode(texts)).sum(axis=1).min() > 0.999
         with pytest.raises(InputError, match="Pass a list"):
@@ -75,6 +80,8 @@ def test_generation_gives_the_greedy_text_of_transformers(project, loadable, run
             made = model.generate(**given, do_sample=False, max_new_tokens=10)[0, given["input_ids"].shape[1] :]
             texts.append(task.generate(prompt, max_new_tokens=10))
             assert texts[-1].split() == tokenizer.decode(made, skip_special_tokens=True).split() != []
+        kept = [node["name"] for node in project.metrics["engines"]["net-fp16"]["fp32_nodes"]]
+        assert any("Cos" in name for name in kept) == (kind is transformers.LlamaForCausalLM)
         assert len(task.generate("cat " * 24).split()) <= 1
         with pytest.raises(InputError, match="The prompt has 25 tokens, and the engine takes 1 to 24"):
             task.generate("cat " * 25)
@@ -121,3 +128,9 @@ def test_init_refuses_a_wrong_address_or_missing_samples_and_writes_nothing(proj
     assert "Add --data" in run("init", "new", "--from", project.root / "models/net", code=1)
     assert "none.txt does not exist" in run("init", "new", "--from", "hf://a/b", "--data", "none.txt", code=1)
     assert not (project.root.parent / "new").exists()
+
+
+def test_another_frameworks_folder_may_have_a_config_too(project):
+    for name in ("config.json", "saved_model.pb"):
+        project.write(f"net/{name}", "{}")
+    assert request.of_address(str(project.root / "net"), {}) == {"framework": "tensorflow"}

@@ -164,3 +164,15 @@ def test_a_tail_of_filter_nms_and_padding_gets_a_fixed_size():
 )
 def test_a_tail_that_would_see_the_other_rows_is_left_alone(module):
     assert not catalogue.PASSES["fixed-nms"]().apply(exported(module)).changed
+
+
+def test_an_engine_must_say_when_its_list_is_cut_and_only_then():
+    raw = {"y": np.array(SCENE, np.float32).T[None]}
+    for own in (
+        Nms(output="y"),
+        Nms(output="y", max_detections=1),
+        Nms(output="y", max_detections=2, max_candidates=2),
+    ):
+        wanted = nms.apply(raw, own)
+        assert nms.error(wanted, wanted, own) < 1e-6
+        assert nms.error(wanted | {"truncated": ~wanted["truncated"]}, wanted, own) > 0.3

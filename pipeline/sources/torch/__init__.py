@@ -6,6 +6,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+from pipeline.config import locations
 from pipeline.sources.base import SourceSpec
 
 
@@ -41,7 +42,7 @@ class Torch(SourceSpec):
         return torch is not None and isinstance(model, torch.nn.Module | torch.export.ExportedProgram)
 
     def owns_file(self, path: Path) -> bool:
-        return super().owns_file(path) or is_torchscript(path) or (path / "config.json").is_file()
+        return super().owns_file(path) or is_torchscript(path) or locations.is_pretrained(str(path))
 
     def check_weights(self, path: Path) -> None:
         self.framework()
