@@ -38,12 +38,12 @@ def check_names(interface: Interface) -> None:
 
 
 def starts(data: Dataset, state: Mapping[str, str], declared: Sequence[Declared], settings: SourceSettings) -> Dataset:
-    """Return the feeds that start a sequence."""
+    """Return the feeds that start a sequence. Those of a task all have one shape, so the first will do."""
     shapes = {t.name: t.shape for t in declared} | {name: i.shape for name, i in settings.inputs.items() if i.shape}
     dtypes = {t.name: t.dtype for t in declared} | {name: i.dtype for name, i in settings.inputs.items() if i.dtype}
 
     def read() -> Iterator[Feed]:
-        for number, feed in enumerate(data.feeds()):
+        for number, feed in enumerate(itertools.islice(data.feeds(), 1 if data.task else None)):
             if not number or not state.keys().isdisjoint(feed.arrays):
                 yield _with_zeros(feed, state, shapes, dtypes)
 
