@@ -43,7 +43,6 @@ def dataset(source: SourceSettings, settings: DataSettings) -> Dataset:
     from pipeline.data import folders
     from pipeline.data.feeds import Dataset
 
-    is_pretrained = source.framework == "torch" and locations.is_pretrained(source.source)
-    if is_pretrained and (source.task or folders.for_a_processor(settings)):
+    if locations.is_pretrained(source.source) and (source.task or folders.for_a_processor(settings)):
         return named(source.task).dataset(source, settings)  # type: ignore[no-any-return]
     return Dataset(settings)
