@@ -49,6 +49,27 @@ class Decoder(torch.nn.Module):
         return {"logits": logits[:, -1], "present": torch.where((rows == position)[:, None], new, past)}
 
 
+def centred(weight: torch.Tensor) -> torch.nn.Parameter:
+    """Return the last matmul's weights less their mean over the vocabulary, which changes no probability.
+
+    GPT-2's logits share an offset near -100. fp16 would spend its digits on that, and a relative error would hide
+    behind it. The weights are new, as the embedding may share the old.
+    """
+    return torch.nn.Parameter(weight.detach() - weight.detach().mean(dim=0))
+
+
+@torch.no_grad()
+def centre_logits(model: Any) -> None:
+    """A model that goes on to change its logits, as by capping them, is left as it is."""
+    head, probe = model.get_output_embeddings(), torch.zeros((1, 1), dtype=torch.long)
+    if not isinstance(head, torch.nn.Linear):
+        return
+    before, weight = model(probe).logits.log_softmax(-1), head.weight
+    head.weight = centred(weight)
+    if not torch.allclose(model(probe).logits.log_softmax(-1), before, atol=1e-3):
+        head.weight = weight
+
+
 def as_cache(layers: torch.Tensor) -> Any:
     cache = require("transformers", extra="hub").DynamicCache()
     for number, layer in enumerate(layers):
@@ -88,9 +109,10 @@ def _cache_shape(settings: SourceSettings) -> tuple[int, ...]:
 
 def model(settings: SourceSettings) -> pretrained.Model:
     inputs = step_inputs(_cache_shape(settings))
-    config = (module := pretrained.weights(settings)).generation_config
+    config = (module := pretrained.weights(settings).float().eval()).generation_config
     if ignored := [name for name, idle in _NOT_APPLIED.items() if getattr(config, name, None) not in (None, idle)]:
         warn(f"The model's generation config has {', '.join(ignored)}, which `generate` here does not apply.")
+    centre_logits(module)
     return Decoder(module), inputs
 
 

@@ -36,6 +36,7 @@ class Decoder(generation.Decoder):
     def __init__(self, whisper: Any) -> None:
         super().__init__(whisper.model.decoder)
         self.head = whisper.proj_out
+        self.head.weight = generation.centred(self.head.weight)
 
     def logits(
         self, input_ids: torch.Tensor, mask: torch.Tensor, places: torch.Tensor, cache: Any, **others: Any

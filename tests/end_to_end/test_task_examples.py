@@ -15,7 +15,7 @@ from pipeline import tasks
 from pipeline.tasks.processors import sound
 
 pytestmark = [pytest.mark.slow, pytest.mark.engine_or_graph]
-NEAR_TIE = 0.25  # between two logits: four steps of fp16 at GPT-2's 64 to 128
+NEAR_TIE = 0.1  # between two logits
 ULTRALYTICS = "ultralytics==8.4.190 ultralytics-thop opencv-python-headless polars polars-runtime-32 matplotlib"
 
 

@@ -15,6 +15,7 @@ from pipeline.api import request
 from pipeline.cli import init
 from pipeline.errors import PipelineError
 from pipeline.runtime import InputError
+from pipeline.tasks import generation
 
 TEXTS = ["the cat sat on the mat", "a dog", "on a mat the dog and the cat sat and sat", "cat and dog"]
 WORDS = ["[PAD]", "[UNK]", *sorted({word for text in TEXTS for word in text.split()}), *map(str, range(40))]
@@ -134,3 +135,17 @@ def test_another_frameworks_folder_may_have_a_config_too(project):
     for name in ("config.json", "saved_model.pb"):
         project.write(f"net/{name}", "{}")
     assert request.of_address(str(project.root / "net"), {}) == {"framework": "tensorflow"}
+
+
+@pytest.mark.parametrize("cap", [None, 0.5])
+def test_logits_are_centred_only_where_that_changes_no_probability(cap):
+    torch.manual_seed(0)
+    own = {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 8, "final_logit_softcapping": cap}
+    model, tokens = (
+        transformers.Gemma2ForCausalLM(transformers.Gemma2Config(**SIZES, **own)).eval(),
+        torch.arange(9)[None],
+    )
+    torch.nn.init.normal_(model.lm_head.weight, mean=0.2, std=0.1)
+    before = model(tokens).logits.detach()
+    generation.centre_logits(model)
+    assert_close(model(tokens).logits.detach(), before if cap else before - before.mean(-1, keepdim=True), 1e-4)
