@@ -253,7 +253,7 @@ def _loading(model: Model, user_code: Uses) -> Uses:
     return (
         user_code
         | _libraries(*source.run_libraries, *from_hub, *tasks.libraries(model))
-        | Uses(code=(_source_module(model),))
+        | Uses(imported=tasks.optional_libraries(model), code=(_source_module(model),))
     )
 
 

@@ -39,6 +39,12 @@ def libraries(source: SourceSettings) -> list[str]:
     return ["transformers", *own.get(str(source.task), [])] if source.task in NEED_TRANSFORMERS else []
 
 
+def optional_libraries(source: SourceSettings) -> frozenset[str]:
+    """Return those that count where they are installed."""
+    is_a_checkpoint = source.task == "detection" and source.source.endswith(".pt")
+    return frozenset(["ultralytics"] * is_a_checkpoint)
+
+
 def dataset(source: SourceSettings, settings: DataSettings) -> Dataset:
     from pipeline.data import folders
     from pipeline.data.feeds import Dataset

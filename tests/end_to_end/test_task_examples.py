@@ -95,6 +95,7 @@ def test_a_yolo_keeps_its_map_in_fp16_and_int8_and_its_own_nms_export_builds(tmp
         if not (HAS_GPU and name == "shapes-int8" and entry["status"] == "skipped"):
             assert entry["status"] == GOOD and entry["accuracy"] >= entry["source_accuracy"] - 0.01 > 0.5
 
+    assert "ultralytics" in (project.root / "stages/save/shapes.json").read_text()
     photo = project.root / "data/images/0003.png"
     (found,) = run("infer", project.engine_folder("shapes-fp16"), "--input", photo, "--json")["detections"].values()
     label, x, y, *_ = np.loadtxt(project.root / "data/labels/0003.txt", ndmin=2)[0]

@@ -1,6 +1,7 @@
 """Detection as a whole: images and labels in, NMS inside the engine, mAP as the tolerance, and boxes on a photo."""
 
 import json
+import zipfile
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from support import GOOD, dense, graph, normal
 import pipeline
 from pipeline.checks import coco
 from pipeline.errors import PipelineError
+from pipeline.plan import params
 
 IMAGES = {"size": 32, "resize": "letterbox", "layout": "nchw", "scale": 1 / 255, "pad": 0}
 NMS = {"nms": {"max_detections": 8, "max_candidates": 16}}
@@ -189,3 +191,14 @@ def test_the_gate_holds_a_metric_to_the_last_release(project):
     release(31.2)
     with pytest.raises(PipelineError, match=r"metric fell from 31\.5 to 30, beyond max_accuracy_drop"):
         release(30)
+
+
+def test_init_sets_up_an_ultralytics_checkpoint_without_running_it(project, run):
+    photos(project)
+    with zipfile.ZipFile(project.root / "best.pt", "w") as archive:
+        archive.writestr("best/data.pkl", b"cultralytics.nn.tasks\nDetectionModel\n.")
+    run("init", project.root, "--from", project.root / "best.pt", "--data", project.root / "models/images")
+    settings = params.load(project.params)
+    model, engine = settings.models["best"], settings.engines["best-fp16"]
+    assert (model.task, model.labels, model.images.resize) == ("detection", "models/labels", "letterbox")
+    assert engine.postprocess.nms and engine.tolerances.metric.endswith("mean_average_precision")

@@ -200,6 +200,9 @@ def test_trtexecs_other_flags_are_honoured_or_noted(run):
     assert {tensor.dtype for tensor in (*manifest.inputs, *manifest.outputs)} == {"float16"}
     assert (manifest.options["workspace"], len(result["fp32_nodes"])) == (4 << 30, 1)
     assert [(p.shapes["x"].min[0], p.shapes["x"].max[0]) for p in manifest.profiles[:2]] == [(1, 1), (2, 8)]
+    assert len(convert(run, "--fp16", "--layerOutputTypes=Gemm*:fp32")[0]["fp32_nodes"]) == 1
+    Path("weights.onnx").touch()
+    assert "would overwrite weights.onnx" in run("convert", "m.onnx", "--stripWeights", "-o", "m.trt", code=2)
     said = run("convert", "m.onnx", "--useCudaGraph", "--warmUp=500", "--tacticSources=-CUDNN")
     assert "no effect on the engine: --useCudaGraph, --warmUp, --tacticSources" in said
     assert "fp16:chw to both" in run("convert", "m.onnx", "--fp16", "--inputIOFormats=fp16:chw", code=2)
