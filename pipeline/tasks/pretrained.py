@@ -106,7 +106,9 @@ def dataset(
     found.lower_case = lower_case
     if kind in ("images", "audio"):
         prepare = found.pixels if kind == "images" else found.features
-        return Dataset(settings, None, lambda: (Feed(str(f), prepare(f)) for f in files), task=described(source))
+        is_small = kind == "images" and source.task == "classification"  # a detector's large images fill the memory
+        batch = {BATCH: Range(1, (1,), DEFAULT_MAX_BATCH)} if is_small else {}
+        return Dataset(settings, None, lambda: (Feed(str(f), prepare(f)) for f in files), batch, described(source))
     if not hasattr(found.config, "vocab_size"):
         return Dataset(settings, task=described(source))
     positions = getattr(found.config, "max_position_embeddings", None)

@@ -97,7 +97,7 @@ class Task:
             raise InputError("Pass a list of at least one text, or of the Paths of images or audio.")
         manifest, results = self.engines[0].manifest, []
         sizes = manifest.dims.get("batch") or Range(1, (), 1)
-        most = sizes.max if self._inputs.takes_text else sizes.min
+        most = sizes.max if self._inputs.takes_text or len(manifest.dims) == 1 else sizes.min
         for first in range(0, len(samples), most):
             own = list(samples[first : first + most])
             outputs = self.engines[0](self._inputs.feed(own + own[-1:] * (sizes.nearest(len(own)) - len(own))))

@@ -102,6 +102,7 @@ def test_images_go_through_the_models_own_processor(project, loadable):
         Image.fromarray(np.random.default_rng(number).integers(0, 256, (9 + number, 12, 3), np.uint8)).save(file)
     with tasks.load(built(project, "classification", "photos")) as classify, torch.no_grad():
         want = model(**processor(list(map(Image.open, files)), return_tensors="pt")).logits
+        assert classify.engines[0].manifest.dims["batch"].max == 32
         assert_close(classify(files)["logits"], want, 0.02)
 
 
