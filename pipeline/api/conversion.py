@@ -77,10 +77,9 @@ def _check_files(request: Request) -> None:
     for key, path in named.items():
         if not all(file.exists() for file in source.companions(Path(path), key)):
             raise BadSetting((key,), f"{path} does not exist.")
-    if request.model_object is None or not request.model.task:
-        rules.check_files(request.model, Path(), read_data="data" in named)
-    else:
+    if request.model_object is not None and request.model.task:
         raise BadSetting(("task",), "this needs the model's hub address or its file, and not the model itself.")
+    rules.check_files(request.model, Path(), read_data="data" in named)
 
 
 def _run(request: Request, host: Host, scratch: Path) -> tuple[Path, Verdict]:

@@ -91,6 +91,7 @@ def record(
     """Write each batch with the source model's outputs, one at a time."""
     steps, of_engine = 0, pixels.engine_interface(interface, preprocess)
     final = nms.engine_interface(of_engine, nms_settings)
+    nms_settings = nms.settings_of(final)  # now with the output named
     if interface.state:
         to_engine = functools.partial(pixels.to_engine, interface=of_engine)
         with code.blaming("Running the model with its state fed back"):
@@ -109,8 +110,8 @@ def record(
     for batch in stream:
         batch = replace(batch, inputs=pixels.to_engine(batch.inputs, interface))
         batch = replace(batch, outputs=_outputs(run, batch, interface))
-        if settings := nms.settings_of(final):
-            batch = replace(batch, outputs=nms.apply(batch.outputs, settings))
+        if nms_settings:
+            batch = replace(batch, outputs=nms.apply(batch.outputs, nms_settings))
             truncated += int(batch.outputs["truncated"][: batch.rows].sum()) * (batch.role == SAMPLES)
         rows = batches.row_count(batch.inputs, interface) if interface.batch or interface.fixed_batch else None
         for name, output in outputs.items():

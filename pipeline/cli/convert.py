@@ -128,7 +128,7 @@ def _convert(source: Path, model: ir.Model, options: Namespace) -> tuple[Path | 
         saved: Path | None = options.engine if verdict.status != FAILED or options.keepFailed else None
         if saved:
             copy_file(folder / manifest.file, saved)
-            for name in (*manifest.plugins, *manifest.files):
+            for name in manifest.files:  # its plugins, and any stripped weights
                 copy_file(folder / name, saved.parent / name)
             replace(manifest, name=saved.name, file=saved.name).write(sidecar(saved))
     return saved, manifest, verdict

@@ -43,7 +43,7 @@ def run(options: Namespace) -> None:
     folder, manifest = locate(
         path if path.is_file() else serving.folders_of(path)[-1], options.device, options.allowHostCode
     )
-    if manifest.task.get("name") in serving.GENERATING and "end" in manifest.task and (options.text or options.input):
+    if manifest.task.get("name") in tasks.GENERATING and "end" in manifest.task and (options.text or options.input):
         _generate(path, options)
         return
     if options.maxNewTokens or options.language:

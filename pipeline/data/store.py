@@ -53,14 +53,17 @@ class Facts:
 
 def write_batch(folder: Path, number: int, batch: Batch) -> dict[str, Any]:
     """Write a batch, and return its entry for `Facts.batches`."""
-    arrays = {f"in/{k}": v for k, v in batch.inputs.items()} | {f"out/{k}": v for k, v in batch.outputs.items()}
+    arrays = _joined(batch.inputs, batch.outputs)
     save_arrays(folder / f"{number:05}.npz", arrays if batch.labels is None else {**arrays, "labels": batch.labels})
     return {"role": batch.role, "rows": batch.rows}
 
 
 def write_step(folder: Path, number: int, inputs: Arrays, outputs: Arrays) -> None:
-    arrays = {f"in/{k}": v for k, v in inputs.items()} | {f"out/{k}": v for k, v in outputs.items()}
-    save_arrays(folder / f"step-{number:05}.npz", arrays)
+    save_arrays(folder / f"step-{number:05}.npz", _joined(inputs, outputs))
+
+
+def _joined(inputs: Arrays, outputs: Arrays) -> Arrays:
+    return {f"in/{k}": v for k, v in inputs.items()} | {f"out/{k}": v for k, v in outputs.items()}
 
 
 def _sides(arrays: Arrays) -> list[Arrays]:

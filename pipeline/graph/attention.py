@@ -18,11 +18,6 @@ _LEADS_TO_MASK = frozenset(
 )
 
 
-def _only_reader(value: ir.Value, op_type: str) -> ir.Node | None:
-    readers = value.consumers()
-    return readers[0] if len(readers) == 1 and readers[0].op_type == op_type and not value.is_graph_output() else None
-
-
 class MoveNanGuards(Rewrite):
     """Turn MatMul(Where(IsNaN(p), 0, p), v) into the same guard on MatMul(p, v), where p is a Softmax.
 
@@ -33,9 +28,9 @@ class MoveNanGuards(Rewrite):
 
     def rewrite(self, model: ir.Model) -> Iterator[str | None]:
         for test in [node for node in model.graph if node.op_type == "IsNaN"]:
-            weights, guard = test.inputs[0], _only_reader(test.outputs[0], "Where")
+            weights, guard = test.inputs[0], edit.only_reader(test.outputs[0], "Where")
             softmax = weights.producer() if weights is not None else None
-            matmul = _only_reader(guard.outputs[0], "MatMul") if guard else None
+            matmul = edit.only_reader(guard.outputs[0], "MatMul") if guard else None
             if guard is None or matmul is None or softmax is None or softmax.op_type != "Softmax":
                 continue
             zero, result = edit.constant(guard.inputs[1]), matmul.outputs[0]
@@ -104,7 +99,7 @@ class MergeKeyTransposes(Rewrite):
             origin = swap.metadata_props.get("pkg.torch.onnx.fx_node", "")
             if "target=torch.ops.aten.scaled_dot_product_attention" not in origin or swap.op_type != "Transpose":
                 continue
-            back = _only_reader(swap.outputs[0], "Reshape")
+            back = edit.only_reader(swap.outputs[0], "Reshape")
             merge = swap.inputs[0].producer() if swap.inputs[0] is not None else None
             keys = merge.inputs[0] if merge and merge.op_type == "Reshape" else None
             if back and keys is not None and tuple(swap.attributes.get_ints("perm", ())) == (0, 2, 1):

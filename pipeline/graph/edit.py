@@ -61,6 +61,11 @@ def place_after(graph: ir.Graph, value: ir.Value, nodes: list[ir.Node]) -> None:
         graph.extend(nodes)
 
 
+def only_reader(value: ir.Value, op_type: str) -> ir.Node | None:
+    readers = value.consumers()
+    return readers[0] if len(readers) == 1 and readers[0].op_type == op_type and not value.is_graph_output() else None
+
+
 def constant(value: ir.Value | None) -> Any:
     """Return a value's array where it is a constant, and otherwise None."""
     tensor = None if value is None else ir.convenience.get_const_tensor(value)

@@ -24,17 +24,14 @@ class _Projection(NamedTuple):
     end: ir.Node  # the Transpose
 
 
-def _only_reader(node: ir.Node | None, op_type: str) -> ir.Node | None:
-    readers = () if node is None or node.outputs[0].is_graph_output() else node.successors()
-    return readers[0] if len(readers) == 1 and readers[0].op_type == op_type else None
-
-
 def _projection(matmul: ir.Node) -> _Projection | None:
     """Match a MatMul, an optional Add, a Reshape into heads and their Transpose."""
     weight = edit.constant(matmul.inputs[1]) if matmul.op_type == "MatMul" else None
-    add = _only_reader(matmul, "Add")
-    end = _only_reader(reshape := _only_reader(add or matmul, "Reshape"), "Transpose")
-    if weight is None or weight.ndim != 2 or not (reshape and end):
+    if weight is None or weight.ndim != 2:
+        return None
+    add = edit.only_reader(matmul.outputs[0], "Add")
+    reshape = edit.only_reader((add or matmul).outputs[0], "Reshape")
+    if not reshape or not (end := edit.only_reader(reshape.outputs[0], "Transpose")):
         return None
     biases = [b for b in map(edit.constant, add.inputs) if b is not None] if add else [np.zeros_like(weight[0])]
     shape, split = matmul.outputs[0].shape, reshape.outputs[0]

@@ -18,9 +18,9 @@ from pipeline.config.model import Model
 from pipeline.config.release import Gate, Package, Target
 from pipeline.errors import BadSetting, SettingsError, suggest
 from pipeline.plan import parts, rules
+from pipeline.plan.layout import whole
 
 S = TypeVar("S", bound=BaseModel)
-Place = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -31,20 +31,16 @@ class Params:
     gate: Gate
     package: Package = field(default_factory=Package)
     targets: dict[str, Target] = field(default_factory=dict)
-    places: dict[tuple[str, str], list[Place]] = field(default_factory=dict)  # of each part, the most specific first
 
     @property
     def root(self) -> Path:
         """The folder that all paths are relative to."""
         return self.document.path.absolute().parent.resolve()
 
-    def places_of(self, section: str, name: str) -> list[Place]:
-        return self.places.get((section, name), [(section, name)])
-
     def locate(self, error: BadSetting, model: str, engine: str | None = None) -> SettingsError:
         """Point at the line that set a key: in the engine, else the defaults, else the model."""
-        of_engine = [*self.places_of("engines", engine), ("defaults",)] if engine else []
-        owners = [*of_engine, *self.places_of("models", model)]
+        of_engine = [*_places("engines", engine), ["defaults"]] if engine else []
+        owners = [*of_engine, *_places("models", model)]
         fallback = owners[-1] if error.key[0] in Model.model_fields or not engine else of_engine[-2]
         owner = next((o for o in owners if self.document.find([*o, *error.key])[1]), fallback)
         return self.document.error([*owner, *error.key], error.problem)
@@ -54,13 +50,14 @@ def load(path: Path) -> Params:
     document = Document(path)
     if not isinstance(document.data, dict):
         raise SettingsError(f"{path}:1: expected `models:` and `engines:`. `trt-pipeline init DIR` writes an example.")
-    places: dict[tuple[str, str], list[Place]] = {}
     entries = {name: parts.of_model(entry) for name, entry in _entries(document, "models")}
     models: dict[str, Model] = {}
     for name, own in entries.items():
         for part, entry in own.items():
-            whole = _part_name(document, "models", name, part, places)
-            models[whole] = _parse(Model, _without_gaps(entry), document, *map(list, places["models", whole]))
+            if part is not None and (problem := name_problem(str(part))):
+                raise document.error(["models", name, "parts", part], problem)
+            own_name = parts.named(name, part)
+            models[own_name] = _parse(Model, _without_gaps(entry), document, *_places("models", own_name))
     defaults = _without_gaps(document.data.get("defaults") or {})
     _parse(EngineOptions, defaults, document, ["defaults"])
     engines: dict[str, Engine] = {}
@@ -68,9 +65,9 @@ def load(path: Path) -> Params:
         engine = _parse(Engine, _merged(defaults, entry), document, ["engines", name])
         for part in entries.get(engine.model, [None]):
             of_part = engine.model_copy(update={"model": parts.named(engine.model, part)})
-            engines[_part_name(document, "engines", name, part, places)] = of_part
+            engines[parts.named(name, part)] = of_part
     gate, package = _parse(Gate, document.data.get("gate") or {}, document, ["gate"]), _package(document, engines)
-    params = Params(document, models, engines, gate, package, _targets(document, engines, gate, package), places)
+    params = Params(document, models, engines, gate, package, _targets(document, engines, gate, package))
     for name in engines:
         _check_engine(params, name)
     for name in models:
@@ -82,15 +79,10 @@ def load(path: Path) -> Params:
     return params
 
 
-def _part_name(
-    document: Document, section: str, name: str, part: str | None, places: dict[tuple[str, str], list[Place]]
-) -> str:
-    """Return the name of a part's model or engine, and note where its settings are."""
-    whole = parts.named(name, part)
-    if part is not None and (problem := name_problem(str(part))):
-        raise document.error([section, name, "parts", part], problem)
-    places[section, whole] = [*([(section, name, "parts", part)] if part else []), (section, name)]
-    return whole
+def _places(section: str, name: str) -> list[list[str]]:
+    """Return where a model's or an engine's settings are, a part's own first."""
+    entry, _, part = name.partition("/")
+    return [[section, entry, "parts", part], [section, entry]] if part else [[section, entry]]
 
 
 def _parse(kind: type[S], value: Any, document: Document, *keys: list[str]) -> S:
@@ -174,8 +166,6 @@ def _check_engine(params: Params, name: str) -> None:
         raise params.document.error(["engines", name, "model"], problem)
     try:
         rules.check_engine(engine, params.models[engine.model])
-        rules.check_path_is_stated(
-            engine, set(params.document.data["engines"][params.places_of("engines", name)[-1][1]])
-        )
+        rules.check_path_is_stated(engine, set(params.document.data["engines"][whole(name)]))
     except BadSetting as error:
         raise params.locate(error, engine.model, name) from None

@@ -97,7 +97,7 @@ def check_engine(engine: Engine, model: Model, is_quantized: bool = False) -> No
 def _check_tolerances(engine: Engine, model: Model) -> None:
     """Refuse those that would check nothing."""
     given = engine.tolerances.model_dump(exclude_none=True)
-    if model.state or model.task in ("generation", "speech-to-text"):
+    if model.state or model.task in tasks.GENERATING:
         for key in given.keys() & {"metric", "max_accuracy_drop", "min_accuracy"}:
             raise BadSetting(("validate", key), "the steps of a model with state have no labels. Use `max_error`.")
     if engine.postprocess.nms:

@@ -29,7 +29,7 @@ class AppendNms(Rewrite):
             return
         graph, names = model.graph, [tensor.name for tensor in self._interface.outputs]
         raw = next(value for value in graph.outputs if value.name == settings.output)
-        op = Ops(ir.node("Identity", []), model.opset_imports[""], _FLOAT)
+        op = Ops(None, model.opset_imports[""], _FLOAT)
         results = _detections(op, op.cast(raw, _FLOAT), settings)
         if self._half_io:
             results[:2] = [op.cast(value, ir.DataType.FLOAT16) for value in results[:2]]

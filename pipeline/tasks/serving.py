@@ -17,7 +17,6 @@ from pipeline.runtime.manifest import Arrays, Manifest, Range
 from pipeline.tasks.processors import Pretrained
 
 _SPEECH = "speech-to-text"
-GENERATING = ("generation", _SPEECH)
 
 
 def folders_of(path: Path) -> list[Path]:
@@ -91,7 +90,7 @@ class Task:
 
     def __call__(self, samples: Sequence[str | Path]) -> Arrays:
         """Return the outputs for some texts, or for the `Path`s of images or audio, with one row for each."""
-        if self._facts["name"] in GENERATING:
+        if self._facts["name"] in tasks.GENERATING:
             raise InputError("This engine generates text. Call `generate`.")
         if isinstance(samples, str | Path) or not len(samples):
             raise InputError("Pass a list of at least one text, or of the Paths of images or audio.")

@@ -22,9 +22,10 @@ class Ops:
     A Python float becomes a constant of the node's own float type, and an int or a list of ints an int64 one.
     """
 
-    def __init__(self, node: ir.Node, opset: int, usual_float: ir.DataType) -> None:
+    def __init__(self, node: ir.Node | None, opset: int, usual_float: ir.DataType) -> None:
         self.tape, self.opset = ir.tape.Tape(), opset
-        known = (v.dtype for v in node.inputs if v is not None and v.dtype and v.dtype.is_floating_point())
+        given = node.inputs if node else ()
+        known = (v.dtype for v in given if v is not None and v.dtype and v.dtype.is_floating_point())
         self.dtype = next(known, usual_float)
 
     def constant(self, given: Any) -> ir.Value | None:

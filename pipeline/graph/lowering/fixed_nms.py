@@ -50,7 +50,7 @@ class FixNmsSize(Rewrite):
         chooser = {node: traced[v][1] for node in graph for v in node.inputs[:1] if v is not None and v in traced}
         masks: dict[ir.Node, ir.Value] = {}
         for node in list(graph):
-            op = Ops(ir.node("Identity", []), model.opset_imports[""], ir.DataType.FLOAT)
+            op = Ops(None, model.opset_imports[""], ir.DataType.FLOAT)
             if node.op_type == "NonZero":
                 masks[node] = op.Cast(node.inputs[0], to=int(ir.DataType.BOOL))
                 result = op.unsqueeze(op.positions(masks[node], 0), 0)
