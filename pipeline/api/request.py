@@ -135,5 +135,6 @@ def of_address(address: str, given: Mapping[str, Any]) -> dict[str, str]:
             found["framework"] = source.name
     if hub and "revision" not in given:  # it is recorded in the manifest
         with code.blaming(f"Looking up {hub.repo} on the hub", "Check the name and the network, or pass `revision`."):
-            found["revision"] = require("huggingface_hub", extra="hub").model_info(hub.repo).sha
+            snapshot = require("huggingface_hub", extra="hub").snapshot_download(hub.repo, allow_patterns="config.json")
+        found["revision"] = Path(snapshot).name  # with no network, that of the hub's cache
     return found

@@ -47,9 +47,6 @@ def match(
     Detections are what is left after NMS. A partner has the same class, an overlap of `match_iou` and a score within
     `score_margin`. It may be one that its own side dropped, so a box that sits on a threshold, or two that tie in
     NMS, do not fail an honest engine. A batch in which neither side finds anything gives None.
-
-    RT-DETR's queries are its encoder's best candidates in order, cut at a count. As in a final list, one in the last
-    twentieth needs no partner: the other side may have ranked it just below the cut.
     """
     layout = layout or layout_of(reference, output)
     if layout not in LAYOUTS:
@@ -63,9 +60,7 @@ def match(
         for side, other in ((got, want), (want, got)):
             for row, label, score in detections(side, 0.25 if min_score is None else min_score, nms_iou):
                 alike = abs(other.scores[:, label] - score) <= score_margin
-                found = bool((alike & (iou(side.corners[row], other.corners) >= match_iou)).any())
-                if found or layout != "rt-detr" or row < len(side.scores) - len(side.scores) // 20:
-                    matched.append(found)
+                matched.append(bool((alike & (iou(side.corners[row], other.corners) >= match_iou)).any()))
         if matched:
             shares.append(matched.count(False) / len(matched))
     return max(shares, default=None)

@@ -37,8 +37,7 @@ class Executor:
         context, arrays = self.prepare(feed)
         stream = self.loaded.begin()
         with nvtx.span("upload"):
-            for binding in context.uploads:
-                self._staging.upload(arrays[binding.name], binding, stream)
+            self._upload(context, arrays, stream)
         with nvtx.span("compute"):
             self.contexts.run(context)
         return context
@@ -58,12 +57,12 @@ class Executor:
         loaded, fed_back = self.loaded, self.loaded.manifest.state
         context, stream = self.contexts.context_for(self.signature.call(inputs)), loaded.begin()
         try:
-            for binding in context.uploads:
-                if isinstance(array := inputs[binding.name], DeviceArray):
-                    view = self._library(device_arrays.kind_of(array) or Library).view(array, stream)
-                    cuda.copy(binding.address, view.address, binding.size, stream)
-                else:
-                    self._staging.upload(array, binding, stream)
+            views = {
+                name: self._library(device_arrays.kind_of(array) or Library).view(array, stream)
+                for name, array in inputs.items()
+                if isinstance(array, DeviceArray)
+            }
+            self._upload(context, {**inputs, **views}, stream)
             self.contexts.run(context)
             outputs = {binding.name: binding for binding in context.outputs}
             for name, output in fed_back.items():
@@ -96,12 +95,7 @@ class Executor:
         waits = library.waits or len(kinds) > 1
         with loaded.lent_to(stream), nvtx.span("compute"):
             try:
-                for binding in context.uploads:
-                    array = arrays[binding.name]
-                    if isinstance(array, View):
-                        cuda.copy(binding.address, array.address, binding.size, stream)
-                    else:
-                        self._staging.upload(array, binding, stream)
+                self._upload(context, arrays, stream)
                 self._run(context, stream)
                 results = self._results(context, library, stream, out, targets)
                 library.queued((*feed.values(), *results.values()), stream)
@@ -109,6 +103,13 @@ class Executor:
             finally:
                 if waits:
                     cuda.synchronize(stream)
+
+    def _upload(self, context: ExecutionContext, arrays: Mapping[str, Any], stream: int) -> None:
+        for binding in context.uploads:
+            if isinstance(array := arrays[binding.name], View):
+                cuda.copy(binding.address, array.address, binding.size, stream)
+            else:
+                self._staging.upload(array, binding, stream)
 
     def _library(self, kind: type[Library]) -> Library:
         if kind not in self._libraries:

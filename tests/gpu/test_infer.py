@@ -7,9 +7,11 @@ import numpy as np
 import onnx
 import pytest
 from PIL import Image
-from support import BACKEND, assert_close, dense, graph, normal
+from support import BACKEND, RELEASE, assert_close, dense, graph, normal
 
 from pipeline.runtime import Engine, InputError, trt
+
+WIDE = "(float[batch, 8] x) => (float[batch, 4096] y) { h = MatMul(x, w) y = Tanh(h) }"
 
 
 @pytest.mark.gpu
@@ -34,6 +36,19 @@ def test_an_engine_that_takes_uint8_gets_an_images_own_pixels(run):
     Image.new("RGB", (5, 9), (255, 51, 7)).save("a.png")
     run("infer", "m.trt", "-i", "a.png", "--output", "out.npz")
     assert_close(np.load("out.npz")["y"], [[255, 51, 7]])
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(BACKEND.name == "tensorrt" and RELEASE < (10,), reason="stripping weights needs TensorRT 10")
+def test_an_engine_converted_without_its_weights_gets_them_on_load(run):
+    onnx.save(graph(WIDE, w=(weight := normal(8, 4096))), "m.onnx")
+    Path("out").mkdir()
+    for name, flags in (("whole.trt", []), ("out/m.trt", ["--stripWeights"])):
+        run("convert", "m.onnx", "-o", name, "--shapes=x:2x8", *flags)
+    assert Path("out/m.trt").stat().st_size < Path("whole.trt").stat().st_size - weight.nbytes / 2
+    Path("m.onnx").unlink()
+    with Engine.load("out/m.trt") as engine:
+        assert_close(engine({"x": normal(2, 8)})["y"], np.tanh(normal(2, 8) @ weight))
 
 
 @pytest.mark.gpu

@@ -145,9 +145,9 @@ def test_rt_detrs_queries_are_matched_in_any_order():
     assert boxes.match({**want, "logits": want["logits"][:, ::-1]}, want) == 1
 
 
-def test_only_rt_detrs_last_queries_need_no_partner():
+def test_every_query_of_rt_detr_needs_a_partner():
     centres = np.stack([np.arange(40) / 40, np.full(40, 0.5), np.full(40, 0.02), np.full(40, 0.02)], axis=-1)[None]
     want = {"logits": np.ones((1, 40, 2)), "pred_boxes": centres}
-    for row, error in ((38, 0), (37, 1 / 40)):
+    for row in (0, 39):
         moved = {**want, "pred_boxes": centres + (np.arange(40) == row)[:, None] * [0, 0.3, 0, 0]}
-        assert boxes.match(moved, want) == error
+        assert boxes.match(moved, want) == 1 / 40
