@@ -90,9 +90,9 @@ def on_tensorrt(python: str, *arguments: str) -> str | None:
     return None if ended.returncode else ended.stdout
 
 
-def update(project: Path, stage: str) -> None:
+def update(project: Path, stage: str, jobs: int | None = None) -> None:
     try:
-        engines.update(project, stage)
+        engines.update(project, stage, jobs)
     except Exception:
         traceback.print_exc()
 
@@ -121,7 +121,8 @@ def main(tensorrt: str | None) -> None:
             for project in (PARAMS, full_tensorrt.PARAMS) if tensorrt else (PARAMS,):
                 threads.submit(update, project, "precision")
         barrier.wait()
-        update(PARAMS, "validate")
+        update(PARAMS, "build")
+        update(PARAMS, "validate", jobs=1)  # it times padded and split batches by the clock on the wall
         if tensorrt:
             on_tensorrt(tensorrt)
         for _ in ("built", "set up", "timed"):

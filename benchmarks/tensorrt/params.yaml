@@ -11,4 +11,5 @@ models:
 engines:
   resnet50-fp16-1: {model: resnet50, dims: {batch: 1}}
   resnet50-fp16-32: {model: resnet50, dims: {batch: 32}}
+  resnet50-fp16-io-32: {model: resnet50, dims: {batch: 32}, io: fp16}
   resnet50-int8-32: {model: resnet50, dims: {batch: 32}, precision: int8}

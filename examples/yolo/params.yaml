@@ -16,4 +16,5 @@ defaults:
 
 engines:
   shapes-fp16: {model: shapes, precision: fp16}
-  shapes-int8: {model: shapes, precision: int8, optional: true}
+  # RTX builds int8 convolutions only from 1.7 on. With that, `backend` and `optional` can go.
+  shapes-int8: {model: shapes, precision: int8, backend: tensorrt, optional: true}

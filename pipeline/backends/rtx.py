@@ -34,9 +34,8 @@ class Rtx(BackendSpec):
         return not refuses and super().runs_on(version, compute_capability)
 
     def parser(self, version: str) -> Parser:
-        return Parser(
-            rewrites=("fixed-nms", *(("conv-transpose-3d", "conv-pairs") if release(version) < (1, 5) else ()))
-        )
+        for_wrong_kernels = ("conv-transpose-3d", "conv-pairs", "routers") if release(version) < (1, 5) else ()
+        return Parser(rewrites=("fixed-nms", *for_wrong_kernels))
 
     def why_gpu(self, precision: str, options: Mapping[str, object], version: str | None) -> str | None:
         if options.get("refit") or options.get("strip_weights"):

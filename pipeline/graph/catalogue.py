@@ -12,6 +12,7 @@ from pipeline.graph.lowering import (
     misread,
     nms_guard,
     quantized,
+    routers,
     scatter,
     sequences,
 )
@@ -40,6 +41,7 @@ LOWERINGS: dict[str, type[Rewrite]] = {
 PASSES: dict[str, type[Rewrite]] = {
     "conv-transpose-3d": convolutions.UpsamplingAsConvolution,
     "conv-pairs": convolutions.MergePointwisePairs,
+    "routers": routers.RankInThreeAxes,
     "fixed-nms": fixed_nms.FixNmsSize,
     "opset-17": opset17.LowerToOpset17,
     "shape-slices": explicit.SliceShapes,

@@ -10,7 +10,8 @@ import onnx_ir as ir
 
 from pipeline.graph.lowering.base import Ops
 
-DROPPED = -3e38  # the score of a box that is no candidate
+# The score of a box that is no candidate. It is exact in fp16, to which TensorRT 8.6 can round it on the way.
+DROPPED = -32768.0
 
 
 class Picks(NamedTuple):

@@ -56,6 +56,18 @@ def _misread(node: ir.Node) -> str | None:
         return "takes a Trilu with no `upper` for the lower triangle"
     if node.op_type == "GridSample" and node.attributes.get_string("mode") == "linear":
         return "can take the mode `linear` for `nearest`"
+    if node.op_type == "Slice" and _default_axes(node) is not None:
+        return "refuses a Slice with no `axes` that leaves the last axes whole"
+    return None
+
+
+def _default_axes(node: ir.Node) -> np.ndarray | None:
+    """Return the axes that a Slice leaves unsaid, unless they are all of them."""
+    data, starts, ends, axes = (edit.input_at(node, index) for index in range(4))
+    for bound in filter(None, (starts, ends)) if axes is None and data is not None else ():
+        if bound.dtype and bound.shape and isinstance(count := bound.shape[0], int):
+            is_all = data is not None and data.shape is not None and len(data.shape) == count
+            return None if is_all else np.arange(count, dtype=bound.dtype.numpy())
     return None
 
 
@@ -66,12 +78,14 @@ def misread(model: ir.Model) -> list[str]:
 
 
 class RespellDefaults(Rewrite):
-    """Write two defaults in the way that TensorRT's parser reads correctly."""
+    """Write some defaults in the way that TensorRT's parser reads correctly."""
 
     def rewrite(self, model: ir.Model) -> Iterator[str | None]:
         for node in filter(_misread, model.graph.all_nodes()):
             if node.op_type == "Trilu":
                 node.attributes["upper"] = ir.AttrInt64("upper", 1)
+            elif node.op_type == "Slice":
+                edit.set_input(node, 3, _default_axes(node), "axes")
             else:
                 del node.attributes["mode"]
             yield node.name

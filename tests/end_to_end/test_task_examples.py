@@ -8,7 +8,7 @@ import torch
 import transformers
 from PIL import Image
 from sentence_transformers import SentenceTransformer
-from support import GOOD, HAS_GPU, fetch, shell
+from support import GOOD, RTX, fetch, shell
 
 from end_to_end.test_examples import copy
 from pipeline import tasks
@@ -89,10 +89,12 @@ def test_a_yolo_keeps_its_map_in_fp16_and_int8_and_its_own_nms_export_builds(tmp
     for name, value in own.items():
         monkeypatch.setenv(name, str(value))
     project = copy("yolo", tmp_path)
+    if RTX >= (1, 7):
+        project.params.write_text(project.params.read_text().replace(", backend: tensorrt, optional: true", ""))
     shell(sys.executable, "train.py", cwd=project.root)
     project.repro()
     for name, entry in project.metrics["engines"].items():
-        if not (HAS_GPU and name == "shapes-int8" and entry["status"] == "skipped"):
+        if not (name == "shapes-int8" and entry["status"] == "skipped"):
             assert entry["status"] == GOOD and entry["accuracy"] >= entry["source_accuracy"] - 0.01 > 0.5
 
     assert "ultralytics" in (project.root / "stages/save/shapes.json").read_text()

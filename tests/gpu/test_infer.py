@@ -6,12 +6,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from integration.test_builder import wide
 from PIL import Image
 from support import BACKEND, RELEASE, assert_close, dense, graph, normal
 
 from pipeline.runtime import Engine, InputError, trt
-
-WIDE = "(float[batch, 8] x) => (float[batch, 4096] y) { h = MatMul(x, w) y = Tanh(h) }"
 
 
 @pytest.mark.gpu
@@ -41,14 +40,15 @@ def test_an_engine_that_takes_uint8_gets_an_images_own_pixels(run):
 @pytest.mark.gpu
 @pytest.mark.skipif(BACKEND.name == "tensorrt" and RELEASE < (10,), reason="stripping weights needs TensorRT 10")
 def test_an_engine_converted_without_its_weights_gets_them_on_load(run):
-    onnx.save(graph(WIDE, w=(weight := normal(8, 4096))), "m.onnx")
+    model, feed, want = wide()
+    onnx.save(model, "m.onnx")
     Path("out").mkdir()
     for name, flags in (("whole.trt", []), ("out/m.trt", ["--stripWeights"])):
-        run("convert", "m.onnx", "-o", name, "--shapes=x:2x8", *flags)
-    assert Path("out/m.trt").stat().st_size < Path("whole.trt").stat().st_size - weight.nbytes / 2
+        run("convert", "m.onnx", "-o", name, "--shapes=x:4x256", *flags)
+    assert Path("out/m.trt").stat().st_size < Path("whole.trt").stat().st_size - 256 * 256 * 4
     Path("m.onnx").unlink()
     with Engine.load("out/m.trt") as engine:
-        assert_close(engine({"x": normal(2, 8)})["y"], np.tanh(normal(2, 8) @ weight))
+        assert_close(engine(feed)["y"], want)
 
 
 @pytest.mark.gpu

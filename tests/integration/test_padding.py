@@ -54,8 +54,8 @@ def test_samples_that_end_in_padding_do_not_hide_what_a_convolution_does_at_the_
     text = """(float[batch, 2, n] x, float[batch, 1, n] mask) => (float[batch, 2] y) {
         kept = Mul(x, mask) h = Conv<pads=[1, 1]>(kept, k, b) c = Conv<pads=[1, 1]>(h, k, b) m = Mul(c, mask)
         y = ReduceSum<keepdims=0>(m, along) }"""
-    model = graph(text, k=normal(2, 2, 3), b=normal(2), along=np.array([2]))
-    samples = [{"x": normal(4, 2, 16), "mask": np.tile(np.arange(16) < 3, (4, 1, 1)).astype(np.float32)}]
+    model = graph(text, k=abs(normal(2, 2, 3)), b=abs(normal(2)), along=np.array([2]))
+    samples = [{"x": abs(normal(4, 2, 16)), "mask": np.tile(np.arange(16) < 3, (4, 1, 1)).astype(np.float32)}]
     result = pipeline.optimize(model, samples, output_dir=tmp_path / "e", dims={"n": {"min": 6, "opt": 8, "max": 16}})
     assert (result.status, result.verdict.padding["n"].same_result) == (GOOD, False)
 

@@ -105,3 +105,10 @@ def test_an_input_that_feeds_a_loop_keeps_its_name_and_a_doubtful_node_is_report
     project.update("build")
     assert [tensor.name for tensor in project.manifest().inputs] == ["x", "go"]
     assert "MaxPool node 'MaxPool_1' may be wrong" in (project.root / "artifacts/simplify/m/simplify.json").read_text()
+
+
+@pytest.mark.engine_or_graph
+def test_a_slice_of_the_first_axes_need_not_name_them(project):
+    body = "(float[4, 5, 6] x) => (float[2, 3, 6] y) { y = Slice(x, starts, ends) }"
+    project.single("onnx", graph(body, starts=[1, 0], ends=[3, 3]), feed := {"x": normal(4, 5, 6)})
+    project.expect(feed, y=feed["x"][1:3, :3])

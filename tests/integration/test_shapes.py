@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import GOOD, HAS_GPU, RTX, assert_close, graph, normal
+from support import GOOD, HAS_GPU, assert_close, graph, normal
 
 import pipeline
 from pipeline.errors import InputError, PipelineError
@@ -107,7 +107,6 @@ def test_the_opset_is_raised_to_one_that_has_the_models_operators(tmp_path):
     assert (result.verdict.opset, result.verdict.rewrites) == (19, {"deform-conv": 1})
 
 
-@pytest.mark.xfail(HAS_GPU and RTX < (1, 5), reason="a known fault of RTX 1.4, in docs/support.md", strict=False)
 def test_a_mixture_of_experts_is_exported_and_left_as_it_was(tmp_path):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}

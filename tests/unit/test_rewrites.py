@@ -101,3 +101,18 @@ def test_two_pointwise_convolutions_become_one(channels, biased, strides):
     merged = catalogue.PASSES["conv-pairs"]().apply(ir.from_proto(proto)).model
     assert len(merged.graph) == (2 if strides else 1)
     assert_close(cpu.Runner(merged)(feed)["y"], cpu.Runner(ir.from_proto(proto))(feed)["y"], 1e-5)
+
+
+@settings(max_examples=20)
+@given(
+    st.sampled_from(["v, y = TopK(s, k)", "y = ArgMax<axis=1>(s)", "y = ArgMin<axis=-1, keepdims=0>(s)"]),
+    st.sampled_from(["r = Reshape(x, rows)", "r = ReduceMean<axes=[1], keepdims=0>(x)"]),
+    st.tuples(st.integers(1, 4), st.integers(1, 4)),
+)
+def test_a_router_ranks_the_tokens_of_a_batch_in_three_axes(ranking, rows, sizes):
+    text = f"(float[batch, n, 8] x) => (int64[] y) {{ {rows} m = MatMul(r, w) s = Softmax(m) {ranking} }}"
+    proto, feed = graph(text, rows=[-1, 8], w=normal(8, 4), k=[2]), {"x": normal(*sizes, 8)}
+    result = catalogue.PASSES["routers"]().apply(ir.from_proto(proto))
+    assert len(result.changed) == ("Reshape" in rows)
+    got, want = (cpu.Runner(model)(feed)["y"] for model in (result.model, ir.from_proto(proto)))
+    np.testing.assert_array_equal(got, want, strict=True)

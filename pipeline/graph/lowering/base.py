@@ -51,6 +51,9 @@ class Ops:
     def unsqueeze(self, x: Any, *axes: int) -> ir.Value:
         return self._with_axes("Unsqueeze", 13, x, axes) if axes else x
 
+    def squeeze(self, x: ir.Value, *axes: int) -> ir.Value:
+        return self._with_axes("Squeeze", 13, x, axes)
+
     def slice(self, x: ir.Value, axis: int, start: int, end: int = END) -> ir.Value:
         return self.Slice(x, [start], [end], [axis])
 
