@@ -32,7 +32,7 @@ PATHS = {  # the first is the default
     "tf-trt": ("tf_trt", "tftrt"),
     "network": (),
 }
-REWRITES = (  # the values of `skip_rewrites`, in the order that `simplify` runs them
+REWRITES = (  # the values of `skip_rewrites`, in the order of the catalogue
     "quantized",
     "ort-fused",
     "int32-bias",
@@ -49,6 +49,15 @@ REWRITES = (  # the values of `skip_rewrites`, in the order that `simplify` runs
     "bits",
     "ceil-mode",
     "rnn-layout",
+    "conv-transpose-3d",
+    "conv-pairs",
+    "routers",
+    "fixed-nms",
+    "opset-17",
+    "shape-slices",
+    "layer-norm-bias",
+    "kernel-shapes",
+    "quantizer-defaults",
 )
 AUTO = "auto"
 

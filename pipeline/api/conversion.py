@@ -108,13 +108,9 @@ def _run(request: Request, host: Host, scratch: Path) -> tuple[Path, Verdict]:
         engine_reference = record_reference(name, restore_source(), data, interface, sizes, folder["cases"], *own)
     tolerances = engine.tolerances.with_defaults(engine.precision)
     comparator = Comparator(engine_reference, tolerances, frozenset(), request.compare, request.metric)
-    spec = _with_provenance(
-        BuildSpec.of(name, engine.precision, engine, engine_reference, host.gpu),
-        request,
-        host,
-        folder["save"],
-        source_reference,
-    )
+    spec = BuildSpec.of(name, engine.precision, engine, engine_reference, host.gpu)
+    spec = replace(spec, skip_rewrites=model.skip_rewrites)
+    spec = _with_provenance(spec, request, host, folder["save"], source_reference)
 
     history, uses_onnx = History(BuildResult()), paths.named(engine.path).uses_onnx
     if uses_onnx:

@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +50,7 @@ def refuse_operators(backend: Backend, nodes: Sequence[ir.Node], or_plugins: boo
         raise _refusal(backend, lint.describe_faults((node, "not supported") for node in lacking))
 
 
-def parse(builder: Builder, path: Path) -> Any:
+def parse(builder: Builder, path: Path, skip_rewrites: Collection[str] = ()) -> Any:
     """Fill the builder's network. Return the parser, which owns the weights and must outlive the build."""
     backend = builder.backend
     needs = backend.spec.parser(backend.version)
@@ -59,7 +59,7 @@ def parse(builder: Builder, path: Path) -> Any:
     model, is_adapted = files.load(path), bool(needs.newest_opset or builder.weakly_typed)
     if is_adapted:
         edit.infer_types(model)
-    for name in needs.rewrites:
+    for name in (name for name in needs.rewrites if name not in skip_rewrites):
         rewrite = catalogue.PASSES[name]()
         if not (rewrite.replaces_weights and builder.is_refittable) and (changed := rewrite.apply(model).changed):
             builder.rewrites[name] = len(changed)

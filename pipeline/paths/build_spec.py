@@ -28,6 +28,7 @@ class BuildSpec:
     gpu: Gpu | None = None  # that the engine is tied to
     hashes: Mapping[str, str] = field(default_factory=dict)
     provenance: Mapping[str, Any] = field(default_factory=dict)
+    skip_rewrites: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, name: str, precision: str, settings: BuildSettings, reference: Reference, gpu: Gpu | None) -> BuildSpec:

@@ -149,14 +149,15 @@ class Keys:
             settings = settings.changed(tolerances=engine.tolerances.with_defaults(engine.precision))
             uses |= comparing
         if engine.repairs_engines:
-            return self._on_gpu(
-                self._key("precision", name, engine.model, settings.changed(build=engine), uses | building)
-            )
+            skipped = self._params.models[engine.model].skip_rewrites or None
+            settings = settings.changed(build=engine, skip_rewrites=skipped)
+            return self._on_gpu(self._key("precision", name, engine.model, settings, uses | building))
         return self._key("precision", name, engine.model, settings, uses)
 
     def _build(self, name: str, engine: Engine, model_code: Uses, comparing: Uses, uses: Uses) -> Key:
         path, model = paths.named(engine.path), self._params.models[engine.model]
         settings = JobSettings(build=engine, precision=engine.precision, dims=model.dims, engine_dims=engine.dims)
+        settings = settings.changed(skip_rewrites=model.skip_rewrites or None)
         uses |= Uses(code=(f"{type(path).__module__}.building",))
         if engine.build.tune:
             settings = settings.changed(tolerances=engine.tolerances.with_defaults(engine.precision))

@@ -84,4 +84,4 @@ class Job:
         spec = BuildSpec.of(
             key.name, settings.engine_precision, planned(settings.build), self.engine_reference(), key.gpu
         )
-        return replace(spec, hashes={"plan": key.digest})
+        return replace(spec, hashes={"plan": key.digest}, skip_rewrites=settings.skip_rewrites or ())

@@ -4,12 +4,14 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from onnxruntime import quantization
 from ort_quantizer import quantize
 from PIL import Image
-from support import GOOD, dense, graph, normal
+from support import BACKEND, GOOD, dense, graph, normal
 
+from pipeline.errors import PipelineError
 from pipeline.runtime import Manifest
 
 pytestmark = pytest.mark.engine_or_graph
@@ -89,6 +91,18 @@ def test_a_rewrite_is_in_the_report_and_can_be_switched_off(project, monkeypatch
     assert "ceil-mode (1 node)" in (project.root / "reports/index.html").read_text(encoding="utf-8")
     project.single("onnx", "m.onnx", X, skip_rewrites="ceil-mode")
     assert (project.entry()["status"], project.entry()["rewrites"]) == ("failed", {})
+
+
+@pytest.mark.skipif(BACKEND.name != "rtx", reason="full TensorRT builds NMS as it is")
+def test_a_rewrite_for_one_backend_can_be_switched_off_too(project):
+    from unit.test_nms import Padded, candidates, exported  # it needs PyTorch, which the other tests do not
+
+    model, feed = ir.to_proto(exported(Padded())), candidates(0, 60, 1, 1)
+    project.single("onnx", model, {model.graph.input[0].name: feed})
+    assert (project.entry()["status"], "fixed-nms" in project.entry()["rewrites"]) == (GOOD, True)
+    project.single("onnx", model, {model.graph.input[0].name: feed}, skip_rewrites="fixed-nms")
+    with pytest.raises(PipelineError, match="NonMaxSuppression"):
+        project.update()
 
 
 @pytest.mark.parametrize(

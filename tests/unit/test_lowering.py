@@ -52,7 +52,7 @@ def check(rewrite, proto, feed, gone, limit=1e-4, evaluator=False):
 
 
 def test_the_settings_name_every_rewrite_in_its_order():
-    assert tuple(catalogue.LOWERINGS) == registry.REWRITES
+    assert (*catalogue.LOWERINGS, *catalogue.PASSES) == registry.REWRITES
 
 
 FUSED = [

@@ -34,7 +34,7 @@ def write(spec: BuildSpec, graph: Path, options: Build, folder: Path, title: str
     """Build a graph into a folder, with options that may differ from the spec's. An empty title hides the bar."""
     backend = native.start(spec)
     builder = Builder(backend, options)
-    holds_weights = parser.parse(builder, graph)
+    holds_weights = parser.parse(builder, graph, spec.skip_rewrites)
     built = native.finish(builder, spec.interface, spec.ranges, options, spec.title if title is None else title)
     result = BuildResult(parsed_shapes=built.parsed_shapes, rewrites=builder.rewrites)
     if warnings := [text for name in builder.rewrites if (text := catalogue.PASSES[name].warning)]:
