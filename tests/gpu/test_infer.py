@@ -45,7 +45,7 @@ def test_an_engine_converted_without_its_weights_gets_them_on_load(run):
     Path("out").mkdir()
     for name, flags in (("whole.trt", []), ("out/m.trt", ["--stripWeights"])):
         run("convert", "m.onnx", "-o", name, "--shapes=x:4x256", *flags)
-    assert Path("out/m.trt").stat().st_size < Path("whole.trt").stat().st_size - 256 * 256 * 4
+    assert Path("out/m.trt").stat().st_size < Path("whole.trt").stat().st_size * 0.75  # RTX 1.4 keeps some
     Path("m.onnx").unlink()
     with Engine.load("out/m.trt") as engine:
         assert_close(engine(feed)["y"], want)
