@@ -114,7 +114,6 @@ def run_command(command: Callable[[], None]) -> NoReturn:
         sys.stdout.reconfigure(errors="backslashreplace")
     # Imports make many objects and little garbage. Collecting it, then and at exit, is a fifth of a short command.
     gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
     try:
         command()
     except (PipelineError, OSError) as error:
@@ -125,4 +124,5 @@ def run_command(command: Callable[[], None]) -> NoReturn:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         sys.exit(130)
+    atexit.register(gc.freeze)  # not after an error, whose frozen frames would make onnxsim report leaks
     sys.exit(0)

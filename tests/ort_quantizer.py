@@ -17,7 +17,7 @@ class _Reader(quantization.CalibrationDataReader):
 
 def _quantize(path, feed, options):
     if feed is None:
-        quantization.quantize_dynamic(path, path, weight_type=quantization.QuantType.QUInt8, **options)
+        quantization.quantize_dynamic(path, path, **{"weight_type": quantization.QuantType.QUInt8, **options})
     else:
         quantization.quantize_static(path, path, _Reader(feed), **options)
 

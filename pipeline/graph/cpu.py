@@ -17,6 +17,7 @@ from pipeline.runtime.manifest import Array, Arrays
 
 _THREADS = 8  # fixed, so that sums are made in one order on every machine
 _FLOATS = {"tensor(float)": "float32", "tensor(float16)": "float16"}
+_INTEGER_PRODUCT = re.compile(r"Integer|^QLinear(Conv|MatMul)$|^Q(Attention|Gemm)$|^DynamicQuantize(LSTM|MatMul)$")
 
 
 class CannotRun(PipelineError):
@@ -25,6 +26,10 @@ class CannotRun(PipelineError):
     def __init__(self, error: Exception) -> None:
         text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(?:h|cc):\d+ .*?\) (?=\w)", "", str(error))
         super().__init__(" ".join(text.split())[:600])
+
+
+def _multiplies_integers(model: ir.Model) -> bool:
+    return any(_INTEGER_PRODUCT.search(node.op_type) for node in model.graph.all_nodes())
 
 
 class Runner:
@@ -39,6 +44,10 @@ class Runner:
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if isinstance(model, ir.Model):
+            if _multiplies_integers(model):
+                # On an x86 CPU without VNNI, products of uint8 and int8 saturate. These make the weights uint8.
+                options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+                options.add_session_config_entry("session.x64quantprecision", "1")
             self._folder = tempfile.TemporaryDirectory()
             files.save(model, path := Path(self._folder.name, files.MODEL))
             model = path
@@ -68,4 +77,4 @@ def faithful_runner(path: Path | ir.Model) -> Runner:
     half_nodes = list(filter(upcast.is_half, model.graph.all_nodes()))
     for number, node in enumerate(half_nodes):
         upcast.upcast(node, f"rounding_{number}")
-    return Runner(model if half_nodes else path)
+    return Runner(model if half_nodes or _multiplies_integers(model) else path)

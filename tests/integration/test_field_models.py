@@ -12,6 +12,7 @@ from PIL import Image
 from support import BACKEND, GOOD, dense, graph, normal
 
 from pipeline.errors import PipelineError
+from pipeline.graph import simplify
 from pipeline.runtime import Manifest
 
 pytestmark = pytest.mark.engine_or_graph
@@ -124,6 +125,19 @@ def test_onnx_runtimes_quantized_files_build(run, options, flags, rewrite):
     result, _ = convert(run, *flags)
     assert list(result["rewrites"]) == [rewrite]
     assert any("built in float" in text for text in result["warnings"]) == (rewrite == "quantized")
+
+
+@pytest.mark.parametrize("onnxsim", ["works", "fails"])
+@pytest.mark.parametrize("body", ["f = Flatten(x) y = MatMul(f, wide)", "y = Conv(x, w)"])
+@pytest.mark.parametrize("form", ["dynamic", "operators"])
+def test_int8_weights_with_uint8_activations_have_an_exact_reference_on_any_cpu(run, monkeypatch, form, body, onnxsim):
+    write(body, 17, wide=normal(144, 4))
+    static = {"quant_format": quantization.QuantFormat.QOperator, "activation_type": quantization.QuantType.QUInt8}
+    feed, options = (None, {}) if form == "dynamic" else (X, static)
+    quantize(Path("m.onnx"), feed, weight_type=quantization.QuantType.QInt8, **options)
+    if onnxsim == "fails":
+        monkeypatch.setattr(simplify, "simplified", lambda model: 1 / 0)
+    assert list(convert(run, "--data=d.npz")[0]["rewrites"]) == ["quantized"]
 
 
 def test_a_fixed_batch_becomes_dynamic_on_request(run):
