@@ -64,9 +64,11 @@ def _misread(node: ir.Node) -> str | None:
 def _default_axes(node: ir.Node) -> np.ndarray | None:
     """Return the axes that a Slice leaves unsaid, unless they are all of them."""
     data, starts, ends, axes = (edit.input_at(node, index) for index in range(4))
-    for bound in filter(None, (starts, ends)) if axes is None and data is not None else ():
+    if data is None or axes is not None:
+        return None
+    for bound in filter(None, (starts, ends)):
         if bound.dtype and bound.shape and isinstance(count := bound.shape[0], int):
-            is_all = data is not None and data.shape is not None and len(data.shape) == count
+            is_all = data.shape is not None and len(data.shape) == count
             return None if is_all else np.arange(count, dtype=bound.dtype.numpy())
     return None
 

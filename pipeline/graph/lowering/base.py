@@ -28,15 +28,15 @@ class Ops:
         known = (v.dtype for v in given if v is not None and v.dtype and v.dtype.is_floating_point())
         self.dtype = next(known, usual_float)
 
-    def constant(self, given: Any) -> ir.Value | None:
-        if given is None or isinstance(given, ir.Value):
+    def constant(self, given: Any) -> ir.Value:
+        if isinstance(given, ir.Value):
             return given
         array = np.asarray(given)
         array = array.astype(self.dtype.numpy()) if array.dtype == np.float64 else array
         return self.tape.initializer(ir.tensor(array), f"constant_{len(self.tape.initializers)}")
 
     def write(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
-        return self.tape.op(op_type, list(map(self.constant, inputs)), attributes)
+        return self.tape.op(op_type, [None if given is None else self.constant(given) for given in inputs], attributes)
 
     def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
         return functools.partial(self.write, op_type)

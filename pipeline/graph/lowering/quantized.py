@@ -37,7 +37,7 @@ def _floats_behind(value: ir.Value | None) -> ir.Value | None:
 def _as_floats(op: Ops, value: ir.Value) -> ir.Value:
     """A constant is converted here, as TensorRT casts no int8 weights, and onnxsim may not get to fold them."""
     if (weights := edit.constant(value)) is not None:
-        return op.tape.initializer(ir.tensor(weights.astype(op.dtype.numpy())), f"floats_{len(op.tape.initializers)}")
+        return op.constant(weights.astype(op.dtype.numpy()))
     return op.cast(value, op.dtype) if (floats := _floats_behind(value)) is None else floats
 
 
