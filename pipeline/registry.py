@@ -53,6 +53,7 @@ REWRITES = (  # the values of `skip_rewrites`, in the order of the catalogue
     "conv-pairs",
     "routers",
     "fixed-nms",
+    "roi-align",
     "opset-17",
     "shape-slices",
     "layer-norm-bias",

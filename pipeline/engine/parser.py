@@ -103,7 +103,14 @@ def _parse(backend: Backend, network: Any, path: Path) -> Any:
     if not backend.spec.has_plugin_layers:
         _refuse_plugin_layers(backend, nodes)
     parser = backend.api.OnnxParser(network, backend.logger)
-    parsed = parser.parse_from_file(str(path))  # unlike parse(bytes), this finds external weights
+    try:
+        parsed = parser.parse_from_file(str(path))  # unlike parse(bytes), this finds external weights
+    except RuntimeError as error:
+        if "nvinfer_vc_plugin" not in str(error):
+            raise
+        reason = "its plugin is in libnvinfer_vc_plugin, which is not installed (NVIDIA's tar and deb packages have it)"
+        faults = lint.describe_faults((node, reason) for node in nodes if node.op_type == "RoiAlign")
+        raise _refusal(backend, faults or [str(error)]) from None
     errors = [parser.get_error(index) for index in range(0 if parsed else parser.num_errors)]
     reasons: dict[str, str] = {}
     for error in errors:
@@ -150,4 +157,4 @@ def _refuse_plugin_layers(backend: Backend, nodes: list[ir.Node]) -> None:
 def _reason(description: str) -> str:
     text = clean_message(description)
     quoted = re.search(r'&& "(.+)"', text)
-    return (quoted[1] if quoted else text).rstrip(".") if text != "false" else "not supported in this form"
+    return (quoted[1] if quoted else text).rstrip(".!") if text != "false" else "not supported in this form"

@@ -29,6 +29,7 @@ _WAYS_OUT = {
         "TensorRT sorts at most 3,840 values. Take fewer with topk, lower that axis's `max`, or return the scores and "
         "sort them on the host."
     ),
+    "RoiAlign": "It is rewritten in the mode avg with a `sampling_ratio` above 0, if the engine is not for refitting.",
     "DFT": "Give the transformed axis one size, of at most 8,192, and it is rewritten as a matmul.",
     **dict.fromkeys(
         ["SequenceAt", "SequenceEmpty", "SequenceInsert", "ConcatFromSequence", "SplitToSequence"],

@@ -72,8 +72,10 @@ def _ending(append: postprocess.AppendNms, opener: repair.Opener, model: ir.Mode
 def _refuse_what_cannot_be_built(model: ir.Model, settings: PrecisionSettings, build: BuildSpec) -> None:
     backend = trt.load(build.settings.backend)
     if not build.settings.plugins:
-        if "fixed-nms" in backend.spec.parser(backend.version).rewrites:
-            model = catalogue.PASSES["fixed-nms"]().apply(model.clone()).model
+        model = model.clone()
+        for name in ("fixed-nms", "roi-align"):  # these take operators away
+            if name in backend.spec.parser(backend.version).rewrites:
+                catalogue.PASSES[name]().apply(model)
         parser.refuse_operators(backend, list(model.graph.all_nodes()), or_plugins=True)
     if settings.precision == "int8" and (reason := backend.spec.why_no_int8_convolutions(backend.version)):
         quantize.refuse_int8_convolutions(model, settings.keep_fp32, reason)

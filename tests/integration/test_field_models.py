@@ -1,5 +1,6 @@
 """Files as other tools write them, through `convert`. With a GPU, their engines are run."""
 
+import ctypes.util
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 from onnxruntime import quantization
 from ort_quantizer import quantize
 from PIL import Image
-from support import BACKEND, GOOD, dense, graph, normal
+from support import BACKEND, GOOD, RELEASE, dense, graph, normal
 
 from pipeline.errors import PipelineError
 from pipeline.graph import simplify
@@ -82,6 +83,30 @@ def test_what_tensorrt_lacks_is_rewritten_and_named(run, rewrite, precision):
     write(*REWRITTEN[rewrite], parts=np.int64([18, 2]))
     np.savez("d.npz", x=np.round(X["x"] * 8) / 4)
     assert list(convert(run, "--data=d.npz", *precision)[0]["rewrites"]) == [rewrite]
+
+
+def write_roi_align(sampling_ratio):
+    text = f"""(float[2, 8, 40, 300] x, float[n, 4] boxes, int64[n] images) => (float[n, 8, 3, 4] y) {{
+        c = Conv(x, w) y = RoiAlign<output_height=3, output_width=4, {sampling_ratio=}>(c, boxes, images) }}"""
+    onnx.save(graph(text, w=normal(8, 8, 1, 1)), "m.onnx")
+    boxes = np.float32([[-3, -2, 7, 9], [281, 30, 304, 44], [257, 3, 270, 20], [9, 9, 9.5, 9.25], [0, 0, 300, 40]])
+    np.savez("d.npz", x=normal(2, 8, 40, 300), boxes=boxes, images=np.int64([0, 1, 1, 0, 1]))
+
+
+@pytest.mark.skipif(BACKEND.name != "rtx" and RELEASE >= (10, 0), reason="these releases keep their plugin")
+@pytest.mark.parametrize("precision", [[], ["--fp16"]], ids=["fp32", "fp16"])
+def test_roi_align_needs_no_plugin(run, precision):
+    write_roi_align(2)
+    assert convert(run, "--data=d.npz", *precision)[0]["rewrites"]["roi-align"] == 1
+
+
+def test_roi_align_with_no_sampling_ratio_is_built_by_the_plugin_or_refused_with_a_way_out(run):
+    write_roi_align(0)
+    if BACKEND.has_plugin_layers and ctypes.util.find_library("nvinfer_vc_plugin"):
+        assert "roi-align" not in convert(run, "--data=d.npz")[0]["rewrites"]
+    else:
+        said = run("convert", "m.onnx", "-o", "m.trt", "--data=d.npz", code=1)
+        assert "RoiAlign node" in said and "a `sampling_ratio` above 0" in said
 
 
 def test_a_rewrite_is_in_the_report_and_can_be_switched_off(project, monkeypatch):

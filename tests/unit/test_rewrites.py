@@ -116,3 +116,27 @@ def test_a_router_ranks_the_tokens_of_a_batch_in_three_axes(ranking, rows, sizes
     assert len(result.changed) == ("Reshape" in rows)
     got, want = (cpu.Runner(model)(feed)["y"] for model in (result.model, ir.from_proto(proto)))
     np.testing.assert_array_equal(got, want, strict=True)
+
+
+@settings(max_examples=60)
+@given(
+    st.sampled_from([(11, ""), (16, ""), (18, "half_pixel"), (18, "output_half_pixel")]),
+    st.tuples(st.integers(1, 4), st.integers(1, 4), st.integers(1, 3)),
+    st.tuples(st.integers(1, 3), st.just(2), st.integers(1, 9), st.integers(1, 9)),
+    st.integers(0, 6),
+    st.integers(0, 99),
+)
+def test_roi_align_as_a_gather(version, sizes, shape, count, seed):
+    """Some boxes reach beyond the map, and some are smaller than a pixel."""
+    options = "output_height={}, output_width={}, sampling_ratio={}, spatial_scale=0.5".format(*sizes)
+    options += f', coordinate_transformation_mode="{version[1]}"' * bool(version[1])
+    text = f"""(float[batch, 2, h, w] x, float[n, 4] boxes, int64[n] images) => (float[] y) {{
+        y = RoiAlign<{options}>(x, boxes, images) }}"""
+    proto, draw = graph(text, version[0]), np.random.default_rng(seed)
+    starts = draw.uniform(-5, 2 * max(shape), (count, 2))
+    boxes = np.hstack([starts, starts + draw.exponential(6, (count, 2))]).astype(np.float32)
+    feed = {"x": normal(*shape), "boxes": boxes, "images": draw.integers(0, shape[0], count)}
+    result = catalogue.PASSES["roi-align"]().apply(ir.from_proto(proto))
+    assert result.changed == ["RoiAlign_0"]
+    got, want = (cpu.Runner(model)(feed)["y"] for model in (result.model, ir.from_proto(proto)))
+    np.testing.assert_allclose(got, want, rtol=0, atol=1e-5, strict=True)
