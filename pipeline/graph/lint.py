@@ -60,6 +60,11 @@ def describe_faults(faults: Iterable[tuple[ir.Node, str]]) -> list[str]:
 
 def explain_build_failure(log: str) -> str:
     """Add the way out, where TensorRT's message names a node that is beyond one of its limits."""
+    if re.search(r"No supported formats for \S*NonMaxSuppression", log):
+        return (
+            "it cannot keep NonMaxSuppression in fp32 beside fp16 layers, and in fp16 it would choose other boxes. Use "
+            "fp32, or end the model before its NMS. For a YOLO, export it without NMS, and add `postprocess.nms`."
+        )
     found = re.search(r"ITopKLayer (.+?): .*K exceeds", log)
     return f"TopK node '{found[1]}' takes too many values. {_WAYS_OUT['TopK']}" if found else log
 

@@ -85,6 +85,17 @@ def test_outputs_whose_size_depends_on_the_data(project):
             assert len(outputs["kept"]) <= outputs["high"].shape[1] and bool(factor) == bool(len(outputs["kept"]))
 
 
+@pytest.mark.skipif(RELEASE != (8, 6), reason="a fault of TensorRT 8.6.0")
+def test_an_nms_of_any_length_beside_fp16_is_refused_with_a_way_out(project):
+    text = """(float[1, 64, 4] boxes, float[1, 1, 64] scores) => (int64[n, 3] kept, float[1, 1, 8] y) {
+        kept = NonMaxSuppression<center_point_box=1>(boxes, scores, most, iou) y = MatMul(scores, w) }"""
+    model = graph(text, most=[64], iou=np.float32([0.4]), w=normal(64, 8))
+    feed = {"boxes": np.abs(normal(1, 64, 4)), "scores": np.abs(normal(1, 1, 64))}
+    project.single("onnx", model, feed, {"backend": "tensorrt", "precision": "fp16"})
+    with pytest.raises(PipelineError, match="Use fp32, or end the model before its NMS"):
+        project.update()
+
+
 def test_int64_inputs_are_taken_and_their_range_is_checked(project):
     table, ids = normal(50, 8), np.arange(12).reshape(4, 3)
     text = "(int64[batch, 3] ids) => (float[batch, 3, 8] y) { y = Gather(table, ids) }"

@@ -119,7 +119,23 @@ def test_a_rewrite_is_in_the_report_and_can_be_switched_off(project, monkeypatch
     assert (project.entry()["status"], project.entry()["rewrites"]) == ("failed", {})
 
 
-@pytest.mark.skipif(BACKEND.name != "rtx", reason="full TensorRT builds NMS as it is")
+@pytest.mark.skipif(BACKEND.name != "rtx" and RELEASE >= (10, 0), reason="these releases build NMS as it is")
+def test_a_padded_nms_stays_in_fp32_in_an_fp16_engine(project):
+    """Detectors move each class's boxes away from the others', beyond what fp16 holds."""
+    text = """(float[1, 64, 4] boxes, float[1, 1, 64] scores) => (float[40, 1] kept, float[1, 1, 8] y) {
+        found = NonMaxSuppression<center_point_box=1>(boxes, scores, most, iou) rows = Gather<axis=1>(found, last)
+        numbers = Cast<to=1>(rows) size = Shape(numbers) lacking = Sub(whole, size) pads = Concat<axis=0>(none, lacking)
+        kept = Pad(numbers, pads) y = MatMul(scores, w) }"""
+    model = graph(text, most=[40], iou=np.float32([0.4]), last=[2], whole=[40, 1], none=[0, 0], w=normal(64, 8))
+    draw = np.random.default_rng(0)
+    boxes, scores = draw.uniform(1, 6, (1, 64, 4)) + np.array([1e5, 1e5, 0, 0]), draw.permutation(64) / 128 + 0.25
+    project.single("onnx", model, {"boxes": boxes.astype("f"), "scores": np.float32([[scores]])}, {"precision": "fp16"})
+    entry = project.entry()
+    assert (entry["status"], "fixed-nms" in entry["rewrites"]) == (GOOD, True), entry["reason"]
+    assert entry["low_precision_share"] > 0
+
+
+@pytest.mark.skipif(BACKEND.name != "rtx", reason="full TensorRT can also build NMS as it is")
 def test_a_rewrite_for_one_backend_can_be_switched_off_too(project):
     from unit.test_nms import Padded, candidates, exported  # it needs PyTorch, which the other tests do not
 

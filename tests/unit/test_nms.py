@@ -15,7 +15,7 @@ from support import graph
 from pipeline.checks import nms
 from pipeline.config.engine import Nms
 from pipeline.data.interface import Interface
-from pipeline.graph import catalogue, cpu, simplify
+from pipeline.graph import catalogue, cpu, simplify, upcast
 from pipeline.precision.postprocess import AppendNms
 from pipeline.runtime.manifest import Tensor
 
@@ -152,6 +152,15 @@ def test_a_tail_of_filter_nms_and_padding_gets_a_fixed_size():
         np.testing.assert_array_equal(got, want)
         counts.add(int((want[:, 4] > 0).sum()))
     assert {0, 12} < counts
+
+
+def test_a_weakly_typed_build_is_told_to_keep_the_fixed_nms_in_fp32():
+    model = exported(Padded())
+    model.graph.inputs.append(ir.val("half", ir.DataType.FLOAT16, [1]))
+    catalogue.PASSES["fixed-nms"]().apply(model)
+    (to_float := upcast.UpcastGraph()).apply(model)
+    overlaps = {node.outputs[0].name for node in model.graph if node.op_type in ("Div", "Relu")}
+    assert overlaps and overlaps <= to_float.kept
 
 
 @pytest.mark.parametrize(

@@ -63,6 +63,7 @@ class FixNmsSize(Rewrite):
             yield node.name
             edit.replace(node, op.tape, [result])
         passes.RemoveUnusedNodesPass()(model)
+        edit.infer_types(model)  # a weakly typed build keeps in fp32 only what is known to be so
 
 
 def _trace(graph: ir.Graph) -> _Traced | None:
