@@ -105,12 +105,12 @@ def _parse(backend: Backend, network: Any, path: Path) -> Any:
     parser = backend.api.OnnxParser(network, backend.logger)
     try:
         parsed = parser.parse_from_file(str(path))  # unlike parse(bytes), this finds external weights
-    except RuntimeError as error:
-        if "nvinfer_vc_plugin" not in str(error):
+    except RuntimeError as failure:
+        if "nvinfer_vc_plugin" not in str(failure):
             raise
-        reason = "its plugin is in libnvinfer_vc_plugin, which is not installed (NVIDIA's tar and deb packages have it)"
-        faults = lint.describe_faults((node, reason) for node in nodes if node.op_type == "RoiAlign")
-        raise _refusal(backend, faults or [str(error)]) from None
+        why = "its plugin is in libnvinfer_vc_plugin, which is not installed (NVIDIA's tar and deb packages have it)"
+        faults = lint.describe_faults((node, why) for node in nodes if node.op_type == "RoiAlign")
+        raise _refusal(backend, faults or [str(failure)]) from None
     errors = [parser.get_error(index) for index in range(0 if parsed else parser.num_errors)]
     reasons: dict[str, str] = {}
     for error in errors:
