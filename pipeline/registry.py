@@ -54,6 +54,7 @@ REWRITES = (  # the values of `skip_rewrites`, in the order of the catalogue
     "routers",
     "fixed-nms",
     "roi-align",
+    "bicubic",
     "opset-17",
     "shape-slices",
     "layer-norm-bias",

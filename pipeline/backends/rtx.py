@@ -35,7 +35,8 @@ class Rtx(BackendSpec):
 
     def parser(self, version: str) -> Parser:
         for_wrong_kernels = ("conv-transpose-3d", "conv-pairs", "routers") if release(version) < (1, 5) else ()
-        return Parser(rewrites=("fixed-nms", "roi-align", *for_wrong_kernels))
+        for_old_parser = ("bicubic",) if release(version) < (1, 7) else ()
+        return Parser(rewrites=("fixed-nms", "roi-align", *for_old_parser, *for_wrong_kernels))
 
     def why_gpu(self, precision: str, options: Mapping[str, object], version: str | None) -> str | None:
         if options.get("refit") or options.get("strip_weights"):

@@ -45,6 +45,7 @@ PASSES: dict[str, type[Rewrite]] = {
     "routers": routers.RankInThreeAxes,
     "fixed-nms": fixed_nms.FixNmsSize,
     "roi-align": roi_align.RoiAlignAsGather,
+    "bicubic": explicit.RespellCubic,
     "opset-17": opset17.LowerToOpset17,
     "shape-slices": explicit.SliceShapes,
     "layer-norm-bias": explicit.AddLayerNormBias,

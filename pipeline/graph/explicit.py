@@ -39,6 +39,16 @@ class AddLayerNormBias(Rewrite):
                 yield node.name
 
 
+class RespellCubic(Rewrite):
+    """Give a cubic GridSample the name that its mode had before opset 20. RTX 1.4 takes the new one for `nearest`."""
+
+    def rewrite(self, model: ir.Model) -> Iterator[str | None]:
+        for node in model.graph.all_nodes():
+            if node.op_type == "GridSample" and node.attributes.get_string("mode") == "cubic":
+                node.attributes["mode"] = ir.AttrString("mode", "bicubic")
+                yield node.name
+
+
 class StateKernelShapes(Rewrite):
     """Give `kernel_shape` to a convolution. Without it, weights that come from a DequantizeLinear are refused."""
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import numpy as np
 import onnx_ir as ir
 
 from pipeline.graph import edit
@@ -21,13 +20,6 @@ def window_in_padding(node: ir.Node) -> bool:
     return bool(node.attributes.get_int("ceil_mode", 0)) and any(e + s > (k - 1) * d + 1 for k, s, d, e in axes)
 
 
-def _aligned_by_fraction(node: ir.Node) -> bool:
-    if node.attributes.get_string("coordinate_transformation_mode") != "align_corners" or not _has_input(node, 2):
-        return False
-    scales = edit.constant(node.inputs[2])
-    return not _has_input(node, 3) and (scales is None or bool(np.any(scales % 1)))
-
-
 def _batch_first(node: ir.Node) -> bool:
     return bool(node.attributes.get_int("layout", 0))
 
@@ -37,18 +29,12 @@ _RANDOM = ("RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLi
 _DOUBTS: list[tuple[tuple[str, ...], Callable[[ir.Node], bool], str]] = [
     (("Attention",), lambda node: _has_input(node, 6), "ignores `nonpad_kv_seqlen`. Give a mask instead"),
     (("AveragePool", "MaxPool"), window_in_padding, "keeps a last window that lies in the padding. Unset `ceil_mode`"),
-    (
-        ("GridSample",),
-        lambda node: node.attributes.get_string("mode") == "cubic",
-        "takes `cubic` for `nearest`. Export at opset 19 or earlier, or use RTX 1.7",
-    ),
     (("GRU", "LSTM", "RNN"), _batch_first, "goes wrong with `layout=1`. Put the sequence axis first"),
     (
         ("GRU",),
         lambda node: node.attributes.get_string("direction", "forward") != "forward",
         "can hang on a reverse or bidirectional GRU. Run a forward one on the reversed sequence",
     ),
-    (("Resize",), _aligned_by_fraction, "misplaces `align_corners` with fractional scales. Give sizes instead"),
     (
         ("SpaceToDepth",),
         lambda node: node.attributes.get_string("mode") == "CRD",

@@ -3,13 +3,18 @@
 import runpy
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import pytest
 import torch
-from support import GOOD, graph, normal
+from support import BACKEND, GOOD, graph, normal
 
+from pipeline.config.engine import BuildSettings
+from pipeline.engine import parser
+from pipeline.engine.builder import Builder
 from pipeline.errors import PipelineError
 from pipeline.graph import cpu
+from pipeline.runtime import trt
 
 ATTENTION = """(float[batch, 4, 8] x, bool[batch, 4, 4] seen) => (float[batch, 4, 8] y) {
     keys = Transpose<perm=[0, 2, 1]>(x) scores = MatMul(x, keys) mask = Where(seen, zero, lowest)
@@ -94,6 +99,41 @@ def test_defaults_that_tensorrts_parser_misreads_are_respelled(project):
     project.expect(feed, y=np.triu(sampled.numpy()))
     sample, triangle = ir.load(project.root / "artifacts/precision/e/model.onnx").graph
     assert "mode" not in sample.attributes and triangle.attributes.get_int("upper") == 1
+
+
+CUBIC = """(float[2, 3, 5, 6] x, float[2, 4, 4, 2] g) => (float[2, 3, 4, 4] y) {{
+    y = GridSample<mode="cubic", align_corners={}>(x, g) }}"""
+
+
+def test_the_parser_reads_a_cubic_grid_sample_as_cubic(tmp_path):
+    onnx.save(graph(CUBIC.format(0), opset=20), path := tmp_path / "m.onnx")
+    backend = trt.load(BACKEND.name)
+    _holds_weights = parser.parse(builder := Builder(backend, BuildSettings().build), path)
+    (layer,) = (layer for layer in builder.network if layer.type == backend.api.LayerType.GRID_SAMPLE)
+    layer.__class__ = backend.api.IGridSampleLayer
+    assert layer.interpolation_mode == backend.api.InterpolationMode.CUBIC
+
+
+@pytest.mark.engine_or_graph
+@pytest.mark.parametrize("align_corners", [False, True])
+def test_a_cubic_grid_sample_matches_pytorch(project, align_corners):
+    feed = {"x": normal(2, 3, 5, 6), "g": np.tanh(normal(2, 4, 4, 2))}
+    tensors = map(torch.from_numpy, feed.values())
+    sampled = torch.nn.functional.grid_sample(*tensors, mode="bicubic", align_corners=align_corners)
+    project.single("onnx", graph(CUBIC.format(int(align_corners)), opset=20), feed)
+    project.expect(feed, y=sampled.numpy())
+
+
+@pytest.mark.engine_or_graph
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_align_corners_with_fractional_scales_matches_pytorch_and_draws_no_warning(project, mode):
+    body = f"""(float[1, 2, 7, 9] x) => (float[1, 2, 4, 5] y) {{
+        y = Resize<mode="{mode}", coordinate_transformation_mode="align_corners">(x, , scales) }}"""
+    x = normal(1, 2, 7, 9)
+    resized = torch.nn.functional.interpolate(torch.from_numpy(x), None, 0.6, f"bi{mode}", align_corners=True)
+    project.single("onnx", graph(body, scales=np.float32([1, 1, 0.6, 0.6])), {"x": x})
+    project.expect({"x": x}, y=resized.numpy())
+    assert "may be wrong" not in (project.root / "artifacts/simplify/m/simplify.json").read_text()
 
 
 def test_an_input_that_feeds_a_loop_keeps_its_name_and_a_doubtful_node_is_reported(project):
