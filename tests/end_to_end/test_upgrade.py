@@ -1,7 +1,7 @@
 """A project that release 0.1.0 wrote: `trt-pipeline init`, then `dvc repro` with no GPU, packed with its DVC cache."""
 
 import json
-import tarfile
+import shutil
 
 import pytest
 from support import DATA, GOOD, stages_run
@@ -13,8 +13,7 @@ from pipeline.runtime import Manifest, compatibility
 
 @pytest.fixture
 def released(project):
-    with tarfile.open(DATA / "project-0.1.0.tar.xz") as archive:
-        archive.extractall(project.root, filter="data")
+    shutil.unpack_archive(DATA / "project-0.1.0.tar.xz", project.root)
     project.git("init", "--quiet")
     project.commit()
     return project
