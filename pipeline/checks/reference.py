@@ -15,7 +15,7 @@ from pipeline.checks import nms
 from pipeline.checks.accuracy import Accuracy, why_unusable
 from pipeline.config.engine import Nms, Preprocess
 from pipeline.console import warn
-from pipeline.data import batches, folders, pixels, sequences, store
+from pipeline.data import batches, box_labels, folders, pixels, sequences, store
 from pipeline.data.batches import SAMPLES, Batch
 from pipeline.data.feeds import Dataset
 from pipeline.data.interface import Interface
@@ -142,8 +142,8 @@ def record(
         )
     if bad_labels:
         warnings.append(f"{NO_TOP1}: {bad_labels}.")
-    if skipped := data.spooled is None and data.reader is None and folders.left_out(data.settings):
-        warnings.append(skipped)
+    if data.spooled is None:
+        warnings += filter(None, (folders.left_out(data.settings), box_labels.left_out(data.settings)))
     if interface.random:
         warnings.append("There is no `data`, so the inputs are random. They rarely show overflow; add real samples.")
     for axis, sizes in ranges.items():

@@ -17,14 +17,17 @@ from pipeline.api import request
 from pipeline.config import legacy, locations
 from pipeline.config.fields import name_problem
 from pipeline.config.model import SourceSettings
+from pipeline.data.folders import IMAGE_SUFFIXES
 from pipeline.data.infer_signature import ANONYMOUS, NOT_A_BATCH
 from pipeline.data.interface import BATCH, Declared
 from pipeline.errors import BadSetting, PipelineError
+from pipeline.files import visible_files
 from pipeline.sources.torch import is_ultralytics
 
 _BATCH_RANGE = "{min: 1, opt: 1, max: 32}"
 _GUESSED_RANGE = "{min: 128, opt: 128, max: 128}  # a guess: set the sizes that you serve"
 _YOLO_IMAGES = "{size: 640, resize: letterbox, layout: nchw, scale: 0.00392156863}  # set your own size"
+_NO_LABELS = "# No YOLO labels were found. To check mAP, give the model `labels`, and add validate: {metric: coco}"
 _BUILDER = '''"""The architecture that the checkpoint's weights belong to."""
 
 import torch
@@ -73,7 +76,8 @@ def _entries(name: str, lines: Sequence[str], precisions: Sequence[str], of_engi
 
 
 def _outside_models(root: Path, *paths: Path | None) -> list[str]:
-    return [text for path in paths if path and not (text := _relative(path, root)).startswith("models/")]
+    texts = dict.fromkeys(_relative(path, root) for path in paths if path)
+    return [text for text in texts if not text.startswith("models/")]
 
 
 def _of_pretrained(address: str, root: Path, data: Path | None) -> Entries:
@@ -100,15 +104,17 @@ def _of_pretrained(address: str, root: Path, data: Path | None) -> Entries:
 
 
 def _of_yolo(model: Path, root: Path, data: Path | None) -> Entries:
-    """Ultralytics keeps labels/ beside images/."""
+    """Ultralytics keeps labels/ beside images/, and labelImg each file beside its image."""
     if not data:
         raise PipelineError(f"{model} is a detector, which is checked on real images. Add --data, with their folder.")
     labels = Path(re.sub(r"(.*)/images(/|$)", r"\1/labels\2", data.resolve().as_posix()))
-    found = labels if labels.is_dir() and labels != data.resolve() else None
+    files = visible_files(data) if data.is_dir() else []
+    names = [file.relative_to(data).with_suffix(".txt") for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
+    found = next((folder for folder in (labels, data) if any((folder / name).is_file() for name in names)), None)
     paths = {"source": model, "data": data, "labels": found}
     lines = [f"{key}: {scalar(_relative(path, root))}" for key, path in paths.items() if path]
     lines = ["framework: torch", "task: detection", *lines, f"images: {_YOLO_IMAGES}"]
-    of_engine = ["postprocess: {nms: {layout: yolov8}}", *["validate: {metric: coco}"] * bool(found)]
+    of_engine = ["postprocess: {nms: {layout: yolov8}}", "validate: {metric: coco}" if found else _NO_LABELS]
     text = _entries(_name(model.resolve().stem), lines, ["fp16"], of_engine)
     return Entries(text, _outside_models(root, *paths.values()))
 

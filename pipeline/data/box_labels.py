@@ -3,31 +3,52 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PureWindowsPath
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.config.model import Images
-from pipeline.data import images
+from pipeline.config.model import DataSettings
+from pipeline.data import folders, images
 from pipeline.errors import BadSetting
 from pipeline.runtime.manifest import Array
 
 COLUMNS = 6  # x1, y1, x2, y2, the class, and 1 for a crowd. A row whose class is -1 only pads
-_Reader = Callable[[Path], Array | None]  # an image's rows, with corners from 0 to 1; None if the labels lack it
+_USUAL_BACKGROUND = 0.1  # the share of images with no objects
 
 
-def read(labels: Path, folder: Path, files: list[Path], settings: Images) -> Iterator[Array]:
+class _Boxes(NamedTuple):
+    rows: list[list[float]]  # with corners from 0 to 1
+    size: tuple[int, int] | None = None  # the image's, where the labels state it
+
+
+def read(settings: DataSettings) -> Iterator[Array]:
     """Yield each image's rows. One that the labels lack has no objects, as in YOLO's training."""
-    reader = _yolo(labels, folder) if labels.is_dir() else _coco(labels, folder)
-    found = list(map(reader, files))
-    if all(rows is None for rows in found):
-        raise BadSetting(("labels",), f"{labels} names none of the images, such as {files[0].name}. Correct the path.")
-    for file, rows in zip(files, found, strict=True):
-        rows, size = np.zeros((0, COLUMNS)) if rows is None else rows, images.opened(file, "L").size
-        gain, offset = images.placement(size, settings)
+    assert settings.images
+    for file, boxes in _by_image(settings).items():
+        rows, size = np.array(boxes.rows if boxes else [], float).reshape(-1, COLUMNS), images.opened(file, "L").size
+        if boxes and boxes.size == size[::-1] != size:
+            problem = (
+                f"{settings.labels} swaps the width and height of {file}, which is {size[0]} by {size[1]} upright."
+            )
+            raise BadSetting(("labels",), f"{problem} Give its size and boxes as they are after its EXIF rotation.")
+        gain, offset = images.placement(size, settings.images)
         rows[:, :4] = rows[:, :4] * np.tile(np.multiply(size, gain), 2) + np.tile(offset, 2)
         yield rows.astype(np.float32)
+
+
+def left_out(settings: DataSettings) -> str | None:
+    """Describe the images that the labels lack, if those are too many to be taken for background."""
+    found = _by_image(settings) if settings.labels else {}
+    lacking = [file for file, boxes in found.items() if not boxes]
+    if len(lacking) <= _USUAL_BACKGROUND * len(found):
+        return None
+    return (
+        f"{settings.labels} lacks {len(lacking)} of {len(found)} images, such as {lacking[0]}, so they count as "
+        "having no objects. Check the names. If that is right, give each an empty file or an entry."
+    )
 
 
 def padded(each: Iterable[Array]) -> Array:
@@ -35,48 +56,90 @@ def padded(each: Iterable[Array]) -> Array:
     return np.stack([np.pad(rows, [(0, most - len(rows)), (0, 0)], constant_values=-1) for rows in each])
 
 
-def _yolo(labels: Path, folder: Path) -> _Reader:
-    def of_image(image: Path) -> Array | None:
-        if not (
-            file := labels / image.relative_to(folder if folder.is_dir() else folder.parent).with_suffix(".txt")
-        ).is_file():
-            return None
-        rows = []
-        for number, line in enumerate(file.read_text(encoding="utf-8-sig", errors="replace").splitlines(), 1):
-            try:
-                rows += [_yolo_row(*map(float, line.split()))] if line.strip() else []
-            except (TypeError, ValueError):
-                problem = f"{file}:{number} is not a class and the x, y, width and height of a box, from 0 to 1."
-                raise BadSetting(("labels",), f"{problem} Correct it, and save it as UTF-8.") from None
-        return np.reshape(rows, (-1, COLUMNS))
-
-    return of_image
+def _by_image(settings: DataSettings) -> dict[Path, _Boxes | None]:
+    labels, data, files = Path(str(settings.labels)), Path(str(settings.data)), folders.sample_files(settings)
+    folder = data if data.is_dir() else data.parent
+    if labels.is_dir():
+        found = {file: _yolo(labels / file.relative_to(folder).with_suffix(".txt")) for file in files}
+    else:
+        names = _paired(files, folder, entries := _coco(labels))
+        found = {file: entries[names[file]] if file in names else None for file in files}
+    if not any(found.values()):
+        raise BadSetting(("labels",), f"{labels} names none of the images, such as {files[0].name}. Correct the path.")
+    return found
 
 
-def _yolo_row(label: float, x: float, y: float, width: float, height: float) -> list[float]:
-    if label < 0 or label % 1 or not all(-0.01 <= number <= 1.01 for number in (x, y, width, height)):
+def _yolo(file: Path) -> _Boxes | None:
+    if not file.is_file():
+        return None
+    rows = []
+    for number, line in enumerate(file.read_text(encoding="utf-8-sig", errors="replace").splitlines(), 1):
+        try:
+            rows += [_yolo_row(*map(float, line.split()))] if line.strip() else []
+        except ValueError:
+            problem = f"{file}:{number} is not a class and the x, y, width and height of a box, from 0 to 1."
+            raise BadSetting(("labels",), f"{problem} Correct it, and save it as UTF-8.") from None
+    return _Boxes(rows)
+
+
+def _yolo_row(label: float, *numbers: float) -> list[float]:
+    """Three or more points are a polygon, whose bounds are the box."""
+    points = np.reshape(numbers, (-1, 2))
+    if label < 0 or label % 1 or len(points) < 2 or not all(-0.01 <= number <= 1.01 for number in numbers):
         raise ValueError
-    return [x - width / 2, y - height / 2, x + width / 2, y + height / 2, label, 0]
+    if len(points) == 2:
+        points = points[0] + np.outer([-0.5, 0.5], points[1])
+    return [*points.min(axis=0), *points.max(axis=0), label, 0]
 
 
-def _coco(labels: Path, folder: Path) -> _Reader:
-    """The classes are numbered from 0 in the order of their ids, as a YOLO that was trained on them has them."""
+def _coco(labels: Path) -> dict[str, _Boxes]:
     try:
         record = json.loads(labels.read_bytes())
-        classes = {own: number for number, own in enumerate(sorted(entry["id"] for entry in record["categories"]))}
-        described = {entry["id"]: entry for entry in record["images"]}
-        rows: dict[str, list[list[float]]] = {entry["file_name"]: [] for entry in described.values()}
+        classes, described = _classes(record), {entry["id"]: entry for entry in record["images"]}
+        found = {str(e["file_name"]): _Boxes([], (e["width"], e["height"])) for e in described.values()}
         for entry in record["annotations"]:
             (x, y, width, height), image = entry["bbox"], described[entry["image_id"]]
             corners = np.divide([x, y, x + width, y + height], [image["width"], image["height"]] * 2)
-            rows[image["file_name"]].append([*corners, classes[entry["category_id"]], entry.get("iscrowd", 0)])
+            found[image["file_name"]].rows.append([*corners, classes[entry["category_id"]], bool(entry.get("iscrowd"))])
     except (ValueError, KeyError, TypeError) as error:
         problem = f"{labels} is no COCO file with images, annotations and categories ({error!r})."
         raise BadSetting(("labels",), f"{problem} Give such a file, or a folder of YOLO files.") from None
-    by_name = {Path(name.replace("\\", "/")).name: own for name, own in rows.items()}
+    return found
 
-    def of_image(image: Path) -> Array | None:
-        found = rows.get(image.relative_to(folder).as_posix(), by_name.get(image.name))
-        return None if found is None else np.array(found, float).reshape(-1, COLUMNS)
 
-    return of_image
+def _classes(record: Any) -> dict[int, int]:
+    """Number them from 0 in the order of their ids, as a YOLO that was trained on them has them.
+
+    Roboflow puts a category 0 in front, which is only the parent of the others.
+    """
+    by_id = {entry["id"]: entry for entry in record["categories"]}
+    parents = {entry.get("supercategory") for own, entry in by_id.items() if own != 0}
+    is_parent = 0 in by_id and parents == {by_id[0].get("name", "")}
+    if is_parent and all(entry["category_id"] != 0 for entry in record["annotations"]):
+        del by_id[0]
+    return {own: number for number, own in enumerate(sorted(by_id))}
+
+
+def _paired(files: list[Path], folder: Path, names: Iterable[str]) -> dict[Path, str]:
+    """Give each image the `file_name` that ends most like its path. Either may have more folders in front."""
+    own = {file: file.absolute().parts for file in files}
+    stated = {name: PureWindowsPath(name).parts for name in names}  # which takes either slash
+    pairs = {}
+    for depth in range(max(map(len, stated.values()), default=0), 0, -1):
+        groups: dict[tuple[str, ...], tuple[list[Path], list[str]]] = defaultdict(lambda: ([], []))
+        for file, parts in own.items():
+            groups[parts[-depth:]][0].append(file)
+        for name, parts in stated.items():
+            groups[parts[-depth:]][1].append(name)
+        for alike, entries in filter(all, groups.values()):
+            lengths = *(len(file.relative_to(folder).parts) for file in alike), *(len(stated[n]) for n in entries)
+            if depth < min(lengths):
+                continue  # they are in different folders
+            if len(lengths) > 2:
+                problem = (
+                    f"{', '.join(entries[:2])} cannot be matched one to one with {', '.join(map(str, alike[:2]))}."
+                )
+                raise BadSetting(("labels",), f"{problem} Make each `file_name` the image's path below {folder}.")
+            pairs[alike[0]] = entries[0]
+            del own[alike[0]], stated[entries[0]]
+    return pairs

@@ -96,6 +96,15 @@ def test_map_of_raw_outputs_falls_with_wrong_labels(project):
     assert "mAP is 0.6667, below min_accuracy 0.9" in entry["reason"]
 
 
+def test_images_that_the_labels_lack_are_reported_unless_they_are_few(project):
+    photos(project)
+    set_up(project)
+    (project.root / "models/labels/1.txt").unlink()
+    assert project.entry()["warnings"] == []
+    (project.root / "models/labels/2.txt").rename(project.root / "models/labels/02.txt")
+    assert "models/labels lacks 2 of 12 images, such as models/images/1.png" in project.entry()["warnings"][0]
+
+
 def test_map_counts_each_overlap_threshold_and_passes_over_crowds():
     labels = [np.array([[0, 0, 10, 10, 0, 0], [50, 50, 90, 90, 0, 1], [-1] * 6])]
     rows = np.array([[[60, 60, 70, 70, 0.9, 0], [0, 0, 10, 7.2, 0.8, 0]]])
@@ -115,6 +124,7 @@ def test_a_limit_that_cuts_detections_is_reported_and_a_changed_one_rebuilds(pro
 @pytest.mark.parametrize(
     ("file", "text", "engine", "message"),
     [
+        ("models/labels/3.txt", "0 0.5 0.5 0.1 0.1 0.9", {}, "3.txt:1 is not a class and the x, y"),
         ("models/labels/3.txt", "0 10 20 30 40", {}, r"labels: models/labels/3.txt:1 is not a class and the x, y"),
         (
             "models/labels/3.txt",
@@ -193,12 +203,16 @@ def test_the_gate_holds_a_metric_to_the_last_release(project):
         release(30)
 
 
-def test_init_sets_up_an_ultralytics_checkpoint_without_running_it(project, run):
+@pytest.mark.parametrize("labels", ["models/labels", "models/images", None])
+def test_init_sets_up_an_ultralytics_checkpoint_without_running_it(project, run, labels):
     photos(project)
+    for file in list(project.root.glob("models/labels/*")):
+        file.rename(project.root / (labels or "") / file.name)
     with zipfile.ZipFile(project.root / "best.pt", "w") as archive:
         archive.writestr("best/data.pkl", b"cultralytics.nn.tasks\nDetectionModel\n.")
     run("init", project.root, "--from", project.root / "best.pt", "--data", project.root / "models/images")
     settings = params.load(project.params)
     model, engine = settings.models["best"], settings.engines["best-fp16"]
-    assert (model.task, model.labels, model.images.resize) == ("detection", "models/labels", "letterbox")
-    assert engine.postprocess.nms and engine.tolerances.metric.endswith("mean_average_precision")
+    assert (model.task, model.labels, model.images.resize) == ("detection", labels, "letterbox")
+    assert engine.postprocess.nms and str(engine.tolerances.metric).endswith("mean_average_precision") == bool(labels)
+    assert ("No YOLO labels were found" in project.params.read_text()) == (not labels)

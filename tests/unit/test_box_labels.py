@@ -1,0 +1,73 @@
+"""Label files as annotation tools write them."""
+
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from pipeline.config.model import DataSettings
+from pipeline.data import box_labels
+from pipeline.errors import BadSetting
+
+IMAGES = {"size": [20, 40], "resize": "stretch", "layout": "nchw", "scale": 1}
+CAMERAS = ["a/0.png", "b/0.png"]
+
+
+def read(folder, files, labels):
+    for name in files:
+        (file := folder / "val" / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (40, 20)).save(file)
+    return list(box_labels.read(DataSettings(data=str(folder / "val"), labels=str(labels), images=IMAGES)))
+
+
+def coco(folder, names, categories=None, size=(40, 20), **annotation):
+    """Each image has one box, whose class is the image's number."""
+    record = {
+        "images": [{"id": n, "file_name": name, "width": size[0], "height": size[1]} for n, name in enumerate(names)],
+        "categories": categories or [{"id": n + 1} for n in range(len(names))],
+        "annotations": [
+            {"image_id": n, "bbox": [1, 2, 3, 4], "category_id": n + 1, **annotation} for n in range(len(names))
+        ],
+    }
+    (file := folder / "coco.json").write_text(json.dumps(record))
+    return file
+
+
+@pytest.mark.parametrize(
+    ("files", "names", "classes"),
+    [
+        (CAMERAS, ["b/0.png", "a/0.png"], [[1], [0]]),
+        (CAMERAS, ["images/a/0.png", "images/b/0.png"], [[0], [1]]),
+        (CAMERAS, ["a\\0.png", "C:\\data\\b\\0.png"], [[0], [1]]),
+        (CAMERAS, ["a/0.png", "c/0.png"], [[0], []]),
+        (["0.png", "a/0.png"], ["./0.png", "a/0.png"], [[0], [1]]),
+        (["0.png"], ["train/0.png", "val/0.png"], [[1]]),
+        (["a/0.png", "b/1.png"], ["0.png", "1.png"], [[0], [1]]),
+    ],
+)
+def test_each_image_gets_the_coco_entry_that_ends_like_its_path(tmp_path, files, names, classes):
+    assert [rows[:, 4].tolist() for rows in read(tmp_path, files, coco(tmp_path, names))] == classes
+
+
+@pytest.mark.parametrize(("files", "names"), [(CAMERAS, ["0.png"]), (["0.png"], CAMERAS)])
+def test_names_that_could_mean_several_images_are_refused(tmp_path, files, names):
+    with pytest.raises(BadSetting, match="cannot be matched one to one"):
+        read(tmp_path, files, coco(tmp_path, names))
+
+
+@pytest.mark.parametrize(("parent", "label"), [("shapes", 0), ("other", 1), (None, 1)])
+def test_a_category_that_is_only_the_parent_of_the_others_is_no_class(tmp_path, parent, label):
+    categories = [{"id": 0, "name": "shapes"}, {"id": 1, "name": "disc", "supercategory": parent}]
+    (rows,) = read(tmp_path, ["0.png"], coco(tmp_path, ["0.png"], categories, iscrowd=None))
+    np.testing.assert_allclose(rows, [[1, 2, 4, 6, label, 0]])
+
+
+def test_labels_from_before_an_exif_rotation_are_refused(tmp_path):
+    with pytest.raises(BadSetting, match=r"swaps the width and height of .*0\.png, which is 40 by 20"):
+        read(tmp_path, ["0.png"], coco(tmp_path, ["0.png"], size=(20, 40)))
+
+
+def test_a_yolo_polygon_counts_as_its_bounding_box(tmp_path):
+    (tmp_path / "0.txt").write_text("2 0.25 0.5 0.75 0.25 0.5 0.75\n2 0.5 0.5 0.5 0.5\n")
+    np.testing.assert_allclose(read(tmp_path, ["0.png"], tmp_path)[0], [[10, 5, 30, 15, 2, 0]] * 2)
