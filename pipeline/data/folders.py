@@ -11,7 +11,7 @@ from pipeline.files import visible_files
 
 ARRAY_SUFFIXES = (".npz", ".npy")
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
-AUDIO_SUFFIXES = (".wav", ".flac", ".ogg", ".mp3")
+AUDIO_SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3")
 _FOR_A_PROCESSOR = {"images": IMAGE_SUFFIXES, "audio": AUDIO_SUFFIXES, "text": (".txt",)}
 _NOT_SAMPLES = (".txt", ".md", ".json", ".csv", ".xml", ".yaml", ".yml", ".dvc", ".db", ".ini", ".py")
 
@@ -48,16 +48,19 @@ def sample_files(settings: DataSettings, root: Path = Path()) -> list[Path]:
             "    images: {size: [224, 224], resize: crop, layout: nchw, scale: 0.00392156863}\n"
             f"It needs {Images.described(Images.NEEDED)}.",
         )
-    problem = f"{settings.data} holds no samples. Give .npz or .npy files, images, or file.py:function."
-    hint = " Text and audio need a hub model, whose tokenizer or processor reads them." * bool(by_kind(files))
-    raise BadSetting(("data",), problem + hint)
+    raise BadSetting(
+        ("data",),
+        f"{settings.data} holds no samples. Give .npz or .npy files, images, or file.py:function. Only a hub model "
+        f"reads text (.txt, with a sample on each line) and audio ({', '.join(AUDIO_SUFFIXES)}).",
+    )
 
 
 def left_out(settings: DataSettings) -> str | None:
     """Describe the files of a `data` folder that are not read as samples, apart from notes and annotations."""
     if not (settings.data and (folder := Path(settings.data)).is_dir()):
         return None
-    taken = IMAGE_SUFFIXES if settings.images else ARRAY_SUFFIXES
+    kind, _ = for_a_processor(settings) or ("", [])
+    taken = IMAGE_SUFFIXES if settings.images else _FOR_A_PROCESSOR.get(kind, ARRAY_SUFFIXES)
     others = [file for file in visible_files(folder) if file.suffix.lower() not in (*taken, *_NOT_SAMPLES)]
     if not others:
         return None

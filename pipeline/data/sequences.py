@@ -101,9 +101,8 @@ def _steps(data: Dataset, interface: Interface) -> Iterator[tuple[str, Arrays]]:
     shapes, dtypes = {t.name: t.shape for t in interface.inputs}, {t.name: t.dtype for t in interface.inputs}
     first: list[tuple[str, Arrays]] = []
     length = longest = 0
-    for feed in itertools.islice(
-        synthetic.read(interface) if interface.random else data.feeds(), data.settings.max_samples
-    ):
+    most = None if "state" in data.task else data.settings.max_samples  # such a task counts whole sequences itself
+    for feed in itertools.islice(synthetic.read(interface) if interface.random else data.feeds(), most):
         is_start = not length or not interface.state.keys().isdisjoint(feed.arrays)
         feed = _with_zeros(feed, interface.state, shapes, dtypes) if is_start else feed
         wanted = [t for t in interface.inputs if is_start or t.name not in interface.state]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -21,9 +21,10 @@ from pipeline.tasks import pretrained
 from pipeline.tasks.processors import Pretrained, lines
 
 STATE = {"past": "present"}
-SEQUENCES, NEW_TOKENS = 8, 24  # that validation follows
+_SEQUENCES, _NEW_TOKENS = 8, 24  # that validation follows
 _NOT_APPLIED = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "bad_words_ids": [], "suppress_tokens": []}
 _USUAL_LENGTH = 256  # each step reads the whole cache
+_Sample = TypeVar("_Sample")
 
 
 class Decoder(torch.nn.Module):
@@ -88,6 +89,20 @@ def steps(origin: str, tokens: Sequence[int], cache_shape: tuple[int, ...], **ot
         yield Feed(origin, {"input_ids": np.array([[token]]), "position": np.array([position]), **start, **others})
 
 
+def followed(samples: Iterable[_Sample], settings: DataSettings) -> list[tuple[_Sample, bool]]:
+    """Return the samples that validation follows, each with whether it goes on until the cache is full."""
+    first = list(itertools.islice(samples, min(_SEQUENCES, settings.max_samples or _SEQUENCES)))
+    return [(sample, number == len(first)) for number, sample in enumerate(first, 1)]
+
+
+def token_counts(room: int, to_the_end: bool) -> dict[str, int]:
+    """Return the arguments for Transformers' `generate`."""
+    room = max(1, room)
+    return (
+        {"min_new_tokens": room, "max_new_tokens": room} if to_the_end else {"max_new_tokens": min(_NEW_TOKENS, room)}
+    )
+
+
 def end_tokens(config: Any) -> list[int]:
     return [] if config.eos_token_id is None else np.ravel(config.eos_token_id).tolist()
 
@@ -107,9 +122,16 @@ def _cache_shape(settings: SourceSettings) -> tuple[int, ...]:
     return config.num_hidden_layers, 2, heads, length, size
 
 
+def _language_model(settings: SourceSettings) -> Any:
+    if not (module := pretrained.weights(settings)).can_generate():
+        problem = f"this is for decoders like GPT-2 and Llama, and {type(module).__name__} does not generate text."
+        raise BadSetting(("task",), f"{problem} Choose another task, or remove it.")
+    return module.float().eval()
+
+
 def model(settings: SourceSettings) -> pretrained.Model:
     inputs = step_inputs(_cache_shape(settings))
-    config = (module := pretrained.weights(settings).float().eval()).generation_config
+    config = (module := _language_model(settings)).generation_config
     if ignored := [name for name, idle in _NOT_APPLIED.items() if getattr(config, name, None) not in (None, idle)]:
         warn(f"The model's generation config has {', '.join(ignored)}, which `generate` here does not apply.")
     centre_logits(module)
@@ -119,23 +141,17 @@ def model(settings: SourceSettings) -> pretrained.Model:
 def dataset(source: SourceSettings, settings: DataSettings) -> Dataset:
     """Each line is a prompt, followed by the tokens that Transformers chooses. The last one fills the cache."""
     found, shape, files = Pretrained.of(source), _cache_shape(source), pretrained.files_of(settings, "text")
-    module = pretrained.weights(source).float().eval()
+    module = _language_model(source)
 
     @functools.cache
     def continued(text: str, to_the_end: bool) -> list[int]:
         prompt = found.tokenizer(text, truncation=True, max_length=max(1, shape[3] // 2), return_tensors="pt")
-        room = max(1, shape[3] - prompt["input_ids"].shape[1])
-        count = (
-            {"min_new_tokens": room, "max_new_tokens": room}
-            if to_the_end
-            else {"max_new_tokens": min(NEW_TOKENS, room)}
-        )
+        count = token_counts(shape[3] - prompt["input_ids"].shape[1], to_the_end)
         return list(module.generate(**prompt, do_sample=False, num_beams=1, **count)[0].tolist())
 
     def read() -> Iterator[Feed]:
-        prompts = list(itertools.islice(lines(files), SEQUENCES))
-        for number, text in enumerate(prompts, 1):
-            yield from steps(str(settings.data), continued(text, number == len(prompts)), shape)
+        for text, to_the_end in followed(lines(files), settings):
+            yield from steps(str(settings.data), continued(text, to_the_end), shape)
 
     task = pretrained.described(source, state=STATE, max_length=shape[3], end=end_tokens(module.generation_config))
     return Dataset(settings, reader=read, task=task)

@@ -105,6 +105,9 @@ def dataset(
     found, (kind, files) = Pretrained.of(source), folders.for_a_processor(settings) or (None, [])
     found.lower_case = lower_case
     if kind in ("images", "audio"):
+        if not any(map(found.has_file, ("preprocessor_config.json", "processor_config.json"))):
+            problem = f"it holds {kind}, such as {files[0]}, and {found.location} has no processor for that."
+            raise BadSetting(("data",), f"{problem} For a text model, give only .txt files.")
         prepare = found.pixels if kind == "images" else found.features
         is_small = kind == "images" and source.task == "classification"  # a detector's large images fill the memory
         batch = {BATCH: Range(1, (1,), DEFAULT_MAX_BATCH)} if is_small else {}

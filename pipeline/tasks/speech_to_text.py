@@ -90,17 +90,21 @@ def dataset(source: SourceSettings, settings: DataSettings) -> Dataset:
     if source.part == "encoder":
         return pretrained.dataset(source, settings)
     shape, _ = _shapes(source, (whisper := _whisper(source)).config)
+    rules = _rules(whisper.generation_config)
+    room = shape[3] - len(rules["start"]) - bool(rules["languages"])
 
     @functools.cache
-    def transcribed(file: Path) -> list[Feed]:
+    def transcribed(file: Path, to_the_end: bool) -> list[Feed]:
         features = torch.from_numpy(found.features(file)["input_features"])
         with torch.no_grad():
             audio = Encoder(whisper)(features)["audio"].numpy()
-            result = whisper.generate(features, max_new_tokens=generation.NEW_TOKENS, return_dict_in_generate=True)
+            result = whisper.generate(
+                features, **generation.token_counts(room, to_the_end), return_dict_in_generate=True
+            )
         return list(generation.steps(str(file), result["sequences"][0].tolist(), shape, audio=audio))
 
     def read() -> Iterator[Feed]:
-        return (feed for file in files[: generation.SEQUENCES] for feed in transcribed(file))
+        return (feed for sample in generation.followed(files, settings) for feed in transcribed(*sample))
 
-    facts = {"state": generation.STATE, "max_length": shape[3], **_rules(whisper.generation_config)}
+    facts = {"state": generation.STATE, "max_length": shape[3], **rules}
     return Dataset(settings, reader=read, task=pretrained.described(source, **facts))

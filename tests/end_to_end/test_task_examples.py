@@ -12,6 +12,7 @@ from support import GOOD, RTX, fetch, shell
 
 from end_to_end.test_examples import copy
 from pipeline import tasks
+from pipeline.data.store import Reference
 from pipeline.tasks.processors import sound
 
 pytestmark = [pytest.mark.slow, pytest.mark.engine_or_graph]
@@ -70,6 +71,8 @@ def test_generation_gives_the_greedy_text_of_transformers(tmp_path, loadable, na
 def test_whisper_gives_the_transcript_of_transformers(tmp_path, run, loadable):
     project = built("whisper", tmp_path)
     assert list(project.metrics["engines"]) == ["whisper-fp16/encoder", "whisper-fp16/decoder"]
+    *_, (last, _) = Reference(project.root / "artifacts/reference/whisper/decoder").steps()
+    assert last["position"] == 127
     source = transformers.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
     processor = transformers.WhisperProcessor.from_pretrained("openai/whisper-tiny")
     files = sorted(project.root.glob("models/speech/*"))

@@ -13,6 +13,7 @@ from support import GOOD, assert_close
 from pipeline import tasks
 from pipeline.api import request
 from pipeline.cli import init
+from pipeline.data.store import Reference
 from pipeline.errors import PipelineError
 from pipeline.runtime import InputError
 from pipeline.tasks import generation
@@ -89,6 +90,30 @@ def test_generation_gives_the_greedy_text_of_transformers(project, loadable, run
     assert run("infer", folder, "--text", "the dog", "cat", "--maxNewTokens", 10, "--json")["texts"] == texts
 
 
+def test_max_samples_counts_prompts_and_the_last_fills_the_cache(project):
+    saved(project, transformers.GPT2LMHeadModel, bos_token_id=0, eos_token_id=1)
+    project.single("torch", source="models/net", task="generation", data="texts.txt", max_samples=2)
+    project.update()
+    steps = [inputs for inputs, _ in Reference(project.root / "artifacts/reference/m").steps()]
+    assert sum("past" in step for step in steps) == 2
+    assert steps[-1]["position"] == 23
+
+
+def test_a_text_model_names_a_task_or_samples_that_it_cannot_take(project):
+    saved(project, transformers.BertModel, intermediate_size=64)
+    project.write("notes/a.txt", "a dog")
+    Image.new("RGB", (4, 4)).save(project.root / "notes/logo.png")
+    project.write("texts.csv", "a dog")
+    for settings, message in (
+        ({"task": "generation", "data": "texts.txt"}, "task: .* BertModel does not generate text"),
+        ({"data": "notes"}, "data: it holds images, such as notes/logo.png"),
+        ({"data": "texts.csv"}, r"\.txt, with a sample on each line"),
+    ):
+        project.single("torch", source="models/net", **settings)
+        with pytest.raises(PipelineError, match=message):
+            project.update()
+
+
 @pytest.mark.engine_or_graph
 def test_images_go_through_the_models_own_processor(project, loadable):
     torch.manual_seed(0)
@@ -104,6 +129,8 @@ def test_images_go_through_the_models_own_processor(project, loadable):
         want = model(**processor(list(map(Image.open, files)), return_tensors="pt")).logits
         assert classify.engines[0].manifest.dims["batch"].max == 32
         assert_close(classify(files)["logits"], want, 0.02)
+    project.write("photos/4.heic", "")
+    assert "1 files in photos are left out (.heic)" in project.entry("net-fp16")["warnings"][0]
 
 
 @pytest.mark.parametrize(
