@@ -11,8 +11,13 @@ from pipeline.backends.base import BackendSpec, ContextFactory, Parser, Release,
 _FIRST_WITH = {"bf16": "10.0", "fp8": "10.0", "strip_weights": "10.0", "weight_streaming": "10.1"}
 _PARSER_OF_8 = Parser(
     rewrites=(
-        *("fixed-nms", "roi-align"),
-        *("opset-17", "shape-slices", "layer-norm-bias", "kernel-shapes", "quantizer-defaults"),
+        "fixed-nms",
+        "roi-align",
+        "opset-17",
+        "shape-slices",
+        "layer-norm-bias",
+        "kernel-shapes",
+        "quantizer-defaults",
     ),
     newest_opset=17,
     unlisted_operators=("NonMaxSuppression", "NonZero", "RoiAlign"),

@@ -17,6 +17,7 @@ from pipeline.api import request
 from pipeline.config import legacy, locations
 from pipeline.config.fields import name_problem
 from pipeline.config.model import SourceSettings
+from pipeline.data.box_labels import yolo_file
 from pipeline.data.folders import IMAGE_SUFFIXES
 from pipeline.data.infer_signature import ANONYMOUS, NOT_A_BATCH
 from pipeline.data.interface import BATCH, Declared
@@ -108,9 +109,8 @@ def _of_yolo(model: Path, root: Path, data: Path | None) -> Entries:
     if not data:
         raise PipelineError(f"{model} is a detector, which is checked on real images. Add --data, with their folder.")
     labels = Path(re.sub(r"(.*)/images(/|$)", r"\1/labels\2", data.resolve().as_posix()))
-    files = visible_files(data) if data.is_dir() else []
-    names = [file.relative_to(data).with_suffix(".txt") for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
-    found = next((folder for folder in (labels, data) if any((folder / name).is_file() for name in names)), None)
+    images = [file for file in visible_files(data) if file.suffix.lower() in IMAGE_SUFFIXES] if data.is_dir() else []
+    found = next((place for place in (labels, data) if any(yolo_file(place, data, i).is_file() for i in images)), None)
     paths = {"source": model, "data": data, "labels": found}
     lines = [f"{key}: {scalar(_relative(path, root))}" for key, path in paths.items() if path]
     lines = ["framework: torch", "task: detection", *lines, f"images: {_YOLO_IMAGES}"]

@@ -24,10 +24,10 @@ class _Boxes(NamedTuple):
     size: tuple[int, int] | None = None  # the image's, where the labels state it
 
 
-def read(settings: DataSettings) -> Iterator[Array]:
+def read(settings: DataSettings, files: list[Path]) -> Iterator[Array]:
     """Yield each image's rows. One that the labels lack has no objects, as in YOLO's training."""
     assert settings.images
-    for file, boxes in _by_image(settings).items():
+    for file, boxes in _by_image(settings, files).items():
         rows, size = np.array(boxes.rows if boxes else [], float).reshape(-1, COLUMNS), images.opened(file, "L").size
         if boxes and boxes.size == size[::-1] != size:
             problem = (
@@ -41,7 +41,7 @@ def read(settings: DataSettings) -> Iterator[Array]:
 
 def left_out(settings: DataSettings) -> str | None:
     """Describe the images that the labels lack, if those are too many to be taken for background."""
-    found = _by_image(settings) if settings.labels else {}
+    found = _by_image(settings, folders.sample_files(settings)) if settings.labels else {}
     lacking = [file for file, boxes in found.items() if not boxes]
     if len(lacking) <= _USUAL_BACKGROUND * len(found):
         return None
@@ -56,11 +56,16 @@ def padded(each: Iterable[Array]) -> Array:
     return np.stack([np.pad(rows, [(0, most - len(rows)), (0, 0)], constant_values=-1) for rows in each])
 
 
-def _by_image(settings: DataSettings) -> dict[Path, _Boxes | None]:
-    labels, data, files = Path(str(settings.labels)), Path(str(settings.data)), folders.sample_files(settings)
+def yolo_file(labels: Path, folder: Path, image: Path) -> Path:
+    """Return where the labels of one of a folder's images would be."""
+    return labels / image.relative_to(folder).with_suffix(".txt")
+
+
+def _by_image(settings: DataSettings, files: list[Path]) -> dict[Path, _Boxes | None]:
+    labels, data = Path(str(settings.labels)), Path(str(settings.data))
     folder = data if data.is_dir() else data.parent
     if labels.is_dir():
-        found = {file: _yolo(labels / file.relative_to(folder).with_suffix(".txt")) for file in files}
+        found = {file: _yolo(yolo_file(labels, folder, file)) for file in files}
     else:
         names = _paired(files, folder, entries := _coco(labels))
         found = {file: entries[names[file]] if file in names else None for file in files}

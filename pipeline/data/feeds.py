@@ -60,8 +60,9 @@ class Dataset:
         elif locations.function(self.settings.data):
             yield from _feeds_in(code.call(self.settings.data, {}), self.settings.data)
         elif self.settings.images:
-            boxes = box_labels.read(self.settings) if self.settings.labels else None
-            for batch in images.batches(folders.sample_files(self.settings), self.settings.images):
+            files = folders.sample_files(self.settings)
+            boxes = box_labels.read(self.settings, files) if self.settings.labels else None
+            for batch in images.batches(files, self.settings.images):
                 labels = {LABELS: box_labels.padded(itertools.islice(boxes, len(batch)))} if boxes else {}
                 yield Feed(f"the images in {self.settings.data}", {UNNAMED: batch, **labels})
         else:

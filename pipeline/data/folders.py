@@ -59,9 +59,9 @@ def left_out(settings: DataSettings) -> str | None:
     """Describe the files of a `data` folder that are not read as samples, apart from notes and annotations."""
     if not (settings.data and (folder := Path(settings.data)).is_dir()):
         return None
-    kind, _ = for_a_processor(settings) or ("", [])
+    kind, _ = by_kind(files := visible_files(folder)) or ("", [])
     taken = IMAGE_SUFFIXES if settings.images else _FOR_A_PROCESSOR.get(kind, ARRAY_SUFFIXES)
-    others = [file for file in visible_files(folder) if file.suffix.lower() not in (*taken, *_NOT_SAMPLES)]
+    others = [file for file in files if file.suffix.lower() not in (*taken, *_NOT_SAMPLES)]
     if not others:
         return None
     kinds = ", ".join(sorted({file.suffix.lower() or "no suffix" for file in others}))

@@ -18,7 +18,8 @@ def read(folder, files, labels):
     for name in files:
         (file := folder / "val" / name).parent.mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (40, 20)).save(file)
-    return list(box_labels.read(DataSettings(data=str(folder / "val"), labels=str(labels), images=IMAGES)))
+    settings = DataSettings(data=str(folder / "val"), labels=str(labels), images=IMAGES)
+    return list(box_labels.read(settings, [folder / "val" / name for name in files]))
 
 
 def coco(folder, names, categories=None, size=(40, 20), **annotation):
