@@ -34,7 +34,9 @@ class Rtx(BackendSpec):
         return not refuses and super().runs_on(version, compute_capability)
 
     def parser(self, version: str) -> Parser:
-        for_wrong_kernels = ("conv-transpose-3d", "conv-pairs", "routers") if release(version) < (1, 5) else ()
+        for_wrong_kernels = (
+            ("conv-transpose-3d", "conv-pairs", "routers", "small-gru") if release(version) < (1, 5) else ()
+        )
         for_old_parser = ("bicubic",) if release(version) < (1, 7) else ()
         return Parser(rewrites=("fixed-nms", "roi-align", *for_old_parser, *for_wrong_kernels))
 

@@ -12,6 +12,7 @@ _FIRST_WITH = {"bf16": "10.0", "fp8": "10.0", "strip_weights": "10.0", "weight_s
 _PARSER_OF_8 = Parser(
     rewrites=(
         "fixed-nms",
+        "roi-levels",
         "roi-align",
         "opset-17",
         "shape-slices",

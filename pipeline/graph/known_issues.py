@@ -31,11 +31,6 @@ _DOUBTS: list[tuple[tuple[str, ...], Callable[[ir.Node], bool], str]] = [
     (("AveragePool", "MaxPool"), window_in_padding, "keeps a last window that lies in the padding. Unset `ceil_mode`"),
     (("GRU", "LSTM", "RNN"), _batch_first, "goes wrong with `layout=1`. Put the sequence axis first"),
     (
-        ("GRU",),
-        lambda node: node.attributes.get_string("direction", "forward") != "forward",
-        "can hang on a reverse or bidirectional GRU. Run a forward one on the reversed sequence",
-    ),
-    (
         ("SpaceToDepth",),
         lambda node: node.attributes.get_string("mode") == "CRD",
         "ignores the mode CRD. Write it with Reshape and Transpose",

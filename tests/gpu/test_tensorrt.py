@@ -7,11 +7,13 @@ import time
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from integration.test_precision import MLP
 from support import RELEASE, REPOSITORY, Project, assert_close, dense, graph, needs_tensorrt, normal, shell
 
 from pipeline.errors import EngineError, InputError, PipelineError
+from pipeline.graph import cpu
 from pipeline.runtime import Engine, trt
 
 pytestmark = [pytest.mark.gpu, needs_tensorrt]
@@ -83,6 +85,36 @@ def test_outputs_whose_size_depends_on_the_data(project):
             outputs = engine({**feed, "scores": scores})
             assert np.array_equal(outputs["high"], np.nonzero(scores > 0.6))
             assert len(outputs["kept"]) <= outputs["high"].shape[1] and bool(factor) == bool(len(outputs["kept"]))
+
+
+LEVEL = """on{n} = Equal(level, {number}) found{n} = NonZero(on{n}) rows{n} = Transpose(found{n})
+    list{n} = Squeeze(rows{n}, one) own{n} = Gather(rois, list{n}) corners{n} = Gather<axis=1>(own{n}, corners)
+    first{n} = Gather<axis=1>(own{n}, first) image{n} = Cast<to=7>(first{n})
+    pooled{n} = RoiAlign<output_height=7, output_width=7, sampling_ratio=2>({map}, corners{n}, image{n})
+    column{n} = Reshape(rows{n}, column) count{n} = Shape(list{n}) size{n} = Concat<axis=0>(count{n}, each)
+    free{n} = Equal(size{n}, unknown) whole{n} = Where(free{n}, one, size{n}) places{n} = Expand(column{n}, whole{n})
+    merged{n} = ScatterElements({earlier}, places{n}, pooled{n})"""
+
+
+@pytest.mark.skipif(RELEASE != (8, 6), reason="only this release has the rewrite")
+@pytest.mark.filterwarnings("ignore:.*without CUDA graphs")
+def test_a_feature_pyramid_may_have_a_level_with_no_box(project):
+    """This runs the rewritten graph. Only a whole Faster R-CNN shows the fault that the rewrite avoids."""
+    text = f"""(float[1, 8, 20, 20] x, float[1, 16, 5] boxes) => (float[n, 8, 7, 7] y) {{
+        all = Squeeze(boxes, zero) left = Gather<axis=1>(all, second) good = Greater(left, least) kept = NonZero(good)
+        numbers = Squeeze(kept, zero) rois = Gather(all, numbers) right = Gather<axis=1>(rois, fourth) other = Tanh(x)
+        share = Div(right, wide) step = Floor(share) level = Cast<to=7>(step)
+        count = Shape(numbers) size = Concat<axis=0>(count, each) zeros = ConstantOfShape(size)
+        {LEVEL.format(n=0, number="zero", map="x", earlier="zeros")}
+        {LEVEL.format(n=1, number="one", map="other", earlier="merged0")} y = Neg(merged1) }}"""
+    places = {"zero": [0], "one": [1], "first": 0, "second": 1, "fourth": 3, "corners": [1, 2, 3, 4], "unknown": [-1]}
+    model = graph(text, **places, column=[-1, 1, 1, 1], each=[8, 7, 7], least=np.float32(1), wide=np.float32(14))
+    boxes = np.random.default_rng(0).uniform([0, 0, 0, 9, 9], [0, 6, 6, 19, 19], (1, 16, 5)).astype(np.float32)
+    x, engine = normal(1, 8, 20, 20), {"backend": "tensorrt", "build": {"optimization_level": 0}}
+    project.single("onnx", model, {"x": x, "boxes": boxes}, engine)
+    for rois in (boxes, boxes.clip(max=13), boxes + np.float32([0, 0, 0, 6, 0])):
+        project.expect(feed := {"x": x, "boxes": rois}, **cpu.Runner(ir.from_proto(model))(feed))
+    assert project.entry()["rewrites"]["roi-levels"] == 2
 
 
 @pytest.mark.skipif(RELEASE != (8, 6), reason="a fault of TensorRT 8.6.0")

@@ -136,6 +136,17 @@ def test_align_corners_with_fractional_scales_matches_pytorch_and_draws_no_warni
     assert "may be wrong" not in (project.root / "artifacts/simplify/m/simplify.json").read_text()
 
 
+@pytest.mark.engine_or_graph
+@pytest.mark.parametrize(("direction", "sides"), [("forward", 1), ("reverse", 1), ("bidirectional", 2)])
+def test_a_small_gru_gives_its_last_state_at_batch_1(project, direction, sides):
+    body = f"""(float[3, 1, 2] x) => (float[3, {sides}, 1, 5] y, float[{sides}, 1, 5] h) {{
+        y, h = GRU<hidden_size=5, direction="{direction}">(x, w, r) }}"""
+    model, feed = graph(body, w=normal(sides, 15, 2), r=normal(sides, 15, 5)), {"x": normal(3, 1, 2)}
+    project.single("onnx", model, feed)
+    project.expect(feed, **cpu.Runner(ir.from_proto(model))(feed))
+    assert "may be wrong" not in (project.root / "artifacts/simplify/m/simplify.json").read_text()
+
+
 def test_an_input_that_feeds_a_loop_keeps_its_name_and_a_doubtful_node_is_reported(project):
     body = """(float[1, 1, 4, 4] x, bool go) => (float[1, 1, 2, 2] y) {
         z = Loop(n, go, x) <body = step (int64 i, bool again, float[1, 1, 4, 4] a) => (bool on, float[1, 1, 4, 4] b) {

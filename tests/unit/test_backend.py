@@ -11,7 +11,7 @@ from support import HAS_GPU, REPOSITORY, dense, graph, normal
 from pipeline import backend
 from pipeline.config.engine import BuildSettings
 from pipeline.errors import EngineError, InputError, PipelineError, SettingsError
-from pipeline.graph import catalogue, known_issues
+from pipeline.graph import known_issues
 from pipeline.paths.onnx import static_shapes
 from pipeline.runtime import Manifest
 
@@ -74,7 +74,6 @@ def test_lint_warns_of_every_wrong_result_that_is_left_and_of_few_right_ones():
     warned = {name for name, model in models.items() if known_issues.find(ir.from_proto(model))}
     wrong = {name for name in models if results[name][1] == "wrong"}
     rounding = {n for n in wrong if n.endswith("_expanded") and results[n][2].endswith(("e-04", "e-05"))}
-    rewritten = {n for n in wrong if catalogue.PASSES["bicubic"]().apply(ir.from_proto(models[n])).changed}
     misjudged = {f"test_resize_downsample_scales_{mode}_align_corners" for mode in ("linear", "cubic")}  # by ONNX 1.23
-    assert wrong and not wrong - rounding - warned - rewritten - misjudged
+    assert wrong and not wrong - rounding - warned - misjudged
     assert len([name for name in warned if results[name][1] == "right"]) < 15

@@ -1,14 +1,20 @@
 """Rewrites, for speed or for TensorRT's sake, must leave the result as it is."""
 
+import functools
+import io
+
 import numpy as np
+import onnx
 import onnx_ir as ir
 import pytest
+import torch
+import torchvision
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from integration.test_rewrites import ATTENTION
 from support import assert_close, graph, normal
 
-from pipeline.graph import attention, catalogue, cpu, stem, transformer
+from pipeline.graph import attention, catalogue, cpu, simplify, stem, transformer
 
 
 def test_the_nan_guard_moves_behind_the_product():
@@ -118,6 +124,27 @@ def test_a_router_ranks_the_tokens_of_a_batch_in_three_axes(ranking, rows, sizes
     np.testing.assert_array_equal(got, want, strict=True)
 
 
+@given(
+    st.sampled_from(["forward", "reverse", "bidirectional"]),
+    st.sampled_from(["y, h", '"", h']),
+    st.sampled_from([("", "", 1), ("", ", bias, lengths, first", 1), (", linear_before_reset=1", "", 0)]),
+    st.integers(1, 9),
+    st.tuples(st.integers(1, 4), st.integers(1, 3)),
+)
+def test_a_small_gru_is_widened(direction, results, form, units, sizes):
+    (option, more, changes), sides = form, 1 + (direction == "bidirectional")
+    text = f"""(float[n, batch, 2] x) => ({"float[] y, " * ("y" in results)}float[] h) {{
+        {results} = GRU<hidden_size={units}, direction="{direction}"{option}>(x, w, r{more}) }}"""
+    weights = {"w": normal(sides, 3 * units, 2), "r": normal(sides, 3 * units, units), "bias": normal(sides, 6 * units)}
+    weights |= {"first": normal(sides, sizes[1], units), "lengths": np.int32([sizes[0], 1, 1][: sizes[1]])}
+    proto, feed = graph(text, **weights), {"x": normal(*sizes, 2)}
+    result = catalogue.PASSES["small-gru"]().apply(ir.from_proto(proto))
+    assert len(result.changed) == changes * (units < 8)
+    got, want = (cpu.Runner(model)(feed) for model in (result.model, ir.from_proto(proto)))
+    for name in want:
+        np.testing.assert_allclose(got[name], want[name], atol=1e-5, strict=True)
+
+
 @settings(max_examples=60)
 @given(
     st.sampled_from([(11, ""), (16, ""), (18, "half_pixel"), (18, "output_half_pixel")]),
@@ -140,3 +167,34 @@ def test_roi_align_as_a_gather(version, sizes, shape, count, seed):
     assert result.changed == ["RoiAlign_0"]
     got, want = (cpu.Runner(model)(feed)["y"] for model in (result.model, ir.from_proto(proto)))
     np.testing.assert_allclose(got, want, rtol=0, atol=1e-5, strict=True)
+
+
+class Pyramid(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.pool = torchvision.ops.MultiScaleRoIAlign(["0", "1", "2"], 3, 2, canonical_scale=64)
+
+    def forward(self, x, boxes):
+        return self.pool({str(n): x[..., :: 2**n, :: 2**n] for n in range(3)}, [boxes], [(128, 128)])
+
+
+@functools.cache
+def simplified_pyramid():
+    given, options = (torch.zeros(1, 2, 32, 32), torch.ones(5, 4)), {"input_names": ["x", "boxes"], "dynamo": False}
+    torch.onnx.export(Pyramid(), given, file := io.BytesIO(), dynamic_axes={"boxes": [0]}, **options)
+    simplify.prepare(model := ir.from_proto(onnx.load_from_string(file.getvalue())))
+    return ir.to_proto(simplify.simplified(model))
+
+
+@pytest.mark.filterwarnings("ignore")
+@settings(max_examples=15)
+@given(st.lists(st.sampled_from([8, 40, 90]), min_size=1, max_size=6), st.integers(0, 99))
+def test_each_box_keeps_the_features_of_its_own_level(sides, seed):
+    """Each of the three sizes belongs to one level."""
+    starts = np.random.default_rng(seed).uniform(0, 30, (len(sides), 2))
+    feed = {"x": normal(1, 2, 32, 32), "boxes": np.hstack([starts, starts + np.c_[sides]]).astype(np.float32)}
+    model = ir.from_proto(simplified_pyramid())
+    assert len(catalogue.PASSES["roi-levels"]().apply(model).changed) == 3
+    assert "NonZero" not in {node.op_type for node in model.graph}
+    (got,) = cpu.Runner(model)(feed).values()
+    np.testing.assert_allclose(got, Pyramid()(*map(torch.from_numpy, feed.values())).numpy(), atol=1e-5, strict=True)

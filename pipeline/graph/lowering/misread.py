@@ -10,6 +10,8 @@ import onnx_ir as ir
 from pipeline.graph.known_issues import window_in_padding
 from pipeline.graph.lowering.base import Lowering, Ops, Rule, attributes, inputs
 
+_ENOUGH_UNITS = 8
+
 
 def _pool(node: ir.Node, op: Ops) -> ir.Value | None:
     """ONNX drops a last window that would start in the padding, and TensorRT keeps it.
@@ -45,6 +47,34 @@ def _recurrent(node: ir.Node, op: Ops) -> list[ir.Value] | None:
 
 class SequenceAxisFirst(Lowering):
     rules: ClassVar[dict[str, Rule]] = dict.fromkeys(("GRU", "LSTM", "RNN"), _recurrent)
+
+
+def _small_gru(node: ir.Node, op: Ops) -> list[ir.Value] | None:
+    """The added units have zeros for weights, so they change no other unit."""
+    own = attributes(node)
+    units = own.get("hidden_size", _ENOUGH_UNITS)
+    if units >= _ENOUGH_UNITS or own.get("linear_before_reset"):
+        return None
+
+    def wider(x: ir.Value) -> ir.Value:
+        return op.Pad(x, [0, 0, 0, 0, 0, _ENOUGH_UNITS - units])
+
+    def by_gate(x: ir.Value, gates: int) -> ir.Value:
+        padded = op.Pad(op.Reshape(x, [0, gates, units, -1]), [0, 0, 0, 0, 0, 0, _ENOUGH_UNITS - units, 0])
+        return op.Reshape(padded, [0, gates * _ENOUGH_UNITS, -1])
+
+    x, w, r, bias, lengths, first = inputs(node, 6)
+    bias = None if bias is None else op.squeeze(by_gate(bias, 6), 2)
+    given = [x, by_gate(w, 3), wider(by_gate(r, 3)), bias, lengths, None if first is None else wider(first)]
+    results = op.tape.op_multi_out("GRU", given, own | {"hidden_size": _ENOUGH_UNITS}, num_outputs=2)
+    return [op.slice(result, axis, 0, units) for result, axis in zip(results, (3, 2), strict=True)]
+
+
+class WidenSmallGrus(Lowering):
+    """At batch 1, RTX 1.4 can take minutes or more to compile a GRU of a few units."""
+
+    rules: ClassVar[dict[str, Rule]] = {"GRU": _small_gru}
+    replaces_weights = True
 
 
 def _nearest(node: ir.Node, op: Ops) -> ir.Value | None:
