@@ -138,7 +138,7 @@ def test_align_corners_with_fractional_scales_matches_pytorch_and_draws_no_warni
 
 @pytest.mark.engine_or_graph
 @pytest.mark.parametrize(("direction", "sides"), [("forward", 1), ("reverse", 1), ("bidirectional", 2)])
-def test_a_small_gru_gives_its_last_state_at_batch_1(project, direction, sides):
+def test_a_small_gru_runs_at_batch_1(project, direction, sides):
     body = f"""(float[3, 1, 2] x) => (float[3, {sides}, 1, 5] y, float[{sides}, 1, 5] h) {{
         y, h = GRU<hidden_size=5, direction="{direction}">(x, w, r) }}"""
     model, feed = graph(body, w=normal(sides, 15, 2), r=normal(sides, 15, 5)), {"x": normal(3, 1, 2)}

@@ -145,6 +145,13 @@ def test_a_small_gru_is_widened(direction, results, form, units, sizes):
         np.testing.assert_allclose(got[name], want[name], atol=1e-5, strict=True)
 
 
+@pytest.mark.parametrize(("opset", "changes"), [(10, 0), (11, 1)])
+def test_a_small_gru_is_widened_only_in_an_opset_that_has_the_form_of_pad_for_it(opset, changes):
+    text = "(float[3, 1, 2] x) => (float[] y) { y = GRU<hidden_size=5>(x, w, r) }"
+    model = ir.from_proto(graph(text, opset, w=normal(1, 15, 2), r=normal(1, 15, 5)))
+    assert len(catalogue.PASSES["small-gru"]().apply(model).changed) == changes
+
+
 @settings(max_examples=60)
 @given(
     st.sampled_from([(11, ""), (16, ""), (18, "half_pixel"), (18, "output_half_pixel")]),

@@ -11,6 +11,7 @@ from pipeline.graph.known_issues import window_in_padding
 from pipeline.graph.lowering.base import Lowering, Ops, Rule, attributes, inputs
 
 _ENOUGH_UNITS = 8
+_PADS_AS_INPUT_FROM = 11  # the opset. Unlike `simplify`, the ONNX backend leaves an older graph as it is
 
 
 def _pool(node: ir.Node, op: Ops) -> ir.Value | None:
@@ -53,7 +54,7 @@ def _small_gru(node: ir.Node, op: Ops) -> list[ir.Value] | None:
     """The added units have zeros for weights, so they change no other unit."""
     own = attributes(node)
     units = own.get("hidden_size", _ENOUGH_UNITS)
-    if units >= _ENOUGH_UNITS or own.get("linear_before_reset"):
+    if units >= _ENOUGH_UNITS or own.get("linear_before_reset") or op.opset < _PADS_AS_INPUT_FROM:
         return None
 
     def wider(x: ir.Value) -> ir.Value:
@@ -71,7 +72,7 @@ def _small_gru(node: ir.Node, op: Ops) -> list[ir.Value] | None:
 
 
 class WidenSmallGrus(Lowering):
-    """At batch 1, RTX 1.4 can take minutes or more to compile a GRU of a few units."""
+    """At batch 1, RTX 1.4 can take more than 40 s to compile a GRU of a few units."""
 
     rules: ClassVar[dict[str, Rule]] = {"GRU": _small_gru}
     replaces_weights = True
