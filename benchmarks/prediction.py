@@ -48,7 +48,7 @@ def measure(name: str) -> dict[str, Any]:
     found["share"] = read_json(graph.with_name("precision.json"))["low_precision_share"]
     try:
         runner.update(PARAMS, "build", [name], run=runner.run_planned, exclusive=False)
-        with Engine.load(job.input("build")) as engine:
+        with Engine.load(job.input("build"), allow_failed=True) as engine:
             found["gpu"] = _outcome(comparator(engine))
     except PipelineError as error:
         found["refused"] = summary(error)

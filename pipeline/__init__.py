@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from pipeline import renamed
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["Result", "Verdict", "__version__", "optimize"]
 
 _HOMES = {"optimize": "api.optimizing", "Result": "api.optimizing", "Verdict": "results"}

@@ -24,7 +24,7 @@ from pipeline.config.model import DType
 from pipeline.data.interface import Declared
 from pipeline.engine import parser
 from pipeline.errors import EngineError, InputError, SettingsError
-from pipeline.graph import edit, files, known_issues, lint
+from pipeline.graph import catalogue, edit, files, lint, simplify
 from pipeline.paths.onnx import static_shapes
 from pipeline.plan import host
 from pipeline.runtime import Engine, cuda, trt
@@ -144,7 +144,7 @@ class TensorRTBackend(Backend):
     ) -> TensorRTBackendRep:
         """Refuse operators that TensorRT lacks. An engine is built on the first run of each shape."""
         settings, index = _settings(backend, options), _index(device)
-        graph = _read(model)
+        graph = simplify.fit_for_lowering(_read(model))
         passes.InlinePass()(graph)
         edit.name_nodes(graph)
         edit.infer_types(graph)
@@ -154,9 +154,11 @@ class TensorRTBackend(Backend):
                 raise EngineError(
                     f"'{value.name}' is {declared(value).dtype}. An engine takes and gives {', '.join(_DTYPES)}."
                 )
-        parser.refuse_operators(trt.load(settings.backend), list(graph.graph.all_nodes()))
-        for doubt in known_issues.find(graph):
-            warnings.warn(doubt, stacklevel=2)
+        lint.refuse_random_numbers(graph)
+        simplify.lower(lowered := graph.clone())
+        # Some rewrites need the shapes or the values of a feed.
+        nodes = [node for node in lowered.graph.all_nodes() if node.op_type not in catalogue.LOWERED_OPERATORS]
+        parser.refuse_operators(trt.load(settings.backend), nodes)
         if any(value.dtype == ir.DataType.DOUBLE for value in edit.values(graph)):
             warnings.warn("TensorRT has no float64, so this model computes in float32.", stacklevel=2)
         return TensorRTBackendRep(graph, index, settings, max(max_engines, 1))

@@ -8,7 +8,8 @@ import io
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import NoReturn
 
@@ -55,6 +56,9 @@ class QueueFull(EngineError):
     """More calls are waiting than a `Batcher` may hold."""
 
 
+TRUST_CODE = "If you trust it, set `trust_code: true` on the model."
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Return a sentence that names the nearest valid choice, or all of them."""
     choices = list(choices)
@@ -78,6 +82,30 @@ def is_out_of_memory(error: BaseException) -> bool:
             summary(error),
         )
     )
+
+
+def is_disk_full(error: BaseException | None) -> bool:
+    """Libraries wrap the system's error in their own, or only quote it."""
+    if error is None:
+        return False
+    quoted = re.search(r"No space left|Disk quota exceeded|File too large|\d+ requested and \d+ written", str(error))
+    return bool(quoted) or is_disk_full(error.__cause__ or error.__context__)
+
+
+@contextmanager
+def explaining_os_errors() -> Iterator[None]:
+    """Turn the system's refusal into a `PipelineError`. A full disk is the cause of whatever else fails with it."""
+    try:
+        yield
+    except Exception as error:
+        if is_disk_full(error):
+            raise PipelineError(
+                f"A file cannot be written, as the disk is full: {summary(error, 1)}\nFree some space and run this "
+                "again. Temporary files go to TRT_PIPELINE_CACHE, or in a project to TMPDIR."
+            ) from error
+        if isinstance(error, OSError):
+            raise PipelineError(str(error)) from error
+        raise
 
 
 def printable(text: str) -> str:
@@ -115,12 +143,13 @@ def run_command(command: Callable[[], None]) -> NoReturn:
     # Imports make many objects and little garbage. Collecting it, then and at exit, is a fifth of a short command.
     gc.set_threshold(100_000)
     try:
-        command()
-    except (PipelineError, OSError) as error:
+        with explaining_os_errors():
+            command()
+    except PipelineError as error:
         if os.environ.get("TRT_PIPELINE_DEBUG"):
             raise
         print(printable(f"error: {error}"), file=sys.stderr)
-        sys.exit(getattr(error, "exit_code", 1))
+        sys.exit(error.exit_code)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         sys.exit(130)

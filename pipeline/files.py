@@ -6,7 +6,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,11 @@ def cache_folder() -> Path:
         return Path(chosen)
     base = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or Path.home() / ".cache"
     return Path(base, "trt-pipeline")
+
+
+def absolute(path: Path) -> Path:
+    """Return the whole path, with no `..`. Links are not followed."""
+    return Path(os.path.abspath(path))  # noqa: PTH100
 
 
 def hash_file(path: Path) -> str:
@@ -106,8 +111,14 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 def copy_file(source: Path, path: Path) -> None:
-    with _replacing_file(path) as draft:
-        shutil.copyfile(source, draft)
+    copy_files({path: source})
+
+
+def copy_files(sources: Mapping[Path, Path]) -> None:
+    """Copy to each path from its source. None is replaced until all are copied, and then they are in order."""
+    with ExitStack() as drafts:
+        for path in reversed(list(sources)):
+            shutil.copyfile(sources[path], drafts.enter_context(_replacing_file(path)))
 
 
 def is_worth_linking(path: Path) -> bool:

@@ -16,6 +16,7 @@ PASSED: Status = "passed"
 UNVERIFIED: Status = "unverified"
 SKIPPED: Status = "skipped"
 FAILED: Status = "failed"
+ADD_SAMPLES = "Add real samples: `data` in params.yaml, `samples` in `optimize`, or --data in `convert`."
 RepairOutcome = Literal["met", "missed", "time limit", "not the precision"]
 
 
@@ -158,6 +159,7 @@ class Verdict(BuildResult, PrecisionResult, ExportResult, Outcome):
     samples: int | None = None
     held_out_samples: int | None = None
     random_inputs: bool = False
+    needs_samples: bool = False  # it computes in low precision, where random inputs prove too little
     error_by_stage: dict[str, float | None] = Field(default_factory=dict)
     path: str | None = None
     backend: str | None = None

@@ -5,19 +5,18 @@ from __future__ import annotations
 import os
 import random
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pipeline.api import publishing, scratch
 from pipeline.api.request import Request
-from pipeline.console import verbosity
-from pipeline.errors import EngineError, PipelineError, SettingsError
-from pipeline.files import cache_folder, copy_file, visible_files
-from pipeline.results import VERDICT, Status, Verdict
-from pipeline.runtime.manifest import FILE_NAME, Manifest
+from pipeline.console import verbosity, warn
+from pipeline.errors import explaining_os_errors
+from pipeline.files import cache_folder
+from pipeline.results import FAILED, Status, Verdict
 
 if TYPE_CHECKING:
     from pipeline.runtime import Engine
@@ -32,7 +31,7 @@ class Result:
 
     @property
     def status(self) -> Status:
-        """`passed` on a GPU, `unverified` where only the graph could be checked on the CPU, or `failed`."""
+        """`passed` on a GPU, `unverified` where no GPU or no real sample has checked it, or `failed`."""
         return self.verdict.status
 
     @property
@@ -73,8 +72,8 @@ def optimize(
         samples: An iterable of feeds, each a dict of arrays by input name, or one array for a model with one input.
             A `DataLoader` of (inputs, labels) pairs works too.
             A path is read as `data` is in params.yaml. Without samples, the inputs are random.
-        output_dir: The folder for the engine, its manifest and its verdict. An engine that is there is replaced, and
-            other files stay. By default it is a folder in the cache.
+        output_dir: The folder for the engine, its manifest and its verdict. An engine that is there is replaced,
+            unless the new one has failed. Other files stay. By default it is a folder in the cache.
         verbose: Print TensorRT's log.
         **settings: The keys of a model and of an engine in params.yaml, such as `precision`, `dims` or `validate`.
 
@@ -87,66 +86,34 @@ def optimize(
     from pipeline.api import conversion  # it imports ONNX
 
     folder = None if output_dir is None else Path(output_dir).expanduser().absolute()
-    if folder:
-        _files_to_replace(folder)  # refuse a wrong folder before the work
-    with _process_state_kept(), verbosity(verbose), tempfile.TemporaryDirectory() as scratch:
+    with explaining_os_errors(), _process_state_kept(), verbosity(verbose), scratch.folder() as temporary:
+        if folder:
+            publishing.check(folder)
         request = Request.parse(model, samples, settings, folder.name if folder else "model")
-        built, verdict = conversion.convert(request, Path(scratch))
-        folder = folder or cache_folder().absolute() / "engines" / verdict.hashes["plan"][:16]
-        _publish(built, folder)
+        built, verdict = conversion.convert(request, temporary)
+        has_failed = verdict.status == FAILED
+        in_cache = cache_folder().absolute() / "engines" / (verdict.hashes["plan"][:16] + "-failed" * has_failed)
+        if folder and has_failed and publishing.holds_a_good_engine(folder):
+            warn(f"The new engine has failed, so {folder} keeps its earlier one. The failed one is in {in_cache}.")
+            folder = None
+        publishing.publish(built, folder := folder or in_cache)
     return Result(folder, verdict)
 
 
 @contextmanager
 def _process_state_kept() -> Iterator[None]:
-    """Keep all temporary files in our cache. Afterwards, restore the random generators and the environment."""
+    """Restore the random generators and the environment afterwards."""
     import numpy as np
 
-    try:
-        (temporary := cache_folder().absolute() / "tmp").mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=temporary).close()
-    except OSError as error:
-        raise PipelineError(
-            f"The cache cannot be written ({error}). Set TRT_PIPELINE_CACHE to a writable folder."
-        ) from None
     with ExitStack() as afterwards:
         afterwards.callback(random.setstate, random.getstate())
         afterwards.callback(np.random.set_state, np.random.get_state())
         if torch := sys.modules.get("torch"):
             afterwards.enter_context(torch.random.fork_rng(devices=[]))
         afterwards.callback(_forget_variables, set(os.environ))  # as PyTorch notes its temporary folder there
-        afterwards.callback(setattr, tempfile, "tempdir", tempfile.tempdir)
-        tempfile.tempdir = str(temporary)
         yield
 
 
 def _forget_variables(kept: set[str]) -> None:
     for name in os.environ.keys() - kept:
         del os.environ[name]
-
-
-def _files_to_replace(folder: Path) -> list[str]:
-    """Return the files of the engine that a folder holds. Refuse a folder where another program's would be lost."""
-    if any(path.exists() and not path.is_dir() for path in (folder, *folder.parents)):
-        raise SettingsError(f"output_dir: {folder} is a file, or is inside one. Give a folder.")
-    if not os.access(next(path for path in (folder, *folder.parents) if path.exists()), os.W_OK):
-        raise SettingsError(f"output_dir: {folder} is not writable. Choose another folder.")
-    try:
-        manifest = Manifest.load(folder)
-    except EngineError:
-        names = FILE_NAME, VERDICT, "model.engine", "model.pt2", "saved_model", "weights.onnx", "plugins"
-        if foreign := [name for name in names if (folder / name).exists()]:
-            problem = f"{folder} holds {', '.join(foreign)}, and no manifest of ours says that it may be replaced."
-            raise SettingsError(f"output_dir: {problem} Choose another folder, or remove it.") from None
-        return []
-    return [manifest.file, *manifest.files]
-
-
-def _publish(built: Path, folder: Path) -> None:
-    """The manifest comes last. Until then, the old one's hashes keep a half-replaced engine from loading."""
-    old, new = _files_to_replace(folder), [file.relative_to(built).as_posix() for file in visible_files(built)]
-    for name in sorted(new, key=lambda name: name == FILE_NAME):
-        copy_file(built / name, folder / name)
-    for name in set(old) - set(new):
-        if (folder / name).resolve().is_relative_to(folder.resolve()):
-            (folder / name).unlink(missing_ok=True)

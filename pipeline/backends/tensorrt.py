@@ -22,10 +22,7 @@ _PARSER_OF_8 = Parser(
     ),
     newest_opset=17,
     unlisted_operators=("NonMaxSuppression", "NonZero", "RoiAlign"),
-    ignored_attributes={
-        **dict.fromkeys(("GRU", "LSTM", "RNN"), "layout"),
-        **dict.fromkeys(("ScatterElements", "ScatterND"), "reduction"),
-    },
+    ignored_attributes=dict.fromkeys(("ScatterElements", "ScatterND"), "reduction"),
 )
 
 

@@ -41,7 +41,8 @@ def measure(
     """Return the timings and every layer's time, each by shape."""
     interface, timings, layers = reference.interface, {}, {}
     tuned = tuned_batches(reference)
-    Engine.load(folder).close()  # starts CUDA and imports TensorRT, which no one shape should be charged for
+    # This starts CUDA and imports TensorRT, which no one shape should be charged for.
+    Engine.load(folder, allow_failed=True).close()
     for label, batch in tuned.items():
         timings[label], layers[label] = _of_engine(folder, batch.inputs, batches.row_count(batch.inputs, interface))
     for label, batch in tuned.items():
@@ -54,7 +55,7 @@ def measure(
 
 def _of_engine(folder: Path, inputs: Arrays, rows: int) -> tuple[Timing, dict[str, float]]:
     free, start = _free_memory(), time.perf_counter()
-    with Engine.load(folder) as engine:
+    with Engine.load(folder, allow_failed=True) as engine:
         engine(inputs)
         started, used = time.perf_counter() - start, free - _free_memory()
         feed = {tensor.name: np.asarray(inputs[tensor.name], tensor.dtype) for tensor in engine.manifest.inputs}

@@ -23,7 +23,7 @@ def check(folder: Path, warm: Engine, comparator: Comparator, findings: Findings
     )
     before = [attempt(warm, batch.inputs, batches.describe(batch, reference.interface), findings) for batch in chosen]
     warm.close()
-    with Engine.load(folder) as fresh:
+    with Engine.load(folder, allow_failed=True) as fresh:
         for batch, earlier in zip(chosen, before, strict=True):
             shape = batches.describe(batch, reference.interface)
             for calls, when in (

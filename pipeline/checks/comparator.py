@@ -48,6 +48,12 @@ class Comparator:
         self._metric = (metric or code.load(tolerances.metric)) if tolerances.metric else None
         self._nms = nms.settings_of(reference.interface)
         self._top1 = top1.outputs_checked(reference, tolerances)
+        needing_labels = ("metric", "min_accuracy", "max_accuracy_drop")
+        setting = next((name for name in needing_labels if getattr(tolerances, name) is not None), None)
+        self._few_labels = reference.facts.too_few_labels(as_classes=not tolerances.metric)
+        if setting and self._few_labels:
+            advice = "Label at least nine in ten, or leave the others out. Those outside `dims` lose their labels."
+            raise BadSetting(("validate", setting), f"{self._few_labels}. {advice}")
         self._unbounded: set[str] = set()  # top-1 or a metric replaces a limit that does not name the output
         if isinstance(tolerances.max_error, dict):
             replaced = reference.facts.outputs if self._metric else self._top1 if tolerances.bounds_top1 else ()
@@ -133,7 +139,7 @@ class Comparator:
             self._check_top1(counted, findings)
         if metric and math.isfinite(findings.usage):
             metric.check(findings)
-        elif metric:
+        elif metric or self._few_labels:
             findings.accuracy = findings.source_accuracy = None
         if not (self.tolerances.bounds_top1 or self._compare or metric):
             limit = f"the default max_accuracy_drop {DEFAULT_ACCURACY_DROP:g}"

@@ -99,7 +99,7 @@ def record(
     outputs = {tensor.name: _Output() for tensor in final.outputs}
     accuracy, samples, resized, truncated, digest = Accuracy(), 0, 0, 0, hashlib.sha256()
     entries: list[dict[str, object]] = []
-    bad_labels = None
+    bad_labels, unlabelled, classless = None, 0, 0
     stream = batches.with_range_ends(
         batches.samples(data, replace(interface, random=False) if steps else interface, ranges),
         interface,
@@ -122,6 +122,9 @@ def record(
         if batch.labels is not None and batch.labels.dtype.kind not in "biuf":
             batch = replace(batch, labels=None)
         samples += batch.rows * (batch.role == SAMPLES)
+        if batch.role == SAMPLES:
+            unlabelled += batch.rows * (batch.labels is None)
+            classless += batch.rows if batch.labels is None else sum(bool((own < 0).all()) for own in batch.labels)
         resized += batch.rows * batch.resized
         for array in (*batch.inputs.values(), batch.labels) if batch.role == SAMPLES else ():
             digest.update(b"" if array is None else f"{array.dtype}{array.shape}".encode() + array.tobytes())
@@ -140,6 +143,10 @@ def record(
             f"On {truncated} of {samples} samples, NMS reaches `max_candidates` or `max_detections`, and may lose "
             "detections. Raise those, or `min_score`. The output `truncated` says so for each image."
         )
+    facts = store.Facts(entries, learnt, samples, accuracy.value, warnings, digest.hexdigest(), steps)
+    facts = replace(facts, unlabelled=unlabelled, classless=classless)
+    if few := accuracy.value is not None and facts.too_few_labels(as_classes=True):
+        facts, bad_labels = replace(facts, accuracy=None), few
     if bad_labels:
         warnings.append(f"{NO_TOP1}: {bad_labels}.")
     if data.spooled is None:
@@ -163,7 +170,6 @@ def record(
         )
     for text in warnings:
         warn(text)
-    facts = store.Facts(entries, learnt, samples, accuracy.value, warnings, digest.hexdigest(), steps)
     store.write_facts(folder, final, ranges, facts, profiles)
     return facts
 

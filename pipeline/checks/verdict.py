@@ -39,7 +39,7 @@ def reach(
     if names and hash_file(stages[names[-1]]) != manifest.hashes["onnx"]:
         return _verdict(FAILED, "The engine was built from another graph. Run `dvc repro`.", first_difference="engine")
     if on_gpu:
-        with Engine.load(folder, pad=False) as engine:
+        with Engine.load(folder, pad=False, allow_failed=True) as engine:
             findings = comparator(engine)
             if again_after_jit and backends.named(manifest.backend).compiles_at_run_time and not findings.problems:
                 timing.wait_until_idle()  # later calls run the kernels that are being compiled now

@@ -58,7 +58,7 @@ def _jobs(params: Path, given: Path) -> tuple[Job, Key]:
 @contextmanager
 def _as_built(job: Job, on_gpu: bool) -> Iterator[Run]:
     if on_gpu:
-        with Engine.load(job.input("build")) as engine:
+        with Engine.load(job.input("build"), allow_failed=True) as engine:
             yield engine
     else:
         yield cpu.faithful_runner(job.input("precision") / files.MODEL)

@@ -6,7 +6,6 @@ import contextlib
 import json
 import os
 import sys
-import tempfile
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,7 +16,7 @@ from typing import Any
 import onnx_ir as ir
 
 from pipeline import backends
-from pipeline.api import conversion
+from pipeline.api import conversion, publishing, scratch
 from pipeline.api.request import Request
 from pipeline.cli import entries, samples, trtexec, trtexec_options
 from pipeline.config import legacy
@@ -26,13 +25,13 @@ from pipeline.data import folders
 from pipeline.data.interface import Declared
 from pipeline.engine import timing_cache
 from pipeline.errors import BadSetting, PipelineError, SettingsError, ShapeError
-from pipeline.files import copy_file, visible_files, write_bytes
+from pipeline.files import copy_files, visible_files, write_bytes
 from pipeline.graph import files, text
 from pipeline.graph.lowering import quantized
 from pipeline.report import wording
 from pipeline.results import FAILED, Verdict
 from pipeline.runtime import cuda, refit
-from pipeline.runtime.manifest import Manifest, Tensor, sidecar
+from pipeline.runtime.manifest import FILE_NAME, Manifest, Tensor, sidecar
 from pipeline.sources.onnx.source import declared
 
 _SHAPES_AND_DATA = ("dims", "inputs", "data", "precision")
@@ -118,20 +117,26 @@ def _convert(source: Path, model: ir.Model, options: Namespace) -> tuple[Path | 
         settings["images"] = _image_settings(inputs, shapes["dims"], options)
     if options.stripWeights and options.engine and (weights := options.engine.with_name(refit.WEIGHTS)).exists():
         raise SettingsError(f"--stripWeights would overwrite {weights}. Remove that, or choose another folder.")
-    with tempfile.TemporaryDirectory() as scratch:
+    with scratch.folder() as temporary:
         with _errors_in_flags(random=not options.data), timing_cache.kept_in(options.timingCacheFile):
             request = Request.parse(source, options.data, settings, is_quantized=quantized.has_own_scales(model))
-            folder, verdict = conversion.convert(request, Path(scratch))
+            folder, verdict = conversion.convert(request, temporary)
         manifest = Manifest.load(folder)
         if options.timingCacheFile and not (backend := backends.named(manifest.backend)).times_tactics:
             warn(f"{backend.title} times no layers, so {options.timingCacheFile} is neither read nor written.")
         saved: Path | None = options.engine if verdict.status != FAILED or options.keepFailed else None
         if saved:
-            copy_file(folder / manifest.file, saved)
-            for name in manifest.files:  # its plugins, and any stripped weights
-                copy_file(folder / name, saved.parent / name)
-            replace(manifest, name=saved.name, file=saved.name).write(sidecar(saved))
+            _save(folder, manifest, saved)
     return saved, manifest, verdict
+
+
+def _save(folder: Path, manifest: Manifest, engine: Path) -> None:
+    """Its plugins and any stripped weights go beside the engine."""
+    own = publishing.listed_files(engine.parent, Manifest.read(sidecar(engine))) if sidecar(engine).exists() else set()
+    publishing.refuse_overwriting(engine.parent, manifest.files, own, folder)
+    replace(manifest, name=engine.name, file=engine.name).save(folder)
+    beside = {engine.parent / name: folder / name for name in manifest.files}
+    copy_files({engine: folder / manifest.file, **beside, sidecar(engine): folder / FILE_NAME})
 
 
 def _is_fp16(model: ir.Model) -> bool:

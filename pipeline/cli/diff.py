@@ -23,10 +23,13 @@ def run(params: Path, revision: str, as_markdown: bool, as_json: bool) -> None:
     earlier = baseline.at(revision, layout.root)
     changes = comparison.compare(engines, earlier)
     if as_json:
-        say(json.dumps({"revision": revision, "engines": {c.name: _as_json(c) for c in changes}}, indent=2))
+        by_name = {change.name: _as_json(change) for change in changes}
+        say(json.dumps({"refusal": found.refusal, "revision": revision, "engines": by_name}, indent=2))
     elif as_markdown:
-        say(summary.changes_since(engines, earlier))
+        say("\n\n".join([*summary.of_refusal(found.refusal), summary.changes_since(engines, earlier)]))
     else:
+        if found.refusal:
+            say(f"{wording.REFUSED}: {found.refusal}")
         for change in changes:
             status, *figures = change.row()
             named = (

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-
-from ruamel.yaml import YAML
 
 from pipeline import sources, tasks
 from pipeline.api import request
 from pipeline.config import legacy, locations
+from pipeline.config.document import flow, scalar
 from pipeline.config.fields import name_problem
 from pipeline.config.model import SourceSettings
 from pipeline.data.box_labels import yolo_file
@@ -22,7 +20,7 @@ from pipeline.data.folders import IMAGE_SUFFIXES
 from pipeline.data.infer_signature import ANONYMOUS, NOT_A_BATCH
 from pipeline.data.interface import BATCH, Declared
 from pipeline.errors import BadSetting, PipelineError
-from pipeline.files import visible_files
+from pipeline.files import absolute, visible_files
 from pipeline.sources.torch import is_ultralytics
 
 _BATCH_RANGE = "{min: 1, opt: 1, max: 32}"
@@ -46,18 +44,6 @@ class Entries:
     files: dict[str, str] = field(default_factory=dict)
 
 
-def scalar(value: int | str) -> str:
-    """Write a value so that YAML reads the same one back."""
-    plain = isinstance(value, int) or (
-        re.fullmatch(r"(hf://)?[\w./][\w./-]*", value) and YAML(typ="safe").load(value) == value
-    )
-    return str(value) if plain else json.dumps(value, ensure_ascii=False)
-
-
-def flow(values: Iterable[int | str]) -> str:
-    return f"[{', '.join(map(scalar, values))}]"
-
-
 def describe(model: Path | str, root: Path, data: Path | None = None) -> Entries:
     if data and not data.exists():
         raise PipelineError(f"--data: {data} does not exist.")
@@ -67,7 +53,10 @@ def describe(model: Path | str, root: Path, data: Path | None = None) -> Entries
 
 
 def _relative(path: Path, root: Path) -> str:
-    return Path(os.path.relpath(path.resolve(), root)).as_posix()
+    """Links stay in the path, as the user may point them elsewhere later. Only those that lead to the project go."""
+    path = path.absolute()
+    start = next(p for p in (path, *path.parents) if p.name == ".." or root.is_relative_to(p.resolve()))
+    return Path(os.path.relpath(start.resolve() / path.relative_to(start), root)).as_posix()
 
 
 def _entries(name: str, lines: Sequence[str], precisions: Sequence[str], of_engines: Sequence[str] = ()) -> str:
@@ -99,7 +88,7 @@ def _of_pretrained(address: str, root: Path, data: Path | None) -> Entries:
         found |= {"task": task} if task else {}
     own = {"framework": found["framework"], "source": address if hub else _relative(Path(address), root)} | found
     own |= {"data": _relative(data, root)} if data else {}
-    name = _name(hub.repo.partition("/")[2] if hub else Path(address).resolve().name)
+    name = _name(hub.repo.partition("/")[2] if hub else absolute(Path(address)).name)
     text = _entries(name, [f"{key}: {scalar(value)}" for key, value in own.items()], ["fp16"])
     return Entries(text, _outside_models(root, None if hub else Path(address), data))
 
@@ -108,14 +97,14 @@ def _of_yolo(model: Path, root: Path, data: Path | None) -> Entries:
     """Ultralytics keeps labels/ beside images/, and labelImg each file beside its image."""
     if not data:
         raise PipelineError(f"{model} is a detector, which is checked on real images. Add --data, with their folder.")
-    labels = Path(re.sub(r"(.*)/images(/|$)", r"\1/labels\2", data.resolve().as_posix()))
+    labels = Path(re.sub(r"(.*)/images(/|$)", r"\1/labels\2", data.absolute().as_posix()))
     images = [file for file in visible_files(data) if file.suffix.lower() in IMAGE_SUFFIXES] if data.is_dir() else []
     found = next((place for place in (labels, data) if any(yolo_file(place, data, i).is_file() for i in images)), None)
     paths = {"source": model, "data": data, "labels": found}
     lines = [f"{key}: {scalar(_relative(path, root))}" for key, path in paths.items() if path]
     lines = ["framework: torch", "task: detection", *lines, f"images: {_YOLO_IMAGES}"]
     of_engine = ["postprocess: {nms: {layout: yolov8}}", "validate: {metric: coco}" if found else _NO_LABELS]
-    text = _entries(_name(model.resolve().stem), lines, ["fp16"], of_engine)
+    text = _entries(_name(model.stem), lines, ["fp16"], of_engine)
     return Entries(text, _outside_models(root, *paths.values()))
 
 
@@ -131,7 +120,7 @@ def _of_file(model: Path, root: Path, data: Path | None) -> Entries:
         suffixes = ", ".join(suffix for source in sources.every() for suffix in source.suffixes)
         raise PipelineError(f"{model} is no SavedModel folder, and does not end in one of: {suffixes}.")
     framework = source.name
-    name, path = _name(model.resolve().stem), _relative(model, root)
+    name, path = _name(absolute(model).stem), _relative(model, root)
     lines, files = [f"source: {scalar(path)}"], {}
     if model.suffix == ".meta":
         lines.append("outputs: []  # name the output nodes")
@@ -166,7 +155,7 @@ def _name(stem: str) -> str:
 
 
 def _inputs(framework: str, model: Path) -> Sequence[Declared] | None:
-    settings = SourceSettings.model_validate({"framework": framework, "source": str(model.resolve())})
+    settings = SourceSettings.model_validate({"framework": framework, "source": str(model.absolute())})
     try:
         return sources.named(framework).framework().load(settings).inputs
     except BadSetting as error:

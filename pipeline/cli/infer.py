@@ -54,7 +54,7 @@ def run(options: Namespace) -> None:
     batches = list(samples.in_batches(manifest, feed)) if options.input or options.text else [(feed, None)]
     first, signature = batches[0][0], Signature(manifest)
     signature.profile(signature.call(first))  # a wrong shape is refused before the engine loads
-    with Engine.load(path, options.device, allow_host_code=options.allowHostCode) as engine:
+    with Engine.load(path, options.device, **_permissions(options)) as engine:
         outputs = _joined([(engine(batch), batch, rows) for batch, rows in batches])
         latency = asdict(timing.latency(functools.partial(engine, first), options.seconds))
         if engine.has_device_time:
@@ -77,11 +77,15 @@ def run(options: Namespace) -> None:
     say(json.dumps(result, indent=2) if options.json else _text(result))
 
 
+def _permissions(options: Namespace) -> dict[str, Any]:
+    return {"allow_host_code": options.allowHostCode, "allow_failed": options.allowFailed}
+
+
 def _generate(path: Path, options: Namespace) -> None:
     if options.output or options.draw:
         raise SettingsError("This engine generates text, which is printed. Remove --output and --draw.")
     given = samples.texts_or_files(options)
-    with tasks.load(path, options.device) as task:
+    with tasks.load(path, options.device, **_permissions(options)) as task:
         texts = [task.generate(sample, options.maxNewTokens, options.language) for sample in given]
     say(json.dumps({"engine": str(path), "texts": texts}, indent=2) if options.json else "\n".join(texts))
 

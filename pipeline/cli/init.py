@@ -7,10 +7,14 @@ import sys
 from importlib import resources
 from pathlib import Path
 
+from ruamel.yaml import YAML
+
 from pipeline.cli import entries
 from pipeline.config.document import Document
 from pipeline.console import say, warn
 from pipeline.errors import PipelineError
+from pipeline.plan import ownership, tracked
+from pipeline.plan.layout import ALL, STAGES, Layout
 from pipeline.user import modules
 
 _PLAN_DEPS = "deps: [models]"
@@ -46,7 +50,7 @@ def run(folder: Path, model: Path | str | None, large: bool = False, data: Path 
         described = entries.describe(model, root, data)
         files |= {"params.yaml": described.text, **described.files}
         # Listed whether or not DVC tracks it yet, so that it is never hashed before it is produced or pulled.
-        files["dvc.yaml"] = files["dvc.yaml"].replace(_PLAN_DEPS, f"deps: {entries.flow(['models', *described.deps])}")
+        files["dvc.yaml"] = files["dvc.yaml"].replace(_PLAN_DEPS, tracked.deps_line(["models", *described.deps]))
     else:
         files |= {"params.yaml": template("params.yaml"), "models/example.py": template("example.py")}
     if not any(name.startswith("models/") for name in files) and not any((folder / "models").glob("*")):
@@ -58,6 +62,8 @@ def run(folder: Path, model: Path | str | None, large: bool = False, data: Path 
                 "and add `wdir: ..` to it."
             )
         files |= _apart(files["dvc.yaml"])
+    if "params.yaml" in files:
+        _refuse_files_in_the_way(files["params.yaml"], folder)
     _set_up_repository(root)
     for name, text in files.items():
         path = folder / name
@@ -89,6 +95,14 @@ def _refuse_other_pipeline(folder: Path) -> None:
             f"{other} belongs to another pipeline, and is left alone. Put this one in a folder beside it, from which "
             f"it can read ../ paths and import your code: trt-pipeline init {folder / 'deploy'}"
         )
+
+
+def _refuse_files_in_the_way(params: str, folder: Path) -> None:
+    settings = YAML(typ="safe").load(params)
+    names = {"model": settings["models"], "engine": settings["engines"], "project": [ALL]}
+    jobs = [(stage, name) for stage, spec in STAGES.items() for name in names[spec.per]]
+    advice = f"Nothing was created. Give the project a folder of its own: trt-pipeline init {folder / 'deploy'}"
+    ownership.refuse(ownership.in_the_way(jobs, Layout(folder.resolve())), advice)
 
 
 def _set_up_repository(root: Path) -> None:

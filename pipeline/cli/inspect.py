@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import tempfile
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
@@ -19,7 +18,7 @@ from pipeline.console import say
 from pipeline.engine import parser
 from pipeline.engine.builder import Builder
 from pipeline.errors import EngineError, PipelineError, SettingsError
-from pipeline.graph import edit, files, known_issues, lint, rewrite, simplify
+from pipeline.graph import edit, files, lint, rewrite, simplify
 from pipeline.plan import host
 from pipeline.runtime import Engine, trt
 from pipeline.runtime.engine import locate
@@ -52,7 +51,7 @@ def _of_model(path: Path, backend: trt.Backend) -> dict[str, Any]:
         "external_files": external,
         "operators": dict(operators.most_common()),
         "backend": str(backend),
-        "warnings": known_issues.find(model) + rewrite.misread(model),
+        "warnings": rewrite.misread(model),
         "refused": _refused(model, backend),
     }
     if found["refused"]:
@@ -92,11 +91,11 @@ def _of_engine(path: Path, device: int, allow_host_code: bool) -> dict[str, Any]
         "reason": None,
         "layers": [],
     }
+    if manifest.holds_host_code and not allow_host_code:
+        reason = "loading it would run code from its files. If you trust them, pass --allowHostCode."
+        return found | {"runs_here": None, "reason": reason}
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of a failed verdict, which is printed with the rest
-            engine = Engine.load(path, device, allow_host_code=allow_host_code)
-        with engine:
+        with Engine.load(path, device, allow_host_code=allow_host_code, allow_failed=True) as engine:
             engine(samples.random(manifest, {}))
             return found | {"layers": engine.layers()}
     except EngineError as error:
@@ -152,7 +151,12 @@ def _engine_lines(found: Mapping[str, Any]) -> Iterator[str]:
     )
     yield from _row("Verdict", [": ".join(found["verdict"].values()) or "none; a project's is in artifacts/validate"])
     yield from _row("Hashes", (f"{name:10}{digest}" for name, digest in found["hashes"].items()))
-    yield "It runs on this machine." if found["runs_here"] else f"It does not run on this machine: {found['reason']}"
+    outcome = {
+        True: "It runs on this machine.",
+        False: "It does not run on this machine:",
+        None: "It was not tried, as",
+    }
+    yield f"{outcome[found['runs_here']]} {found['reason'] or ''}".rstrip()
 
 
 def _profile(profile: Mapping[str, Any]) -> str:

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.console import say
-from pipeline.plan import changes, params, planner, tracked
-from pipeline.plan.layout import STAGES, Layout
+from pipeline.plan import changes, ownership, params, planner, tracked
+from pipeline.plan.layout import ALL, STAGES, Layout
+from pipeline.report import metrics, wording
 
 _NAMED_REASONS = 4
 
@@ -24,15 +25,21 @@ def run(path: Path, as_json: bool) -> None:
     plan = planner.make(settings, check_dvc=True, remember=False)
     for (stage, name), reasons in changes.pending(plan, layout, ours).items():
         rows.append({"stage": stage, "name": None if STAGES[stage].per == "project" else name, "reasons": reasons})
+    ownership.refuse(ownership.in_the_way(plan, layout))
+    found = metrics.read(layout.metrics)
+    refusal = found.refusal if found and found.is_current(plan["report", ALL].settings.plan) else None
     if as_json:
-        say(json.dumps({"current": not rows, "jobs": rows}, indent=2))
+        say(json.dumps({"refusal": refusal, "current": not (rows or refusal), "jobs": rows}, indent=2))
     else:
+        if refusal:
+            say(f"{wording.REFUSED}: {refusal}")
         for row in rows:
             say(_line(row))
         if upstream:
             say("The jobs that read those files run too, if the files change.")
-        say("Run `dvc repro`; with --pull it fetches what has been pushed." if rows else "Everything is current.")
-    sys.exit(1 if rows else 0)
+        if not refusal:
+            say("Run `dvc repro`; with --pull it fetches what has been pushed." if rows else "Everything is current.")
+    sys.exit(1 if rows or refusal else 0)
 
 
 def _line(row: dict[str, Any]) -> str:

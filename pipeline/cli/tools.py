@@ -59,7 +59,9 @@ def _infer(add: Add) -> argparse.ArgumentParser:
     _add_image_options(parser)
     parser.add_argument("--seconds", type=positive, default=0.5, help="the most time to spend on timing (default: 0.5)")
     parser.add_argument("--device", type=int, default=0, metavar="N", help="the GPU's number")
-    _add_host_code_option(parser)
+    parser.add_argument("--allowFailed", action="store_true", help="run an engine that has failed validation")
+    about = "trust another tool's version-compatible engine, which holds code"
+    parser.add_argument("--allowHostCode", action="store_true", help=about)
     return parser
 
 
@@ -68,13 +70,9 @@ def _inspect(add: Add) -> argparse.ArgumentParser:
     parser.add_argument("path", type=Path, metavar="PATH", help="an .onnx file, or an engine's file or folder")
     _backend(parser)
     parser.add_argument("--device", type=int, default=0, metavar="N", help="the GPU to try an engine on")
-    _add_host_code_option(parser)
-    return parser
-
-
-def _add_host_code_option(parser: argparse.ArgumentParser) -> None:
-    about = "trust another tool's version-compatible engine, which holds code"
+    about = "also try an engine that holds code, such as plugins"
     parser.add_argument("--allowHostCode", action="store_true", help=about)
+    return parser
 
 
 def _add_image_options(parser: argparse.ArgumentParser) -> None:

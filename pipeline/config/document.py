@@ -1,8 +1,10 @@
-"""Read a YAML file safely, and remember the line of every key."""
+"""Read a YAML file safely, with the line of every key, and write values for one."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import json
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +68,10 @@ class Document:
             line, node = entries[-1][0].start_mark.line + 1, entries[-1][1]
         return line, True
 
+    def has_anchor(self, key: str) -> bool:
+        """Whether a top-level key's value has a name that an alias can use."""
+        return isinstance(self._root, MappingNode) and any(k.value == key and v.anchor for k, v in self._root.value)
+
     def message(self, key: Key, problem: str) -> str:
         return f"{self.path}:{self.find(key)[0]}: {'.'.join(map(str, key))}: {problem}"
 
@@ -105,3 +111,15 @@ def _explain(path: Path, text: str, error: MarkedYAMLError) -> str:
     else:
         fix = "Check the indentation, and quote a value that holds ': '."
     return f"{path}:{number}: {line.strip()[:60]!r} is not valid YAML: {problem}. {fix}"
+
+
+def scalar(value: int | str) -> str:
+    """Write a value so that YAML reads the same one back."""
+    plain = isinstance(value, int) or (
+        re.fullmatch(r"(hf://)?[\w./][\w./-]*", value) and YAML(typ="safe").load(value) == value
+    )
+    return str(value) if plain else json.dumps(value, ensure_ascii=False)
+
+
+def flow(values: Iterable[int | str]) -> str:
+    return f"[{', '.join(map(scalar, values))}]"

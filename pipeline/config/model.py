@@ -136,6 +136,8 @@ class SourceSettings(Section):
     args: dict[str, JsonValue] | list[JsonValue] = Field(default_factory=dict)
     """Arguments of the `source` function."""
     weights: FilePath | None = None
+    trust_code: bool = False
+    """Let a model file that should be data run code: a pickle, a Keras Lambda layer, an embedding's own modules."""
     revision: Annotated[str, AfterValidator(_commit)] | None = None
     """The commit of a hub model."""
     deps: Annotated[tuple[FilePath, ...], listed(str)] = ()

@@ -74,6 +74,11 @@ def _fields(kind: type[BaseModel], location: tuple[str | int, ...]) -> dict[str,
     return _fields(_sections_in(annotation)[0], location[depth:])
 
 
+def sections_of(kind: type[BaseModel]) -> dict[str, type[BaseModel]]:
+    """Return the keys that hold further keys."""
+    return {key: found[0] for key, field in _fields(kind, ()).items() if (found := _sections_in(field.annotation))}
+
+
 def _sections_in(annotation: Any) -> list[type[BaseModel]]:
     if inner := get_args(annotation):
         return [section for part in inner for section in _sections_in(part)]

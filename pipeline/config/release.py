@@ -29,6 +29,8 @@ class Gate(Section):
     """The most that an engine's accuracy may be below the baseline's; 0.01 is one point."""
     max_slowdown: float | None = Field(default=None, ge=0)
     """The most that an engine may be slower than the baseline's, on the same kind of GPU; 0.1 is 10%."""
+    allow_interface_change: bool = False
+    """Accept other inputs or outputs than the baseline's, or a narrower range of shapes."""
 
     @model_validator(mode="after")
     def _has_a_baseline(self) -> Gate:

@@ -54,7 +54,7 @@ def resize(inputs: Mapping[str, Array], interface: Interface, point: Mapping[str
             if size and not array.shape[position]:
                 array = np.zeros((*array.shape[:position], size, *array.shape[position + 1 :]), array.dtype)
             elif size != array.shape[position]:
-                array = np.take(array, np.arange(size), position, mode="wrap")
+                array = np.take(array, np.arange(size) % array.shape[position], position)
         resized[tensor.name] = array
     return resized
 
@@ -113,7 +113,7 @@ def with_range_ends(
     first: list[Batch] = []
     for batch in batches:
         first.append(batch)
-        if sum(batch.rows for batch in first) >= needed:
+        if (needed := needed - batch.rows) <= 0:
             break
     for role, point in checked_points(ranges, profiles) if ranges else []:
         inputs = joined(first, interface, point)

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
-import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PureWindowsPath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from pipeline.config.model import DataSettings
-from pipeline.data import folders, images
+from pipeline.data import coco_file, folders, images
 from pipeline.errors import BadSetting
 from pipeline.runtime.manifest import Array
 
 COLUMNS = 6  # x1, y1, x2, y2, the class, and 1 for a crowd. A row whose class is -1 only pads
+_MOST = 0.9  # of the lines
 _USUAL_BACKGROUND = 0.1  # the share of images with no objects
+
+
+class _Line(NamedTuple):
+    place: str
+    label: float
+    numbers: Array
 
 
 class _Boxes(NamedTuple):
@@ -65,7 +71,7 @@ def _by_image(settings: DataSettings, files: list[Path]) -> dict[Path, _Boxes | 
     labels, data = Path(str(settings.labels)), Path(str(settings.data))
     folder = data if data.is_dir() else data.parent
     if labels.is_dir():
-        found = {file: _yolo(yolo_file(labels, folder, file)) for file in files}
+        found = _yolo({file: yolo_file(labels, folder, file) for file in files})
     else:
         names = _paired(files, folder, entries := _coco(labels))
         found = {file: entries[names[file]] if file in names else None for file in files}
@@ -74,55 +80,71 @@ def _by_image(settings: DataSettings, files: list[Path]) -> dict[Path, _Boxes | 
     return found
 
 
-def _yolo(file: Path) -> _Boxes | None:
-    if not file.is_file():
-        return None
-    rows = []
+def _yolo(files: dict[Path, Path]) -> dict[Path, _Boxes | None]:
+    """Read each image's file. A line is a box, a polygon, or a box with keypoints."""
+    lines = {image: list(_yolo_lines(file)) if file.is_file() else None for image, file in files.items()}
+    longer = [line for own in lines.values() for line in own or () if len(line.numbers) > 4]
+    # Only all lines together tell keypoints from polygons.
+    alike = len({len(line.numbers) for line in longer}) == 1
+    with_visibility = alike and all(_has_visibility(line.numbers) for line in longer)
+    if alike and not with_visibility and np.mean([_could_be_a_pose(line.numbers) for line in longer]) >= _MOST:
+        problem = f"{longer[0].place} may be a box with keypoints, or a polygon."
+        raise BadSetting(("labels",), f"{problem} Give each line only its class, x, y, width and height.")
+    return {
+        image: None if own is None else _Boxes([_yolo_row(line, 4 if with_visibility else None) for line in own])
+        for image, own in lines.items()
+    }
+
+
+def _yolo_lines(file: Path) -> Iterator[_Line]:
     for number, line in enumerate(file.read_text(encoding="utf-8-sig", errors="replace").splitlines(), 1):
-        try:
-            rows += [_yolo_row(*map(float, line.split()))] if line.strip() else []
-        except ValueError:
-            problem = f"{file}:{number} is not a class and the x, y, width and height of a box, from 0 to 1."
-            raise BadSetting(("labels",), f"{problem} Correct it, and save it as UTF-8.") from None
-    return _Boxes(rows)
+        if line.strip():
+            try:
+                label, *numbers = map(float, line.split())
+            except ValueError:
+                raise _no_box(f"{file}:{number}") from None
+            yield _Line(f"{file}:{number}", label, np.array(numbers))
 
 
-def _yolo_row(label: float, *numbers: float) -> list[float]:
+def _no_box(place: str) -> BadSetting:
+    problem = f"{place} is not a class and the x, y, width and height of a box, from 0 to 1."
+    return BadSetting(("labels",), f"{problem} Correct it, and save it as UTF-8.")
+
+
+def _has_visibility(numbers: Array) -> bool:
+    return (len(numbers) - 4) % 3 == 0 and bool(np.isin(numbers[6::3], (0, 1, 2)).all())
+
+
+def _could_be_a_pose(numbers: Array) -> bool:
+    """Whether the first four numbers are a box in the image, around most of the points that follow."""
+    if len(numbers) % 2:
+        return False
+    centre, size, *points = numbers.reshape(-1, 2)
+    inside = [(abs(point - centre) <= 0.6 * size).all() for point in points if point.any()]  # 0 0 is not visible
+    return bool((abs(centre - 0.5) + size / 2 <= 0.51).all() and 2 * sum(inside) >= len(inside))
+
+
+def _yolo_row(line: _Line, count: int | None) -> list[float]:
     """Three or more points are a polygon, whose bounds are the box."""
-    points = np.reshape(numbers, (-1, 2))
-    if label < 0 or label % 1 or len(points) < 2 or not all(-0.01 <= number <= 1.01 for number in numbers):
-        raise ValueError
-    if len(points) == 2:
+    numbers = line.numbers[:count]
+    is_class = line.label >= 0 and line.label.is_integer()
+    if not is_class or len(numbers) % 2 or len(numbers) < 4 or not (abs(numbers - 0.5) <= 0.51).all():
+        raise _no_box(line.place)
+    if len(points := numbers.reshape(-1, 2)) == 2:
         points = points[0] + np.outer([-0.5, 0.5], points[1])
-    return [*points.min(axis=0), *points.max(axis=0), label, 0]
+    return [*points.min(axis=0), *points.max(axis=0), line.label, 0]
 
 
 def _coco(labels: Path) -> dict[str, _Boxes]:
-    try:
-        record = json.loads(labels.read_bytes())
-        classes, described = _classes(record), {entry["id"]: entry for entry in record["images"]}
-        found = {str(e["file_name"]): _Boxes([], (e["width"], e["height"])) for e in described.values()}
-        for entry in record["annotations"]:
-            (x, y, width, height), image = entry["bbox"], described[entry["image_id"]]
-            corners = np.divide([x, y, x + width, y + height], [image["width"], image["height"]] * 2)
-            found[image["file_name"]].rows.append([*corners, classes[entry["category_id"]], bool(entry.get("iscrowd"))])
-    except (ValueError, KeyError, TypeError) as error:
-        problem = f"{labels} is no COCO file with images, annotations and categories ({error!r})."
-        raise BadSetting(("labels",), f"{problem} Give such a file, or a folder of YOLO files.") from None
+    record = coco_file.read(labels)
+    described = {image.id: image for image in record.images}
+    found = {image.file_name: _Boxes([], (image.width, image.height)) for image in record.images}
+    classes = record.classes()
+    for entry in record.annotations:
+        (x, y, width, height), image = entry.bbox, described[entry.image_id]
+        corners = np.divide([x, y, x + width, y + height], [image.width, image.height] * 2)
+        found[image.file_name].rows.append([*corners, classes[entry.category_id], bool(entry.iscrowd)])
     return found
-
-
-def _classes(record: Any) -> dict[int, int]:
-    """Number them from 0 in the order of their ids, as a YOLO that was trained on them has them.
-
-    Roboflow puts a category 0 in front, which is only the parent of the others.
-    """
-    by_id = {entry["id"]: entry for entry in record["categories"]}
-    parents = {entry.get("supercategory") for own, entry in by_id.items() if own != 0}
-    is_parent = 0 in by_id and parents == {by_id[0].get("name", "")}
-    if is_parent and all(entry["category_id"] != 0 for entry in record["annotations"]):
-        del by_id[0]
-    return {own: number for number, own in enumerate(sorted(by_id))}
 
 
 def _paired(files: list[Path], folder: Path, names: Iterable[str]) -> dict[Path, str]:

@@ -35,12 +35,21 @@ def opened(file: Path, mode: str) -> Image.Image:
         with Image.open(file) as stored:
             # Pillow would cut deep colour to 8 bits without a word. Only its decoder's arguments show the depth.
             is_deep = stored.mode in ("I", "F") or re.search(r"I;16|;16[BLN]", f"{stored.mode} {stored.tile}")
-            image = ImageOps.exif_transpose(stored).convert(mode)
+            image = ImageOps.exif_transpose(stored)
+            image = image.convert("RGBA" if image.has_transparency_data else mode)
     except Exception as error:  # each decoder raises its own kinds, even SyntaxError
         raise PipelineError(f"{file} cannot be read as an image ({error}). Replace or remove it.") from None
     if is_deep:
         raise PipelineError(f"{file} has more than 8 bits a channel. Load such images in a `data` function.")
-    return image
+    return _on_white(image, file).convert(mode) if image.mode == "RGBA" else image
+
+
+def _on_white(image: Image.Image, file: Path) -> Image.Image:
+    """Show what is transparent as white. The colour that is stored there means nothing, and is often black."""
+    shown = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    if shown.convert("L").getextrema() == (255, 255) and len(set(image.getchannel("A").getextrema())) > 1:
+        raise PipelineError(f"{file} is white on a transparent background, which counts as white. Give it another.")
+    return shown
 
 
 def load(file: Path, settings: Images) -> Array:

@@ -18,6 +18,7 @@ from pipeline.runtime.manifest import Array, Arrays, Range
 
 EXAMPLE = "example.npz"
 _FILE_NAME = "reference.json"
+_MOST_UNLABELLED = 0.1
 
 
 def save_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
@@ -49,6 +50,15 @@ class Facts:
     warnings: list[str]
     samples_hash: str = ""  # of the samples and labels as they were fed
     steps: int = 0  # how many were run with the state fed back
+    unlabelled: int = 0  # how many samples have no labels
+    classless: int = 0  # how many have none, or only the negative ones that mark padding
+
+    def too_few_labels(self, as_classes: bool) -> str | None:
+        """Say so, where only some samples have labels, and a score of those would not stand for the rest."""
+        lacking = self.classless if as_classes else self.unlabelled
+        if lacking <= _MOST_UNLABELLED * self.samples or lacking == self.samples:
+            return None
+        return f"only {self.samples - lacking:,} of {self.samples:,} samples have usable `labels`"
 
 
 def write_batch(folder: Path, number: int, batch: Batch) -> dict[str, Any]:

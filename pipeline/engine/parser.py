@@ -12,7 +12,7 @@ import onnx_ir as ir
 from pipeline.backends.base import Parser
 from pipeline.engine.builder import Builder
 from pipeline.errors import PipelineError
-from pipeline.graph import catalogue, edit, files, lint, opset17, upcast
+from pipeline.graph import catalogue, edit, files, known_issues, lint, opset17, upcast
 from pipeline.runtime.trt import Backend, clean_message
 
 
@@ -54,8 +54,6 @@ def parse(builder: Builder, path: Path, skip_rewrites: Collection[str] = ()) -> 
     """Fill the builder's network. Return the parser, which owns the weights and must outlive the build."""
     backend = builder.backend
     needs = backend.spec.parser(backend.version)
-    if not (needs.rewrites or builder.weakly_typed):
-        return _parse(backend, builder.network, path)
     model, is_adapted = files.load(path), bool(needs.newest_opset or builder.weakly_typed)
     if is_adapted:
         edit.infer_types(model)
@@ -63,11 +61,11 @@ def parse(builder: Builder, path: Path, skip_rewrites: Collection[str] = ()) -> 
         rewrite = catalogue.PASSES[name]()
         if not (rewrite.replaces_weights and builder.is_refittable) and (changed := rewrite.apply(model).changed):
             builder.rewrites[name] = len(changed)
+    if faults := known_issues.find(model) or [fault for n in model.graph.all_nodes() if (fault := _misread(needs, n))]:
+        raise _refusal(backend, faults)
     if not (is_adapted or builder.rewrites):
         del model
         return _parse(backend, builder.network, path)
-    if faults := [fault for node in model.graph.all_nodes() if (fault := _misread(needs, node))]:
-        raise _refusal(backend, faults)
     to_float = upcast.UpcastGraph()
     had_fp16 = builder.weakly_typed and to_float.apply(model).modified
     with tempfile.TemporaryDirectory() as folder:

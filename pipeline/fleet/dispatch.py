@@ -15,13 +15,12 @@ from pipeline.files import hash_json
 from pipeline.fleet import cluster, transfer, worker
 from pipeline.fleet.dvc_state import DvcState
 from pipeline.fleet.progress import ProgressTable
-from pipeline.plan import stamps, traced
+from pipeline.plan import outdating, stamps, traced
 from pipeline.plan.key import JobId, Key
 from pipeline.plan.layout import STAGES, Layout
 from pipeline.plan.memo import Memo
 from pipeline.plan.params import Params
 from pipeline.plan.planner import Plan
-from pipeline.report import publish
 from pipeline.stages import runner
 
 _RETRIES = 3
@@ -93,7 +92,7 @@ class Dispatch:
         elif not stamps.why_stale(key, self._layout, self._memo):
             self._done(job, None, record=not self._dvc.is_recorded(job))
         else:
-            publish.outdate(self._layout.metrics, self._layout.package)
+            outdating.by_job(key, self._layout)
             if self._dvc.restore(job) and not stamps.why_stale(key, self._layout, self._memo):
                 self._done(job, "restored")
             elif key.skip:

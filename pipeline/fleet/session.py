@@ -64,7 +64,7 @@ def _conclude(plan: planner.Plan, faults: Mapping[JobId, str], table: ProgressTa
     if faults:
         reasons = {name: f"{plan[job]}: {why}" for job, why in faults.items() for name in table.engines_of(plan[job])}
         reasons |= {name: "it has parts, which run only after all other jobs" for stage, name in plan if "/" in name}
-        report.run(Job(plan["report", ALL], layout, layout.metrics.parent), reasons)
+        report.run(Job(plan["report", ALL], layout, layout.reports), reasons)
         yield f"These jobs failed, and the others are recorded: {', '.join(str(plan[job]) for job in faults)}."
     elif tracked.run_dvc(layout, "repro", "--quiet"):  # or it lists every stage that is current
         yield "The closing `dvc repro` failed, in the gate or another late stage. Run it to see all that it says."

@@ -42,7 +42,7 @@ class Transfer:
             name for name, state in key.traced.items() if state and name[0] not in "$~" and not Path(name).is_absolute()
         )
         paths = (Path(os.path.normpath(self._layout.root / name)) for name in relative)
-        ours = (self._layout.artifacts, self._layout.keys, self._layout.metrics.parent)
+        ours = (self._layout.artifacts, self._layout.keys, self._layout.reports)
         # A folder that holds the project is not sent whole.
         own = (list(p.iterdir()) if self._layout.root.is_relative_to(p) else [p] for p in paths if p.exists())
         return [p for group in own for p in group if p not in ours and (len(group) == 1 or is_visible(p.name))]

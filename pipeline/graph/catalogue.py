@@ -39,6 +39,7 @@ LOWERINGS: dict[str, type[Rewrite]] = {
     "ceil-mode": misread.PoolWithoutCeilMode,
     "rnn-layout": misread.SequenceAxisFirst,
 }
+LOWERED_OPERATORS = {operator for lowering in LOWERINGS.values() for operator in getattr(lowering, "rules", ())}
 # Only some backends or releases need these. A backend's `Parser` names them, and `build` runs them.
 PASSES: dict[str, type[Rewrite]] = {
     "conv-transpose-3d": convolutions.UpsamplingAsConvolution,

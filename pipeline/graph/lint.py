@@ -84,7 +84,7 @@ def choices_inside(model: ir.Model) -> list[ir.Node]:
 
 
 def refuse_random_numbers(model: ir.Model) -> None:
-    """Call this once a graph is seen to differ from its source. Noise that has no effect does no harm."""
+    """Call this where a graph differs from its source, or is not checked. Noise that has no effect does no harm."""
     if nodes := [node for node in model.graph.all_nodes() if node.op_type in RANDOM and not node.domain]:
         raise PipelineError(
             f"The model draws random numbers, so no engine can match it: {edit.labels(nodes)}.\n"

@@ -16,6 +16,9 @@ def raised(model: ir.Model, opset: int) -> ir.Model:
     except (RuntimeError, onnx.version_converter.ConvertError):
         return model
     large_initializers.put_back(result, weights)
+    shapes = {value.name: value.shape for value in model.graph.inputs}
+    if any((old := shapes.get(v.name)) and v.shape and len(old) != len(v.shape) for v in result.graph.inputs):
+        return model  # as it drops the batch axis of an opset 8 Scan
     edit.name_nodes(result)
     rewrite.RespellDefaults().apply(result)  # the converter can write them again
     edit.infer_types(result)

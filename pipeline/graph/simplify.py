@@ -11,12 +11,18 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from pipeline.errors import import_without
-from pipeline.graph import attention, catalogue, edit, files, large_initializers, rewrite
+from pipeline.graph import attention, catalogue, edit, files, large_initializers, opsets, rewrite
 
 _OLDEST_OPSET = 13
 _UPGRADED_OPSET = 17
+_OLDEST_LOWERED_OPSET = 11  # the rewrites write Round, and Clip and Pad with inputs
 # These suit ONNX Runtime: some write its own operators, and some hide the patterns that TensorRT fuses.
 _SKIPPED = ["fuse_attention", "fuse_gqa", "fuse_rope", "fuse_qkv", "fuse_matmul_add_bias_into_gemm_batched"]
+
+
+def fit_for_lowering(model: ir.Model) -> ir.Model:
+    is_too_old = model.opset_imports.get("", _OLDEST_LOWERED_OPSET) < _OLDEST_LOWERED_OPSET
+    return opsets.raised(model, _OLDEST_LOWERED_OPSET) if is_too_old else model
 
 
 def prepare(model: ir.Model) -> list[str]:

@@ -14,7 +14,7 @@ from pipeline.report import metrics
 from pipeline.runtime import trt
 
 _TITLES = {module: trt.TITLES[backend] for backend, module in trt.MODULES.items()}
-_BOOKKEEPING = ("made_from", "plan", "template")
+_BOOKKEEPING = ("made_from", "deployed", "plan", "template")
 _LONGEST = 60
 
 

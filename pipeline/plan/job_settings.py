@@ -53,6 +53,7 @@ class JobSettings(Section):
     template: str | None = None  # in the plans of release 0.1: a hash of the report's page
     gate: Gate | None = None
     package: Package | None = None
+    deployed: str | None = None  # a hash of the keys of the packaged engines, and of the rules for releasing them
     served: dict[str, str | None] | None = None  # the engine of each model in the Triton repository
 
     @property
@@ -84,4 +85,6 @@ class JobSettings(Section):
         for name, (group, marker) in _GROUPS.items():
             if marker in flat:
                 groups[name] = {setting: left.pop(setting) for setting in group.model_fields if setting in left}
+        if "gate" in groups and isinstance(baseline := flat.get("baseline"), dict):  # both have this name
+            left["baseline"], groups["gate"]["baseline"] = baseline, baseline["revision"]
         return cls.model_validate({**left, **groups})

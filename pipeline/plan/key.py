@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from pipeline.files import hash_json, read_json_object, write_json
+from pipeline.plan import ownership
 from pipeline.plan.job_settings import JobSettings
 from pipeline.plan.layout import ALL, STAGES, Layout, whole
 from pipeline.runtime.manifest import Gpu
@@ -99,5 +100,5 @@ class Key:
 
 def list_parts(layout: Layout, stage: str, name: str) -> None:
     """Write the file that DVC's stage depends on, so that it changes with the key of any part."""
-    keys = (Key.recorded(layout, stage, part) for part in layout.planned(stage) if whole(part) == name)
+    keys = (Key.recorded(layout, stage, part) for part in ownership.planned(layout, stage) if whole(part) == name)
     write_json(layout.key(stage, name), {"parts": {key.name: key.digest for key in keys if key}})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from pipeline import backends, paths, registry, sources, tasks
@@ -14,7 +14,7 @@ from pipeline.config.precision import QUANTIZED
 from pipeline.config.tolerances import COCO
 from pipeline.console import warn
 from pipeline.files import hash_json
-from pipeline.plan import revisions, support, targets, traced
+from pipeline.plan import outdating, revisions, support, targets, traced
 from pipeline.plan.host import Host
 from pipeline.plan.job_settings import JobSettings
 from pipeline.plan.key import Key
@@ -192,26 +192,26 @@ class Keys:
             uses |= Uses(model_code.files, libraries=frozenset([source.module]), code=(_source_module(model),))
         return replace(self._key("benchmark", name, engine.model, settings, uses), gpu=self._host.gpu)
 
-    def of_project(self, earlier: Iterable[Key], baseline: Baseline | None) -> Iterator[Key]:
+    def of_project(self, earlier: Sequence[Key], baseline: Baseline | None) -> Iterator[Key]:
         params = self._params
         deployed = deploy.served(params.models, params.engines, None).values()
         engines = {
             name: PlannedEngine(model=e.model, precision=e.precision, deploy=name in deployed, target=e.target)
             for name, e in params.engines.items()
         }
-        planned = {name: e.to_json() for name, e in engines.items()}
-        plan = hash_json(
-            [[key.planned_digest for key in earlier], planned, *([baseline.to_json()] if baseline else ())]
-        )
-        yield self._key("report", ALL, None, JobSettings(engines=engines, plan=plan, baseline=baseline), Uses())
-
         gate = params.gate.model_copy(update={"target": targets.limit(params, params.gate.target)})
+        package = params.package.model_copy(update={"target": targets.limit(params, params.package.target)})
+        served = deploy.served(params.models, params.engines, package.target)
+        of_gate, of_package = (rules.model_dump(mode="json", exclude_defaults=True) for rules in (gate, package))
+        planned = {name: e.to_json() for name, e in engines.items()}
+        plan = hash_json([[key.planned_digest for key in earlier], planned, baseline and baseline.to_json(), of_gate])
+        settings = JobSettings(engines=engines, plan=plan, baseline=baseline, gate=gate)
+        yield self._key("report", ALL, None, settings, Uses())
         yield self._key("gate", ALL, None, JobSettings(gate=gate, plan=plan), Uses())
 
-        package = params.package.model_copy(update={"target": targets.limit(params, params.package.target)})
-        settings = JobSettings(
-            package=package, plan=plan, served=deploy.served(params.models, params.engines, package.target)
-        )
+        shipped = [key.planned_digest for key in earlier if outdating.is_deployed(key, engines)]
+        digest = hash_json([shipped, served, of_gate, of_package])
+        settings = JobSettings(package=package, plan=plan, deployed=digest, served=served)
         yield self._key("package", ALL, None, settings, Uses(code=("pipeline.report.triton_model",)))
 
     def _skip(self, stage: str, name: str, model: str, reason: str) -> Key:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 ALL = "all"  # the name of the one job of a stage that covers the project
+STAMP = "stamp.json"
 
 
 @dataclass(frozen=True)
@@ -55,19 +56,24 @@ class Layout:
         return self.root / "dvc.yaml", self.root / "plan" / "dvc.yaml"
 
     @property
-    def metrics(self) -> Path:
-        return self.root / "reports" / "metrics.json"
+    def reports(self) -> Path:
+        return self.root / "reports"
 
     @property
-    def reports(self) -> list[Path]:
-        return [self.metrics.with_name(name) for name in ("metrics.json", "index.html", "summary.md", "plots")]
+    def metrics(self) -> Path:
+        return self.reports / "metrics.json"
 
     @property
     def generated(self) -> list[Path]:
         """Everything that the stages write. The user's own files may lie beside these."""
         outputs = (self.output(name, "") for name in STAGES)
         keys = (self.keys / name for name in STAGES)
-        return [*outputs, *keys, *self.reports, self.local, self.removed, self.package.with_suffix(".stale")]
+        reports = (self.reports / name for name in ("metrics.json", "index.html", "summary.md", "plots"))
+        return [*outputs, *keys, *reports, self.local, self.removed, self.stale_package]
+
+    @property
+    def stale_package(self) -> Path:
+        return self.package.with_suffix(".stale")
 
     @property
     def package(self) -> Path:
@@ -92,12 +98,6 @@ class Layout:
 
     def key(self, stage: str, name: str) -> Path:
         return self.keys / stage / f"{name}.json"
-
-    def planned(self, stage: str) -> list[str]:
-        """Return the names that have a key. The file of a name that has parts only lists theirs."""
-        folder = self.keys / stage
-        names = [path.relative_to(folder).as_posix().removesuffix(".json") for path in folder.rglob("*.json")]
-        return sorted(set(names) - {whole(name) for name in names if "/" in name})
 
     def output(self, stage: str, name: str) -> Path:
         if STAGES[stage].per == "project":

@@ -7,9 +7,9 @@ import shutil
 from collections.abc import Collection
 
 from pipeline.console import say
-from pipeline.plan import stamps, tracked
+from pipeline.plan import ownership, tracked
 from pipeline.plan.key import JobId
-from pipeline.plan.layout import STAGES, Layout, whole
+from pipeline.plan.layout import STAGES, STAMP, Layout, whole
 
 _LOCKED_JOB = re.compile(r"^  (\w+)@(.+):$", re.MULTILINE)
 
@@ -19,10 +19,12 @@ def set_aside(planned: Collection[JobId], layout: Layout) -> None:
     names = set()
     for stage in (name for name, stage in STAGES.items() if stage.per != "project"):
         top = layout.output(stage, "*").parent
-        of_parts = [s for s in top.glob(f"*/*/{stamps.FILE_NAME}") if not (s.parents[1] / s.name).exists()]
-        for stamp in [*top.glob(f"*/{stamps.FILE_NAME}"), *of_parts]:
-            if (stage, name := stamp.parent.relative_to(top).as_posix()) not in planned:
+        of_parts = [s for s in top.glob(f"*/*/{STAMP}") if not (s.parents[1] / s.name).exists()]
+        for stamp in [*top.glob(f"*/{STAMP}"), *of_parts]:
+            name = stamp.parent.relative_to(top).as_posix()
+            if (stage, name) not in planned and stamp not in ownership.unstamped(stamp.parent):
                 place = layout.removed / stamp.parent.relative_to(layout.artifacts)
+                ownership.refuse(ownership.unstamped(place))
                 shutil.rmtree(place, ignore_errors=True)
                 place.parent.mkdir(parents=True, exist_ok=True)
                 stamp.parent.rename(place)

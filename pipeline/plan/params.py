@@ -17,7 +17,7 @@ from pipeline.config.fields import name_problem
 from pipeline.config.model import Model
 from pipeline.config.release import Gate, Package, Target
 from pipeline.errors import BadSetting, SettingsError, suggest
-from pipeline.plan import parts, rules
+from pipeline.plan import parts, rules, stray_keys
 from pipeline.plan.layout import whole
 
 S = TypeVar("S", bound=BaseModel)
@@ -66,6 +66,7 @@ def load(path: Path) -> Params:
         for part in entries.get(engine.model, [None]):
             of_part = engine.model_copy(update={"model": parts.named(engine.model, part)})
             engines[parts.named(name, part)] = of_part
+    stray_keys.check(document)
     gate, package = _parse(Gate, document.data.get("gate") or {}, document, ["gate"]), _package(document, engines)
     params = Params(document, models, engines, gate, package, _targets(document, engines, gate, package))
     for name in engines:

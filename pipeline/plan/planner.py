@@ -9,15 +9,14 @@ from pipeline.console import warn
 from pipeline.data import ranges
 from pipeline.data.interface import Interface
 from pipeline.errors import BadSetting, SettingsError
-from pipeline.plan import baseline, leftovers, rules, stamps, targets, traced, tracked
+from pipeline.plan import baseline, leftovers, outdating, ownership, rules, stamps, targets, traced, tracked
 from pipeline.plan.dependencies import Dependencies, Finder
 from pipeline.plan.host import Description, Host, RemoteHost
 from pipeline.plan.key import JobId, Key, list_parts
 from pipeline.plan.keys import Keys, Uses
-from pipeline.plan.layout import ALL, STAGES, Layout, whole
+from pipeline.plan.layout import STAGES, Layout, whole
 from pipeline.plan.memo import Memo
 from pipeline.plan.params import Params
-from pipeline.report import publish
 
 Plan = dict[JobId, Key]
 
@@ -79,14 +78,12 @@ def make(
 
 def write(plan: Plan, layout: Layout) -> list[Key]:
     """Write the keys, and return those that changed."""
+    ownership.refuse(ownership.in_the_way(plan, layout))  # DVC deletes a stage's outputs before it starts the stage
     changed = [key for key in plan.values() if key != Key.recorded(layout, key.stage, key.name)]
-    reread = any(key.traced for key in changed)  # the hash of the plan does not cover that
-    publish.outdate(layout.metrics, layout.package, None if reread else plan["report", ALL].settings.plan)
-    if not all(stamps.made_by(layout.output(stage, ALL), plan[stage, ALL]) for stage in ("gate", "package")):
-        publish.set_aside(layout.package)
+    outdating.by_plan(plan, changed, layout)
     with_parts = {(stage, whole(name)) for stage, name in plan if "/" in name}
     kept = {layout.key(*job) for job in (*plan, *with_parts)}
-    for path in {path for stage in STAGES for path in (layout.keys / stage).rglob("*.json")} - kept:
+    for path in {path for stage in STAGES for path in ownership.keys(layout, stage)} - kept:
         path.unlink()
     for key in changed:
         key.save(layout)
@@ -101,7 +98,7 @@ def _warn_of_traced(jobs: list[Key], layout: Layout, host: Host, check_dvc: bool
     if not host.frozen and (lacking := traced.not_here(states, layout.root)):
         more = f" and {len(lacking) - 1} more" * (len(lacking) > 1)
         warn(f"The code read {lacking[0]}{more}, whose folder is not on this machine. The recorded hashes are kept.")
-    files = [str(traced.path_of(name, layout.root)) for name in states if name[0] != "$" and name[-1] != "/"]
+    files = [str(traced.path_of(name, layout.root)) for name in states if name[0] != "$" and name[-1] not in "/)"]
     try:
         tracked.check_plan_deps(layout, files if check_dvc else (), host.memo)
     except SettingsError as error:

@@ -8,10 +8,8 @@ from typing import Any
 
 from pipeline.files import hash_file, is_worth_linking, link_or_keep, read_json_object, visible_files, write_json
 from pipeline.plan.key import Key
-from pipeline.plan.layout import Layout
+from pipeline.plan.layout import STAMP, Layout
 from pipeline.plan.memo import Memo, identity
-
-FILE_NAME = "stamp.json"
 
 
 def input_digests(key: Key, layout: Layout, memo: Memo) -> dict[str, str | None]:
@@ -20,7 +18,7 @@ def input_digests(key: Key, layout: Layout, memo: Memo) -> dict[str, str | None]
 
 
 def _contents(folder: Path) -> dict[str, Path]:
-    return {file.relative_to(folder).as_posix(): file for file in visible_files(folder) if file != folder / FILE_NAME}
+    return {file.relative_to(folder).as_posix(): file for file in visible_files(folder) if file != folder / STAMP}
 
 
 def hash_contents(folder: Path) -> dict[str, str]:
@@ -29,11 +27,11 @@ def hash_contents(folder: Path) -> dict[str, str]:
 
 def write(folder: Path, key: Key, inputs: dict[str, str | None]) -> None:
     files = hash_contents(folder)
-    write_json(folder / FILE_NAME, {"key": key.digest, "inputs": inputs, "files": files, "plan": key.to_json()})
+    write_json(folder / STAMP, {"key": key.digest, "inputs": inputs, "files": files, "plan": key.to_json()})
 
 
 def _read(folder: Path) -> dict[str, Any]:
-    return read_json_object(folder / FILE_NAME)
+    return read_json_object(folder / STAMP)
 
 
 def link_copies(folder: Path, inputs: Iterable[Path]) -> None:
@@ -46,7 +44,7 @@ def link_copies(folder: Path, inputs: Iterable[Path]) -> None:
 
 def version(folder: Path) -> list[int] | None:
     """Return a value that changes each time that a job writes its output."""
-    return identity(folder / FILE_NAME) if (folder / FILE_NAME).exists() else None
+    return identity(folder / STAMP) if (folder / STAMP).exists() else None
 
 
 def made_by(folder: Path, key: Key) -> bool:

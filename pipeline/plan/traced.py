@@ -1,15 +1,18 @@
 """The part of a key that its job has learnt: what the user's code read, and the state that each thing was in.
 
 A name is a path, a path with a final `/` for a folder's listing, or `$NAME` for an environment variable. A state is a
-hash, None for something that is not there, or `exists` where the code only looked.
+hash, None for something that is not there, or `exists` where the code only looked. A path followed by ` (link)` has
+a hash of the link's target. One followed by ` (mtime)` or ` (ctime)` has its place among the others, from the oldest.
 """
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import functools
 import hashlib
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -26,11 +29,12 @@ from pipeline.user import modules, tracer
 States = dict[str, str | None]
 COPY_ROOT = "TRT_PIPELINE_COPY_ROOT"  # on a fleet's worker, the folder that stands for the driver's whole disk
 _EXISTS, _UNSTABLE = "exists", "it changed while it was read"
+_ASPECT = re.compile(r" \((link|mtime|ctime)\)$")
 
 
 def path_of(name: str, root: Path) -> Path | None:
     """Return None for a variable."""
-    return None if name.startswith("$") else Path(os.path.normpath(root / Path(name).expanduser()))
+    return None if name.startswith("$") else Path(os.path.normpath(root / Path(_ASPECT.sub("", name)).expanduser()))
 
 
 @functools.cache
@@ -45,10 +49,12 @@ def _state(name: str, by_content: bool, layout: Layout, memo: Memo) -> str | Non
     if (path := path_of(name, layout.root)) is None:
         return _hash_variable(name, os.environ.get(name[1:]))
     try:
+        if name.endswith(" (link)"):
+            return hash_json(os.path.relpath(path.parent / path.readlink(), path.parent))
         if name.endswith("/"):
-            ours = (layout.artifacts, layout.keys, layout.metrics.parent, layout.root / "dvc.lock", *layout.generated)
+            ours = (layout.artifacts, layout.keys, layout.reports, layout.root / "dvc.lock", *layout.generated)
             return hash_json(sorted(p.name for p in path.iterdir() if is_visible(p.name) and p not in ours))
-        if by_content and path.is_file():
+        if by_content and path.is_file() and not _ASPECT.search(name):
             return memo.digest(path, as_code=True)
         return _EXISTS if path.exists() else None
     except OSError:
@@ -58,10 +64,18 @@ def _state(name: str, by_content: bool, layout: Layout, memo: Memo) -> str | Non
 def now(recorded: Mapping[str, str | None], layout: Layout, memo: Memo) -> States:
     """Return the present state of each. Those in a folder that this machine lacks keep the recorded one."""
     elsewhere = set(not_here(recorded, layout.root))
-    return {
-        name: state if name in elsewhere else _state(name, state not in (None, _EXISTS), layout, memo)
-        for name, state in recorded.items()
-    }
+    here = {n: _state(n, s not in (None, _EXISTS), layout, memo) for n, s in recorded.items() if n not in elsewhere}
+    return {**recorded, **here, **_by_age(here, layout.root)}
+
+
+def _by_age(names: Iterable[str], root: Path) -> States:
+    """Only the order counts, as the times themselves differ in every clone."""
+    times: dict[str, dict[str, int]] = {"mtime": {}, "ctime": {}}
+    for name in names:
+        if (found := _ASPECT.search(name)) and found[1] in times and (path := path_of(name, root)) and path.exists():
+            times[found[1]][name] = getattr(path.stat(), f"st_{found[1]}_ns")
+    orders = [(own, sorted(own.values())) for own in times.values()]
+    return {name: f"place {bisect.bisect_left(order, time) + 1}" for own, order in orders for name, time in own.items()}
 
 
 def not_here(recorded: Mapping[str, str | None], root: Path) -> list[str]:
@@ -99,7 +113,14 @@ def _of_paths(trace: tracer.Trace, key: Key, layout: Layout, memo: Memo) -> Stat
     listed = {path for path, _, use, _ in used if use == "list"}
     states: States = {}
     for path, given, use, modified in used:
-        if any(map(path.is_relative_to, ours)) or _is_covered(path, planned) or _was_written(path, modified, trace):
+        if any(map(path.is_relative_to, ours)) or _was_written(path, modified, trace):
+            continue
+        if use in ("link", "mtime", "ctime"):
+            if not layout.root.is_relative_to(path.resolve()) and (use != "link" or _may_be_moved(path, planned)):
+                name = f"{_name(path, given, trace)} ({use})"
+                states[name] = _state(name, False, layout, memo)
+            continue
+        if _is_covered(path, planned):
             continue
         by_content = use == "read" or (use == "stat" and path.suffix in modules.WEIGHT_SUFFIXES)
         if use != "list" and not by_content and (path.is_dir() or (path.parent in listed and is_visible(path.name))):
@@ -112,7 +133,12 @@ def _of_paths(trace: tracer.Trace, key: Key, layout: Layout, memo: Memo) -> Stat
         for companion in external_files(path, memo) if by_content else ():
             name = _name(companion, given, trace)
             states[name] = _state(name, True, layout, memo)
-    return states
+    return states | _by_age(states, layout.root)
+
+
+def _may_be_moved(link: Path, planned: Iterable[Path]) -> bool:
+    """The plan hashes its own files through their links."""
+    return link.is_symlink() and not _is_covered(link, planned)
 
 
 def _is_covered(path: Path, planned: Iterable[Path]) -> bool:

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from pipeline.config.document import Document
+from pipeline.config.document import Document, flow
 from pipeline.errors import PipelineError, summary
 from pipeline.plan.key import JobId
 from pipeline.plan.layout import ALL, STAGES, Layout
@@ -51,13 +51,19 @@ def check_plan_deps(layout: Layout, paths: Iterable[str], memo: Memo) -> None:
         raise Document(shown).error(
             ["stages", "plan", "deps"],
             f"DVC produces or tracks {', '.join(missing)}, and could do so after the plan has hashed it, which would "
-            f"leave the engine stale. Change the line to:\n    deps: [{', '.join([*listed, *missing])}]",
+            f"leave the engine stale. Change the line to:\n    {deps_line([*listed, *missing])}",
         )
+
+
+def deps_line(paths: Iterable[str]) -> str:
+    """Write `deps` for dvc.yaml, where a bare ${ would start a template."""
+    return "deps: " + flow(path.replace("${", r"\${") for path in paths)
 
 
 def _plan_deps(dvc_file: Path) -> list[str] | None:
     try:
-        return list(map(str, Document(Path(os.path.relpath(dvc_file))).data["stages"]["plan"].get("deps") or []))
+        deps = Document(Path(os.path.relpath(dvc_file))).data["stages"]["plan"].get("deps") or []
+        return [str(dep).replace(r"\${", "${") for dep in deps]
     except (KeyError, TypeError, AttributeError):
         return None
 
@@ -102,7 +108,7 @@ def repository(top: Path) -> Iterator[Any]:
 def _ask_dvc(top: Path, layout: Layout) -> list[str]:
     with repository(top) as repo:
         outputs = [Path(output.fs_path) for output in repo.index.outs if output.protocol == "local"]
-    ours = (layout.artifacts, layout.keys, layout.metrics.parent)
+    ours = (layout.artifacts, layout.keys, layout.reports)
     return [str(path) for path in outputs if not any(path.is_relative_to(own) for own in ours)]
 
 
@@ -162,8 +168,9 @@ def _in_words(changes: list[Any]) -> str:
     return "; ".join(texts)
 
 
-def run_dvc(layout: Layout, *arguments: str) -> int:
+def run_dvc(layout: Layout, *arguments: str, asks: bool = True) -> int:
     """Run a command of DVC's in the project, with this Python, and return its exit code."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    command = [sys.executable, "-m", "dvc", *arguments]
-    return subprocess.run(command, cwd=layout.root, env={**os.environ, "PATH": path}, check=False).returncode
+    command, stdin = [sys.executable, "-m", "dvc", *arguments], None if asks else subprocess.DEVNULL
+    environment = {**os.environ, "PATH": path}
+    return subprocess.run(command, cwd=layout.root, env=environment, stdin=stdin, check=False).returncode

@@ -43,6 +43,11 @@ class Change:
         old, new = self._both("accuracy")
         return None if old is None or new is None or len(set(self._both("metric"))) > 1 else round(old - new, 9)
 
+    @property
+    def is_successor(self) -> bool:
+        """Whether it takes the earlier engine's place, by its name or as the one that is deployed."""
+        return self.name == self.earlier_name or all(self._both("deploy"))
+
     def _both(self, name: str) -> tuple[Any, Any]:
         return getattr(self.before, name, None), getattr(self.after, name, None)
 
@@ -61,13 +66,19 @@ class Change:
                     yield f"at {shape}, {measure} rose by {new / old - 1:.0%}, from {old:.3f} to {new:.3f}"
                     break
 
-    def interface_changes(self) -> list[str]:
+    def interface_changes(self, only_breaking: bool = False) -> list[str]:
+        """A range that still holds every earlier size breaks no client."""
         old, new = self._both("interface")
         if not (old and new):
             return []
         found = [*_tensors("input", old.inputs, new.inputs), *_tensors("output", old.outputs, new.outputs)]
         for axis in old.dims.keys() & new.dims.keys():
             (low, high, step), (new_low, new_high, new_step) = old.dims[axis], new.dims[axis]
+            on_step = not (step and new_step) or (
+                (low - new_low) % new_step == 0 and (step % new_step == 0 or low == high)
+            )
+            if only_breaking and new_low <= low and high <= new_high and on_step:
+                continue
             if (low, high) != (new_low, new_high) or (step and new_step and step != new_step):
                 found.append(
                     f"axis '{axis}' was {_range(low, high, step)}, and is {_range(new_low, new_high, new_step)}"

@@ -20,6 +20,7 @@ class MetricsFile(Record):
     format_version: int
     plan: str
     stale: bool = False
+    refusal: str | None = None  # why the gate refuses the release
     baseline: Baseline | None = None
     engines: dict[str, Any]  # parsed by `entries`, which an idle plan does not need
 
@@ -34,10 +35,12 @@ class MetricsFile(Record):
             return None
 
 
-def write(path: Path, plan: str, engines: Entries, baseline: Baseline | None = None) -> None:
+def write(
+    path: Path, plan: str, engines: Entries, baseline: Baseline | None = None, refusal: str | None = None
+) -> None:
     entries = {name: entry.to_json() for name, entry in engines.items()}
-    compared = {"baseline": baseline} if baseline else {}
-    MetricsFile(format_version=FORMAT_VERSION, plan=plan, stale=False, engines=entries, **compared).save(path)
+    optional: dict[str, Any] = {name: value for name, value in [("refusal", refusal), ("baseline", baseline)] if value}
+    MetricsFile(format_version=FORMAT_VERSION, plan=plan, stale=False, engines=entries, **optional).save(path)
 
 
 def read(path: Path) -> MetricsFile | None:

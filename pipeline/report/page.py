@@ -13,7 +13,9 @@ from pipeline.results import Baseline, EngineMetrics
 _STAGES = ("export", "simplify", "precision", "engine")
 
 
-def render(template: Path, engines: Entries, stale: bool, baseline: Baseline | None = None) -> str:
+def render(
+    template: Path, engines: Entries, stale: bool, baseline: Baseline | None = None, refusal: str | None = None
+) -> str:
     models: dict[str, dict[str, EngineMetrics]] = {}
     for name, entry in engines.items():
         models.setdefault(entry.model, {})[name] = entry
@@ -23,6 +25,7 @@ def render(template: Path, engines: Entries, stale: bool, baseline: Baseline | N
         engines=engines,
         models=models,
         stale=stale,
+        refusal=refusal,
         baseline=baseline,
         changes=comparison.compare(engines, baseline),
         change_columns=comparison.HEAD,

@@ -54,19 +54,24 @@ def _used_columns(head: Sequence[str], rows: list[list[str]]) -> str:
     return _table([[row[column] for column in used] for row in (head, *rows)])
 
 
-def render(engines: Entries, stale: bool, baseline: Baseline | None = None) -> str:
-    blocks = [f"> **{wording.STALE}**"] * stale + [f"### {wording.verdict(engines)[1]}"]
+def of_refusal(refusal: str | None) -> list[str]:
+    return [f"### {wording.REFUSED}", *_block([printable(refusal)])] if refusal else []
+
+
+def render(engines: Entries, stale: bool, baseline: Baseline | None = None, refusal: str | None = None) -> str:
+    blocks = [*of_refusal(refusal), *[f"> **{wording.STALE}**"] * stale]
+    blocks.append(f"{'####' if refusal else '###'} {wording.verdict(engines)[1]}")
     blocks += [
         f"Recommended for {_code(entry.model)} on {_code(wording.ran_on(entry))}: {_code(name)}."
         for name, entry in engines.items()
-        if entry.recommended
+        if entry.recommended and not refusal
     ]
     if matrix.has_targets(engines):
         blocks.append(_by_target(engines))
     head = ["Engine", "Status", "Precision", "Ran on", "Error / tolerance", "Accuracy (source)", "Latency, p50"]
     rows = [
         [
-            _code(name) + " (deploy)" * bool(entry.deploy),
+            _code(name) + " (deploy)" * (entry.deploy and not refusal),
             f"**{entry.status}**",
             entry.precision,
             wording.ran_on(entry),

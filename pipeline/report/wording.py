@@ -6,18 +6,20 @@ from collections import Counter
 
 from pipeline.config.tolerances import COCO
 from pipeline.report.metrics import Entries
-from pipeline.results import FAILED, PASSED, SKIPPED, UNVERIFIED, EngineMetrics, Verdict, describe_rewrites
+from pipeline.results import ADD_SAMPLES, FAILED, PASSED, SKIPPED, UNVERIFIED, EngineMetrics, Verdict, describe_rewrites
 
 STALE = "This report is stale: the project has changed since it was made. Run dvc repro."
+REFUSED = "The gate refuses this release"
 
 
 def verdict(engines: Entries) -> tuple[str, str]:
     """Return the worst status, and a sentence that sums up all."""
     counts, total = Counter(entry.status for entry in engines.values()), len(engines)
     worst = next(status for status in (FAILED, UNVERIFIED, SKIPPED, PASSED) if counts[status])
+    lacks_samples = any(entry.status == UNVERIFIED and entry.needs_samples for entry in engines.values())
     happened = {
         FAILED: "failed",
-        UNVERIFIED: "built, but did not run on a GPU",
+        UNVERIFIED: "built, but did not run on a GPU" + " with real samples" * lacks_samples,
         SKIPPED: "skipped",
         PASSED: "passed on a GPU",
     }
@@ -25,6 +27,12 @@ def verdict(engines: Entries) -> tuple[str, str]:
         return worst, f"{'The engine' if total == 1 else f'All {total} engines'} {happened[worst]}"
     others = "".join(f", {counts[status]} {status}" for status in happened if counts[status] and status != worst)
     return worst, f"{counts[worst]} of {total} engines {happened[worst]}{others}"
+
+
+def to_verify(entry: EngineMetrics) -> str:
+    """Say what an unverified engine lacks."""
+    steps = [ADD_SAMPLES] * entry.needs_samples + ["Run `dvc repro` on a GPU."] * (entry.checked_on != "gpu")
+    return " ".join(steps)
 
 
 def ran_on(entry: EngineMetrics) -> str:
@@ -60,5 +68,5 @@ def latencies(entry: EngineMetrics) -> list[str]:
 
 def problems(entry: EngineMetrics) -> list[str]:
     """Return what a reviewer must read about an engine."""
-    reason = [f"{entry.status}: {entry.reason}"] if entry.status in (FAILED, SKIPPED) else []
+    reason = [f"{entry.status}: {entry.reason}"] if entry.status in (FAILED, SKIPPED) or entry.needs_samples else []
     return [*reason, *entry.warnings, *([describe_rewrites(entry.rewrites)] if entry.rewrites else ())]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -41,8 +40,19 @@ def locate(path: str | Path, device: int = 0, allow_host_code: bool = False) -> 
     return path.parent, introspect.describe(path, device, allow_host_code)
 
 
-def _check_verdict(manifest: Manifest, require_passed: bool) -> None:
-    status, reason = manifest.verdict.get("status"), manifest.verdict.get("reason")
+def _verdict_of(folder: Path, manifest: Manifest) -> dict[str, str]:
+    """A project's artifacts/engines is written before validation, so its verdict is in artifacts/validate."""
+    folder = folder.absolute()
+    for built in (parent for parent in folder.parents[:2] if parent.name == "engines" and not manifest.verdict):
+        found = read_json_object(built.with_name("validate") / folder.relative_to(built) / FILE_NAME)
+        if found.get("hashes") == manifest.hashes:
+            return dict(found.get("provenance", {}).get("verdict", {}))
+    return manifest.verdict
+
+
+def _check_verdict(folder: Path, manifest: Manifest, require_passed: bool, allow_failed: bool) -> None:
+    verdict = _verdict_of(folder, manifest)
+    status, reason = verdict.get("status"), verdict.get("reason")
     if require_passed and not status:
         raise EngineError(
             f"Engine '{manifest.name}' carries no verdict, and `require_passed` is set. Load a folder that validation "
@@ -50,8 +60,11 @@ def _check_verdict(manifest: Manifest, require_passed: bool) -> None:
         )
     if require_passed and status != "passed":
         raise EngineError(f"Engine '{manifest.name}' is {status}, and `require_passed` is set. {reason}")
-    if status == "failed":
-        warnings.warn(f"Engine '{manifest.name}' has failed validation: {reason}", stacklevel=3)
+    if status == "failed" and not allow_failed:
+        raise EngineError(
+            f"Engine '{manifest.name}' has failed validation: {reason}\nTo run it all the same, pass "
+            "`allow_failed=True`, or --allowFailed on the command line."
+        )
 
 
 class Engine:
@@ -75,12 +88,13 @@ class Engine:
         allow_host_code: bool = False,
         require_passed: bool = False,
         pad: bool = True,
+        allow_failed: bool = False,
     ) -> Engine:
         """Load an engine's folder or file, after checking its hash, TensorRT version and GPU against its manifest.
 
         A file with no manifest is loaded unchecked. If it is version-compatible, it holds code for the host, and
-        loads only with `allow_host_code`. An engine that has failed validation loads with a warning; `require_passed`
-        refuses every one that has not passed.
+        loads only with `allow_host_code`. An engine that has failed validation loads only with `allow_failed`;
+        `require_passed` refuses every one that has not passed.
 
         Every `opt` shape gets a CUDA graph. `max_graphs` bounds how many other shapes keep one. `cache` keeps the
         kernels that RTX compiles on disk. `weights` is an ONNX file to refit an engine built with `refit` from.
@@ -89,7 +103,7 @@ class Engine:
         results cut back. `pad=False` turns that off.
         """
         folder, manifest = locate(path, device, allow_host_code)
-        _check_verdict(manifest, require_passed)
+        _check_verdict(folder, manifest, require_passed, allow_failed)
         if weights and not manifest.options.get("refit"):
             raise EngineError(
                 f"Engine '{manifest.name}' takes no other weights. Build it with `build: {{refit: true}}`."

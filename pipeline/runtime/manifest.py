@@ -198,6 +198,11 @@ class Manifest:
         return self.path in FRAMEWORK_RUNNERS
 
     @property
+    def holds_host_code(self) -> bool:
+        """Whether loading it runs code from its files on the CPU: plugins, a framework's program, or a runtime."""
+        return bool(self.plugins or self.hosted or self.options.get("version_compatible"))
+
+    @property
     def is_foreign(self) -> bool:
         """Whether another tool built the engine, so that this manifest only holds what TensorRT says of it."""
         return self.precision == UNKNOWN

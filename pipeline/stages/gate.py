@@ -8,10 +8,9 @@ from pipeline.stages.job import Job, planned
 
 def run(job: Job) -> None:
     settings = planned(job.key.settings.gate)
-    engines = metrics.of_target(
-        metrics.read_current(job.layout.metrics, planned(job.key.settings.plan)), settings.target
-    )
+    engines = metrics.read_current(job.layout.metrics, planned(job.key.settings.plan))
     gate.enforce(engines, settings, planned(metrics.read(job.layout.metrics)).baseline)
+    engines = metrics.of_target(engines, settings.target)
     write_json(job.output / "gate.json", {name: entry.status for name, entry in engines.items()})
 
 

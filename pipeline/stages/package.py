@@ -7,7 +7,7 @@ from pipeline.console import say
 from pipeline.errors import PipelineError
 from pipeline.files import write_json
 from pipeline.plan.layout import whole
-from pipeline.report import metrics, publish, triton
+from pipeline.report import metrics, triton, wording
 from pipeline.results import FAILED, SKIPPED, UNVERIFIED, EngineMetrics
 from pipeline.runtime.manifest import Manifest
 from pipeline.stages import command
@@ -38,14 +38,14 @@ def run(job: Job) -> None:
     for served, reason in left_out.items():
         say(f"Left out {served}: {reason}")
     write_json(job.output / "package.json", {"plan": plan, "models": packaged, "left_out": left_out})
-    shutil.rmtree(publish.stale_folder(job.layout.package), ignore_errors=True)
+    shutil.rmtree(job.layout.stale_package, ignore_errors=True)
 
 
 def _obstacle(entry: EngineMetrics | None, settings: Package) -> str | None:
     if entry is None:
         return "it has several engines. Name one as its `deploy`."
     if entry.status == UNVERIFIED and not settings.allow_unverified:
-        return "is unverified. Run `dvc repro` on a GPU, or set `package: {allow_unverified: true}`."
+        return f"is unverified. {wording.to_verify(entry)} Or set `package: {{allow_unverified: true}}`."
     return f"is {entry.status}: {entry.reason}" if entry.status in (FAILED, SKIPPED) else None
 
 

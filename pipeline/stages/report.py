@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from pipeline import results
 from pipeline.files import read_json_object
-from pipeline.report import metrics, publish, ranking, table
+from pipeline.report import gate, metrics, publish, ranking, table
 from pipeline.results import VERDICT, BenchmarkResult, EngineMetrics, Outcome, PlannedEngine, Record, Verdict
 from pipeline.stages import command
 from pipeline.stages.job import SKIPPED, Job, planned
@@ -16,8 +16,10 @@ def run(job: Job, faults: Mapping[str, str] | None = None) -> None:
     """`faults` says why some engines have no verdict, which fails them."""
     engines = planned(job.key.settings.engines).items()
     entries = ranking.ranked({name: _entry(job, name, engine, (faults or {}).get(name)) for name, engine in engines})
-    publish.write(job.output, entries, baseline=job.key.settings.baseline)
-    metrics.write(job.layout.metrics, planned(job.key.settings.plan), entries, job.key.settings.baseline)
+    baseline = job.key.settings.baseline
+    refusal = gate.refusal(entries, planned(job.key.settings.gate), baseline)
+    publish.write(job.output, entries, baseline=baseline, refusal=refusal)
+    metrics.write(job.layout.metrics, planned(job.key.settings.plan), entries, baseline, refusal)
     table.show(entries)
 
 

@@ -17,13 +17,12 @@ from filelock import FileLock, Timeout
 from pipeline.console import say
 from pipeline.errors import BadSetting, PipelineError, SettingsError, suggest
 from pipeline.files import replacing, write_json
+from pipeline.plan import outdating, ownership, planner, preconditions, stamps, traced, tracked
 from pipeline.plan import params as settings
-from pipeline.plan import planner, preconditions, stamps, traced, tracked
 from pipeline.plan.host import Host
 from pipeline.plan.key import JobId, Key
 from pipeline.plan.layout import ALL, STAGES, Layout, whole
 from pipeline.plan.memo import Memo
-from pipeline.report import publish
 from pipeline.stages.job import SKIPPED, Job
 from pipeline.user import code
 
@@ -36,7 +35,7 @@ def layout_of(params: Path) -> Layout:
 
 def planned_names(params: Path, stage: str, wanted: Sequence[str] = ()) -> list[str]:
     """Return the wanted jobs of the last plan, or all."""
-    names = layout_of(params).planned(stage)
+    names = ownership.planned(layout_of(params), stage)
     if not (names or wanted):
         raise PipelineError("There is no plan yet. Run this command without --planned.")
     return _with_parts(wanted, names) or names
@@ -67,11 +66,12 @@ def _run(key: Key, layout: Layout) -> None:
     run = importlib.import_module(f"pipeline.stages.{key.stage}").run
     with FileLock(layout.local / f"{key}.lock"):
         preconditions.check(key, layout, memo)
+        ownership.refuse(ownership.in_the_way([(key.stage, key.name)], layout))
         if key.stage == "report":
-            run(Job(key, layout, layout.metrics.parent))
+            run(Job(key, layout, layout.reports))
             return
         if key.model:
-            publish.outdate(layout.metrics, layout.package)
+            outdating.by_job(key, layout)
         if key.skip:
             write_skipped(key, layout, memo)
             return

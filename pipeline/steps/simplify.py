@@ -11,12 +11,11 @@ from pipeline.checks.comparator import Findings
 from pipeline.console import say, warn
 from pipeline.data.store import Reference
 from pipeline.errors import summary
-from pipeline.graph import catalogue, files, known_issues, opsets
+from pipeline.graph import catalogue, files
 from pipeline.graph import simplify as simplifier
 from pipeline.results import SimplifyResult, describe_rewrites
 
 _NAMED_TENSORS = 5
-_OLDEST_LOWERED_OPSET = 11  # the rewrites write Round, and Clip and Pad with inputs
 
 
 @dataclass(frozen=True)
@@ -62,9 +61,7 @@ def _attempt(
     source: Path, target: Path, reference: Reference, skipped: Collection[str], with_onnxsim: bool
 ) -> _Attempt:
     model, warnings = files.load(source), []
-    before = len(model.graph)
-    if model.opset_imports.get("", _OLDEST_LOWERED_OPSET) < _OLDEST_LOWERED_OPSET:
-        model = opsets.raised(model, _OLDEST_LOWERED_OPSET)
+    before, model = len(model.graph), simplifier.fit_for_lowering(model)
     if narrowed := simplifier.prepare(model):
         names = ", ".join(narrowed[:_NAMED_TENSORS]) + (", …" if len(narrowed) > _NAMED_TENSORS else "")
         warnings.append(f"TensorRT has no float64, so {len(narrowed)} tensors are narrowed to float32: {names}.")
@@ -74,6 +71,6 @@ def _attempt(
         rewrites += simplifier.lower(model, skipped)  # more shapes and constants are known now
     warnings += filter(None, (catalogue.LOWERINGS[name].warning for name in rewrites))
     files.save(model, target)
-    nodes, warnings = (before, len(model.graph)), warnings + known_issues.find(model)
+    nodes = before, len(model.graph)
     del model  # the check loads its own copy of the weights
     return _Attempt(nodes, dict(rewrites), warnings, graphs.check(target, reference))

@@ -13,7 +13,9 @@ from pipeline.checks.reference import NO_TOP1
 from pipeline.console import say
 from pipeline.files import copy_file
 from pipeline.results import (
+    ADD_SAMPLES,
     FAILED,
+    UNVERIFIED,
     VERDICT,
     BuildResult,
     EngineInterface,
@@ -57,6 +59,10 @@ def validate(name: str, engine: Path, comparator: Comparator, history: History, 
     if found.status == FAILED:
         advised.append(advice.for_failure(found, history.precision, manifest.precision))
         advised.append(advice.on_discrete_choices(found, history.graphs.get("simplify")))
+    needs_samples = found.status != FAILED and reference.interface.random and _is_low_precision(manifest)
+    if needs_samples:
+        found = found.model_copy(update={"status": UNVERIFIED})
+        advised.append(f"The inputs were random, and those rarely show an overflow in low precision. {ADD_SAMPLES}")
     reason = " ".join(filter(None, (found.reason, *advised, *advice.on_weak_reference(reference.facts))))
     say(f"{name}: {found.status}: {reason}")
     steps = history.export, history.simplify, history.precision, history.build
@@ -78,6 +84,7 @@ def validate(name: str, engine: Path, comparator: Comparator, history: History, 
             "samples": reference.facts.samples,
             "held_out_samples": reference.facts.samples - len(comparator.seen),
             "random_inputs": reference.interface.random,
+            "needs_samples": needs_samples,
             "batch_axis": reference.interface.batch,
             "error_by_stage": {**history.simplify.errors, last: found.error},
             "interface": _interface(manifest),
@@ -98,6 +105,11 @@ def write_validated(engine: Path, found: Verdict, folder: Path) -> None:
             copy_file(engine / name, folder / name)
     found.save(folder / VERDICT)
     manifest.with_verdict(found).save(folder)
+
+
+def _is_low_precision(manifest: Manifest) -> bool:
+    """Under `precision: fp32`, a graph keeps the types that it came with."""
+    return manifest.precision != "fp32" or not manifest.network.keys().isdisjoint(("float16", "bfloat16"))
 
 
 def _interface(manifest: Manifest) -> EngineInterface:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ import torch
 from pipeline.config import locations
 from pipeline.config.model import SourceSettings
 from pipeline.errors import BadSetting
-from pipeline.tasks import pretrained
+from pipeline.tasks import pretrained, yolo_checkpoint
 from pipeline.tasks.pretrained import dataset as dataset
 from pipeline.user import code
 
@@ -36,9 +37,9 @@ def model(settings: SourceSettings) -> pretrained.Model:
         problem = "this is a checkpoint of Ultralytics, which we do not install, as it has its own licence."
         raise BadSetting(("source",), f"{problem} Run `pip install ultralytics`.") from None
     with code.blaming(f"Loading {settings.source} with Ultralytics"):
-        yolo = library.YOLO(settings.source)
-    if yolo.task != "detect":
-        raise BadSetting(
-            ("task",), f"the model is for '{yolo.task}'. Export it to ONNX with Ultralytics, and give that."
-        )
-    return Yolo(yolo.model), None
+        path = Path(settings.source)
+        network = library.YOLO(path).model if settings.trust_code else yolo_checkpoint.network(path)
+        task = importlib.import_module("ultralytics.nn.tasks").guess_model_task(network)
+    if task != "detect":
+        raise BadSetting(("task",), f"the model is for '{task}'. Export it to ONNX with Ultralytics, and give that.")
+    return Yolo(network), None

@@ -9,7 +9,7 @@ import torch
 from pipeline.config.model import DataSettings, SourceSettings
 from pipeline.console import warn
 from pipeline.data.feeds import Dataset
-from pipeline.errors import require
+from pipeline.errors import TRUST_CODE, require
 from pipeline.tasks import pretrained
 from pipeline.tasks.processors import Pretrained
 
@@ -26,8 +26,9 @@ class Embedding(torch.nn.Module):
 def _encoder(settings: SourceSettings) -> Any:
     found, named = Pretrained.of(settings), pretrained.arguments(settings)
     library = found.library and require("sentence_transformers", extra="embedding")
-    with found.loading():
-        return library.SentenceTransformer(found.location, revision=found.revision, device="cpu", model_kwargs=named)
+    with found.loading(advice=f"If it has code of its own, that is not run. {TRUST_CODE}"):
+        options = {"device": "cpu", "model_kwargs": named, "trust_remote_code": settings.trust_code}
+        return library.SentenceTransformer(found.location, revision=found.revision, **options)
 
 
 def model(settings: SourceSettings) -> pretrained.Model:

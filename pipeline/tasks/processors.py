@@ -38,8 +38,8 @@ class Pretrained:
         transformers.logging.set_verbosity_error()
         return transformers
 
-    def loading(self, what: str = "") -> Any:
-        return code.blaming(f"Loading {what}{self.location}", "Check the name, the revision and the network.")
+    def loading(self, what: str = "", advice: str = "") -> Any:
+        return code.blaming(f"Loading {what}{self.location}", f"Check the name, the revision and the network. {advice}")
 
     def load(self, kind: str, what: str) -> Any:
         """Load one of Transformers' classes, and never code from the repository."""

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib.machinery
 import importlib.util
+import linecache
 import os
 import re
 import sys
@@ -19,7 +20,7 @@ from typing import Any, Literal
 
 from pipeline.user import modules
 
-Use = Literal["stat", "list", "read"]
+Use = Literal["stat", "list", "read", "link", "mtime", "ctime"]
 # Who asks: the user's code itself, a library that it called, Python's import system, or none of these.
 _Caller = Literal["user", "library", "import", "other"]
 _HUB_BRANCH = re.compile(r"models--([^/]+)/refs/([^/]+)$")
@@ -37,6 +38,12 @@ _UNSEEN = {
 }
 # These open files from Rust or C, which raises no audit event.
 _READERS = {"safetensors": "safe_open", "h5py": "File"}
+# Nothing tells when code reads a file's time from what `stat` gave it. So these names in that code stand for it.
+_TIMES: dict[Use, re.Pattern[str]] = {
+    "mtime": re.compile(r"getmtime|(?i:st_mtime)"),
+    "ctime": re.compile(r"getctime|(?i:st_ctime)|st_birthtime"),
+}
+
 _active: list[Trace] = []
 
 
@@ -85,10 +92,25 @@ class Trace:
             if self._counts(path, use, caller) and (caller != "import" or path.exists()):
                 name = str(path) if Path(name).is_absolute() else os.path.relpath(path, self.root)
                 self.paths.setdefault((name, use), path.stat().st_mtime_ns if path.is_file() else None)
+                for time in self._times_asked(use) if caller == "user" else ():
+                    for entry in os.listdir(path) if use == "list" else [""]:  # noqa: PTH208
+                        self.paths.setdefault((str(Path(name, entry)), time), None)
         except (OSError, ValueError):  # no file can have that name
             pass
         finally:
             self._busy = False
+
+    def _times_asked(self, use: Use) -> list[Use]:
+        """Return the times that the user's code may compare. An entry of `os.scandir` gives them unseen."""
+        frames = list(_frames())
+        own = next(frame for frame in frames if self._is_users(frame))
+        if use == "stat":
+            text = " ".join(name for frame in frames[: frames.index(own) + 1] for name in frame.f_code.co_names)
+        elif use == "list" and own is frames[0] and "scandir" in own.f_code.co_names:
+            text = "".join(linecache.getlines(own.f_code.co_filename))
+        else:
+            return []
+        return [time for time, pattern in _TIMES.items() if pattern.search(text)]
 
     def _counts(self, path: Path, use: Use, caller: _Caller) -> bool:
         if modules.is_installed(path) or any(map(path.is_relative_to, _DEVICES)) or "__pycache__" in path.parts:
@@ -102,7 +124,7 @@ class Trace:
         # Elsewhere libraries read all manner of things for themselves: their caches, and the system's files.
         top = path.relative_to(home).parts[:1] if path.is_relative_to(home := Path.home()) else ()
         in_cache = any(part.startswith("models--") for part in path.parts) or top in _DOWNLOADS
-        if in_cache or use == "stat" or not path.exists():
+        if in_cache or use in ("stat", "link") or not path.exists():
             return False
         is_weights = path.suffix in (*modules.WEIGHT_SUFFIXES, ".npy", ".npz")
         is_own = any(map(path.is_relative_to, _SYSTEM)) or any(part.startswith(".") for part in top)
@@ -212,6 +234,8 @@ def tracing(trace: Trace) -> Iterator[None]:
     _install()
     stat = os.stat  # `exists` and its kin raise no audit event
     os.stat = _before(stat, lambda trace, path, **options: options.get("dir_fd") or trace.note_path(path, "stat"))
+    readlink = os.readlink  # as `resolve` and `realpath` call it
+    os.readlink = _before(readlink, lambda trace, path, **options: trace.note_path(path, "link"))
     for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):  # shutil asks these
         if stat in able:
             able.add(os.stat)
@@ -220,4 +244,4 @@ def tracing(trace: Trace) -> Iterator[None]:
         yield
     finally:
         _active.pop()
-        os.stat = stat
+        os.stat, os.readlink = stat, readlink

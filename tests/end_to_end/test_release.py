@@ -1,6 +1,7 @@
 """A project over time: the gate against a baseline, `diff`, removed engines, and merges."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -37,6 +38,11 @@ def test_a_model_that_has_lost_accuracy_is_stopped_and_the_reports_say_so(projec
     shown = [(project.root / "reports" / page).read_text("utf-8") for page in ("summary.md", "index.html")]
     shown += [run("diff", "v1", "--params", project.params, *flags) for flags in ((), ("--md",))]
     assert all("100.00% → 0.00%" in text for text in shown)
+    shown[1] = re.sub(r"<[^>]*>", "", shown[1].partition("</style>")[2])
+    shown.append(project.command("status", ok=False))
+    for text in shown:
+        assert text.lstrip("# \n").startswith("The gate refuses this release") and "accuracy fell" in text[:200]
+        assert "(deploy)" not in text and "To deploy" not in text
     found = run("diff", "v1", "--params", project.params, "--json")["engines"][name]
     assert (found["earlier_name"], found["accuracy_drop"], found["after"]["status"]) == ("e", 1, GOOD)
 
@@ -68,7 +74,7 @@ def test_the_reported_accuracy_is_of_the_named_output_and_leaves_out_padding(pro
     text = (
         "(float[batch, 8] x) => (float[batch, 8] embedding, float[batch, 4] y) { embedding = Neg(x) y = MatMul(x, w) }"
     )
-    labels = np.where(np.arange(100) % 2, FEED["labels"], -100)
+    labels = np.where(np.arange(100) % 10, FEED["labels"], -100)
     project.single(
         "onnx", graph(text, w=WEIGHT), {"x": X, "labels": labels}, {"validate": {"top1_outputs": "y", **more}}
     )
@@ -83,10 +89,14 @@ def test_removing_the_labels_does_not_get_round_the_gate(project):
         project.update("gate")
 
 
-def test_a_changed_interface_is_flagged(project, run, capsys):
+def test_a_changed_interface_is_stopped_unless_it_is_accepted(project, run, capsys):
     release(project)
     model = graph("(float[batch, 8] x) => (float[batch, 4] scores) { scores = MatMul(x, w) }", w=WEIGHT)
-    project.single("onnx", model, FEED, {"io": "fp16", "precision": "fp16", "dims": {"batch": {"max": 2}}}, top=GATE)
+    engine = {"io": "fp16", "precision": "fp16", "dims": {"batch": {"max": 2}}}
+    project.single("onnx", model, FEED, engine, top=GATE)
+    with pytest.raises(PipelineError, match=r"(?s)breaks its clients.*output 'y' is gone.*allow_interface_change"):
+        project.update("gate")
+    project.single("onnx", model, FEED, engine, top={"gate": {**GATE["gate"], "allow_interface_change": True}})
     project.update("gate")
     assert "can break callers: output 'y' is gone" in capsys.readouterr().err
     assert run("diff", "v1", "--params", project.params, "--json")["engines"]["e"]["interface_changes"] == [
@@ -95,6 +105,25 @@ def test_a_changed_interface_is_flagged(project, run, capsys):
         "output 'scores' is new",
         "output 'y' is gone",
     ]
+
+
+@pytest.mark.parametrize(("sizes", "passes"), [({"max": 64}, True), ({"max": 8}, False), ({"min": 2}, False)])
+def test_a_wider_range_and_a_further_engine_break_no_client(project, sizes, passes):
+    release(project)
+    model = {"framework": "onnx", "source": "models/m.onnx", "data": "models/data.npz", "deploy": "e"}
+    both = {"e": {"model": "m", "dims": {"batch": sizes}}, "half": {"model": "m", "precision": "fp16", "io": "fp16"}}
+    project.configure(models={"m": model}, engines=both, **GATE)
+    project.update()
+    assert ("refusal" not in project.metrics) == passes and "half" not in project.metrics.get("refusal", "")
+
+
+def test_removing_most_labels_does_not_get_round_the_gate(project):
+    release(project)
+    project.single(
+        "onnx", dense(WEIGHT), {"x": X, "labels": np.where(np.arange(100) < 2, FEED["labels"], -1)}, top=GATE
+    )
+    with pytest.raises(PipelineError, match="no longer measured"):
+        project.update("gate")
 
 
 @pytest.mark.parametrize(("gpu", "ms", "passes"), [("A", 2.24, True), ("A", 2.5, False), ("B", 9, True)])
@@ -188,3 +217,50 @@ def test_resolve_leaves_a_conflict_in_the_users_own_files_to_them(project):
         project.commit()
     shell("git", "merge", "fp16", cwd=project.root, ok=False)
     assert "Settle the conflicts in params.yaml first" in project.command("resolve", ok=False)
+
+
+TRAINING = """
+  train:
+    cmd: mkdir -p checkpoints && echo first > checkpoints/1.pt
+    outs:
+      - checkpoints: {persist: true}
+"""
+
+
+@pytest.mark.parametrize("feeds_the_plan", [False, True])
+def test_resolve_neither_runs_nor_restores_nor_stages_what_is_the_users(project, feeds_the_plan):
+    project.write("models/m.onnx", dense())
+    engines(project, a={})
+    stages = (project.with_dvc().root / "dvc.yaml").read_text() + TRAINING
+    project.write("dvc.yaml", stages.replace("[models]", "[models, checkpoints]") if feeds_the_plan else stages)
+    project.repro("train")
+    project.record()
+    project.commit()
+    mine = [
+        "checkpoints/1.pt",
+        "checkpoints/2.pt",
+        "stages/local.env",
+        "stages/build/own.json",
+        "reports/plots/own.json",
+    ]
+    for name in mine:
+        project.write(name, "{}")
+    log = project.command("resolve", ok=not feeds_the_plan)
+    assert ("`dvc commit` them" in log) == feeds_the_plan
+    assert [(project.root / name).read_text() for name in mine] == ["{}"] * len(mine)
+    assert not set(mine) & set(project.git("diff", "--cached", "--name-only").split())
+
+
+def test_resolve_leaves_the_users_merge_of_a_file_in_stages(project):
+    project.write("models/m.onnx", dense())
+    engines(project, a={})
+    project.with_dvc().commit()
+    project.git("tag", "start")
+    for branch in ("one", "two"):
+        project.git("checkout", "--quiet", "-b", branch, "start")
+        project.write("stages/train.py", branch)
+        project.commit()
+    shell("git", "merge", "one", cwd=project.root, ok=False)
+    merged = project.write("stages/train.py", "both")
+    assert "Settle the conflicts in stages/train.py" in project.command("resolve", ok=False)
+    assert merged.read_text() == "both"

@@ -41,3 +41,13 @@ def test_run_model_and_run_node(tmp_path):
 def test_a_model_with_no_input_left_gives_numpy_arrays():
     (steps,) = backend.run_node(onnx.helper.make_node("Range", ["a", "b", "c"], ["y"]), list(map(np.int32, (9, 3, -2))))
     assert steps.tolist() == [9, 7, 5]
+
+
+@pytest.mark.gpu
+def test_nodes_that_tensorrt_misreads_or_lacks_are_rewritten():
+    x = normal(1, 1, 8, 8)
+    pool = onnx.helper.make_node("MaxPool", ["x"], ["y"], kernel_shape=[2, 2], strides=[4, 4], ceil_mode=1)
+    assert_close(backend.run_node(pool, [x])[0], x.reshape(1, 1, 2, 4, 2, 4)[:, :, :, :2, :, :2].max(axis=(3, 5)))
+    scatter = onnx.helper.make_node("ScatterND", ["x", "at", "new"], ["y"], reduction="add")
+    feed = [np.zeros((3, 2), "f"), np.int64([[0], [1], [1]]), np.float32([[-np.inf, 1], [2, np.inf], [np.nan, 3]])]
+    np.testing.assert_array_equal(backend.run_node(scatter, feed)[0], [[-np.inf, 1], [np.nan, np.inf], [0, 0]])

@@ -106,3 +106,15 @@ def test_init_takes_torchscript_by_its_content_and_refuses_a_pickled_module_at_o
     with pytest.raises(PipelineError, match=r"weights_only=False\)\n  torch.save\(model.state_dict"):
         init.run(tmp_path / "project", tmp_path / "whole.pt")
     assert not (tmp_path / "project").exists()
+
+
+def test_a_link_stays_a_link_and_a_dollar_sign_stays_text(project, run):
+    target = project.write("releases/v1.onnx", dense())
+    (link := project.root / "latest${x}.onnx").symlink_to(target)
+    (shortcut := project.root.with_name("shortcut")).symlink_to(project.root)
+    run("init", project.root, "--from", shortcut / link.name)
+    assert 'source: "latest${x}.onnx"' in project.params.read_text()
+    project.repro("plan")
+    link.unlink()
+    link.symlink_to(project.write("releases/v2.onnx", dense(-normal(8, 4))))
+    assert "latest${x}.onnx changed" in project.command("status", ok=False)

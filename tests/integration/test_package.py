@@ -108,3 +108,22 @@ def test_a_tensorrt_engine_goes_to_the_tensorrt_backend_with_its_profiles(projec
     assert (config.backend, config.max_batch_size) == ("tensorrt", 0)
     assert [(t.name, t.dims, t.is_shape_tensor) for t in config.input] == [("x", [2, 8], False), ("size", [2], True)]
     assert config.instance_group[0].profile == [str(n) for n in range(len(project.manifest().profiles))]
+
+
+def test_work_on_another_engine_leaves_the_package_in_place(project):
+    def configure(deployed=None, other=None):
+        model = {"framework": "onnx", "source": "models/m.onnx", "deploy": "a"}
+        engines = {"a": {"model": "m", **(deployed or {})}, "b": {"model": "m", **(other or {})}}
+        project.configure(models={"m": model}, engines=engines, **ALLOWED)
+
+    project.write("models/m.onnx", dense())
+    configure()
+    folder, record = package(project)
+    configure(other={"precision": "fp16", "repair": False, "validate": {"max_error": 1e-9}})
+    for _ in range(2):
+        with pytest.raises(PipelineError, match="1 of 2 engines do not pass"):
+            package(project)
+        assert json.loads((folder / "package.json").read_text()) == record
+    configure(deployed={"precision": "fp16"})
+    project.update("save")
+    assert not folder.exists()

@@ -72,10 +72,3 @@ def test_metrics_of_the_first_release_open_whole_and_newer_ones_are_refused(proj
     with pytest.raises(PipelineError, match=r"metrics.json has format version 2.*Upgrade"):
         project.update()
     assert path.read_text() == newer
-
-
-def test_a_users_own_summary_is_never_overwritten(project, capsys):
-    own = project.write("reports/summary.md", "Mine")
-    project.single("onnx", dense())
-    project.update()
-    assert own.read_text() == "Mine" and "is left alone" in capsys.readouterr().err

@@ -1,6 +1,7 @@
 """Whatever the user's code reads must rerun its model when it changes, with no `deps`."""
 
 import json
+import os
 import shutil
 
 import numpy as np
@@ -190,3 +191,34 @@ def build():
     assert "save@m" in stages_run(project.repro("save"))
     np.save(weights, normal(8, 4))
     assert stages_run(project.repro("save")) == {"plan"}, "the run cache has it"
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        'Path("runs/latest").resolve() / "w.npy"',
+        'Path("runs", os.readlink("runs/latest"), "w.npy")',
+        'max(glob.glob("runs/?/w.npy"), key=os.path.getmtime)',
+        'max(Path("runs").glob("?/w.npy"), key=lambda file: file.stat().st_mtime_ns)',
+        'max(os.scandir("runs"), key=lambda entry: entry.stat().st_mtime).path + "/w.npy"',
+    ],
+)
+def test_a_checkpoint_that_is_picked_by_a_link_or_by_its_time_is_followed(project, choice):
+    def make_latest(name, time):
+        (link := project.root / "runs/latest").unlink(missing_ok=True)
+        link.symlink_to(name)
+        for path in (f"runs/{name}/w.npy", f"runs/{name}"):
+            os.utime(project.root / path, (time, time))
+
+    for seed, name in enumerate("ab"):
+        (project.root / "runs" / name).mkdir(parents=True)
+        np.save(project.root / "runs" / name / "w.npy", normal(8, 4, seed=seed))
+        make_latest(name, 100 + seed)
+    head = "import glob, os, numpy\nfrom pathlib import Path\nfrom support import dense\n"
+    project.write("models/net.py", f"{head}def build(): return dense(numpy.load({choice}))")
+    project.single("onnx", "models/net.py:build")
+    assert project.update("save") and not project.update("save")
+    make_latest("b", 200)
+    assert not project.update("save")
+    make_latest("a", 300)
+    assert project.update("save") == {"save@m"}

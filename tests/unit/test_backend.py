@@ -11,7 +11,6 @@ from support import HAS_GPU, REPOSITORY, dense, graph, normal
 from pipeline import backend
 from pipeline.config.engine import BuildSettings
 from pipeline.errors import EngineError, InputError, PipelineError, SettingsError
-from pipeline.graph import known_issues
 from pipeline.paths.onnx import static_shapes
 from pipeline.runtime import Manifest
 
@@ -65,15 +64,31 @@ def test_only_the_inputs_that_tensorrt_wants_as_constants_become_them(tmp_path):
         assert [tensor.name for tensor in Manifest.load(folder).inputs] == left
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_lint_warns_of_every_wrong_result_that_is_left_and_of_few_right_ones():
-    from onnx.backend.test.case.node import collect_testcases
+POOL = """(float[1, 1, 8, 8] x) => (float[1, 1, 2, 2] y) {{
+    y = {}<kernel_shape=[2, 2], strides=[4, 4], ceil_mode=1{}>(x)
+}}"""
 
+
+def written(model, feed, folder):
+    static_shapes.write(ir.from_proto(model), feed, BuildSettings(backend="rtx"), folder)
+    return Manifest.load(folder)
+
+
+@pytest.mark.parametrize("operator", ["MaxPool", "AveragePool", "LpPool"])
+def test_what_tensorrt_gets_wrong_is_rewritten_or_refused(tmp_path, operator):
+    feed = {"x": normal(1, 1, 8, 8)}
+    assert written(graph(POOL.format(operator, ""), 19), feed, tmp_path).outputs[0].shape == (1, 1, 2, 2)
+    with pytest.raises(PipelineError, match="would keep a last window"):
+        written(graph(POOL.format(operator, ", dilations=[2, 2]"), 19), feed, tmp_path)
+
+
+def test_random_numbers_are_refused():
+    with pytest.raises(PipelineError, match="draws random numbers"):
+        backend.prepare(graph("(float[2] x) => (float[2] y) { y = RandomUniformLike(x) }"))
+
+
+def test_the_recorded_node_tests_show_nothing_wrong_but_rounding():
     results = json.loads((REPOSITORY / "benchmarks/conformance.json").read_text())["tests"]
-    models = {case.name: case.model for case in collect_testcases(None) if case.name in results}
-    warned = {name for name, model in models.items() if known_issues.find(ir.from_proto(model))}
-    wrong = {name for name in models if results[name][1] == "wrong"}
-    rounding = {n for n in wrong if n.endswith("_expanded") and results[n][2].endswith(("e-04", "e-05"))}
+    wrong = {name: why for name, (_, outcome, why) in results.items() if outcome == "wrong"}
     misjudged = {f"test_resize_downsample_scales_{mode}_align_corners" for mode in ("linear", "cubic")}  # by ONNX 1.23
-    assert wrong and not wrong - rounding - warned - misjudged
-    assert len([name for name in warned if results[name][1] == "right"]) < 15
+    assert all(float(why.removeprefix("error ")) < 1e-3 for name, why in wrong.items() if name not in misjudged)

@@ -72,3 +72,44 @@ def test_labels_from_before_an_exif_rotation_are_refused(tmp_path):
 def test_a_yolo_polygon_counts_as_its_bounding_box(tmp_path):
     (tmp_path / "0.txt").write_text("2 0.25 0.5 0.75 0.25 0.5 0.75\n2 0.5 0.5 0.5 0.5\n")
     np.testing.assert_allclose(read(tmp_path, ["0.png"], tmp_path)[0], [[10, 5, 30, 15, 2, 0]] * 2)
+
+
+def test_coco_numbers_as_text_give_the_same_boxes(tmp_path):
+    categories = [{"id": str(number)} for number in range(1, 13)]
+    file = coco(tmp_path, ["0.png"], categories, ("40", "20"), image_id="0", category_id="2", iscrowd="0")
+    np.testing.assert_allclose(read(tmp_path, ["0.png"], file)[0], [[1, 2, 4, 6, 1, 0]])
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ({"size": (0, 0)}, "images.0.width"),
+        ({"bbox": [1, 2, float("nan"), 4]}, "bbox.2: Input should be a finite number"),
+        ({"bbox": [1, 2, -3, 4]}, "bbox.2"),
+        ({"bbox": [0.1, 0.2, 0.3, 0.4]}, "shares of the image"),
+        ({"iscrowd": "perhaps"}, "iscrowd"),
+        ({"category_id": 7}, "category_id 7, which is not listed"),
+    ],
+)
+def test_a_coco_value_that_is_no_box_is_named(tmp_path, fault, cause):
+    with pytest.raises(BadSetting, match=cause):
+        read(tmp_path, ["0.png"], coco(tmp_path, ["0.png"], **fault))
+
+
+def test_a_coco_file_in_another_encoding_gets_a_short_message(tmp_path):
+    (file := tmp_path / "coco.json").write_bytes(json.dumps(["é"] * 9999, ensure_ascii=False).encode("cp1252"))
+    with pytest.raises(BadSetting, match=r"coco.json is not UTF-8, at byte 2. Save it as UTF-8.$"):
+        read(tmp_path, ["0.png"], file)
+
+
+def test_yolo_keypoints_are_never_taken_for_a_polygon(tmp_path):
+    for points in ("0.45 0.45 2 0.55 0.55 2", "0.45 0.45 1 0 0 0"):
+        (tmp_path / "0.txt").write_text(f"2 0.5 0.5 0.5 0.5 {points}")
+        np.testing.assert_allclose(read(tmp_path, ["0.png"], tmp_path)[0], [[10, 5, 30, 15, 2, 0]])
+    for line, cause in (
+        ("2 0.5 0.5 0.5 0.5 0.45 0.45 0.55 0.55", "keypoints"),
+        ("2 nan 0.5 0.5 0.5", "is not a class"),
+    ):
+        (tmp_path / "0.txt").write_text(line)
+        with pytest.raises(BadSetting, match=f"0.txt:1 .*{cause}"):
+            read(tmp_path, ["0.png"], tmp_path)

@@ -179,6 +179,16 @@ def test_scatter_nd(reduction, depth, counts, seed):
     check("scatter", model_of(f'y = ScatterND<reduction="{reduction}">(x, at, new)', feed), feed, "ScatterND")
 
 
+def test_scatter_nd_keeps_infinities_and_nan_in_their_own_places():
+    new = np.float32([[-np.inf, 1], [2, np.inf], [np.nan, -np.inf], [3, 4]])
+    feed = {"x": normal(4, 2), "at": np.int64([[0], [1], [1], [2]]), "new": new}
+    proto = model_of('y = ScatterND<reduction="add">(x, at, new)', feed)
+    (want,) = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, feed)
+    simplify.prepare(model := ir.from_proto(proto))
+    assert "scatter" in simplify.lower(model)
+    np.testing.assert_allclose(cpu.Runner(model)(feed)["y"], want, rtol=1e-6)
+
+
 @quick
 @given(
     st.integers(1, 2),

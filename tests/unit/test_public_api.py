@@ -22,7 +22,7 @@ SIGNATURES = {
     "pipeline:Result.load": "(self, device=0, **options)",
     "pipeline.runtime:Engine.load": (
         "(path, device=0, *, graphs=True, max_graphs=4, cache=True, weights=None, allow_host_code=False, "
-        "require_passed=False, pad=True)"
+        "require_passed=False, pad=True, allow_failed=False)"
     ),
     "pipeline.runtime:Engine.__call__": "(self, feed, *, out=None)",
     "pipeline.runtime:Engine.map": "(self, feeds)",

@@ -7,11 +7,11 @@ from typing import ClassVar
 
 import onnx_ir as ir
 
-from pipeline.graph.known_issues import window_in_padding
+from pipeline.graph.known_issues import POOLS, window_in_padding
 from pipeline.graph.lowering.base import Lowering, Ops, Rule, attributes, inputs
 
 _ENOUGH_UNITS = 8
-_PADS_AS_INPUT_FROM = 11  # the opset. Unlike `simplify`, the ONNX backend leaves an older graph as it is
+_PADS_AS_INPUT_FROM = 11  # the opset. A graph stays below it only where ONNX cannot convert it
 
 
 def _pool(node: ir.Node, op: Ops) -> ir.Value | None:
@@ -32,7 +32,7 @@ def _pool(node: ir.Node, op: Ops) -> ir.Value | None:
 
 
 class PoolWithoutCeilMode(Lowering):
-    rules: ClassVar[dict[str, Rule]] = dict.fromkeys(("AveragePool", "MaxPool"), _pool)
+    rules: ClassVar[dict[str, Rule]] = dict.fromkeys(POOLS, _pool)
 
 
 def _recurrent(node: ir.Node, op: Ops) -> list[ir.Value] | None:

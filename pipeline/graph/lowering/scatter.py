@@ -46,6 +46,16 @@ def _elements(node: ir.Node, op: Ops) -> ir.Value | None:
     return None  # the indices cover only a corner of the data
 
 
+def _summed(op: Ops, hits: ir.Value, rows: ir.Value) -> ir.Value:
+    """A matmul would spread an infinity over all places, as 0 * inf is NaN. So those are counted apart."""
+    below, above = op.Less(rows, math.inf), op.Greater(rows, -math.inf)
+    total = op.MatMul(hits, op.Where(op.And(below, above), rows, 0.0))
+    for is_within, infinity in ((below, math.inf), (above, -math.inf)):  # NaN counts as both
+        count = op.MatMul(hits, op.cast(op.Not(is_within), op.dtype))
+        total = op.Add(total, op.Where(op.Greater(count, 0.0), infinity, 0.0))
+    return total
+
+
 def _nd(node: ir.Node, op: Ops) -> ir.Value | None:
     (data, indices, updates), reduction = inputs(node, 3), node.attributes.get_string("reduction")
     if reduction not in _REDUCTIONS or data.dtype is None or not (depth := static_size(indices, -1)):
@@ -59,7 +69,7 @@ def _nd(node: ir.Node, op: Ops) -> ir.Value | None:
     hits = op.Equal(op.unsqueeze(op.Range(0, count, 1), 1), flat)
     rows = op.Reshape(updates, op.Concat(op.Shape(flat), [-1], axis=0))
     if reduction == "add" and data.dtype.is_floating_point():
-        gathered = op.MatMul(op.cast(hits, data.dtype), rows)
+        gathered = _summed(op, op.cast(hits, data.dtype), rows)
     else:
         gathered = _reduced(node, op, op.unsqueeze(hits, 2), rows, 1)
     return op.write(_REDUCTIONS[reduction][1], data, op.Reshape(gathered, op.Shape(data)))

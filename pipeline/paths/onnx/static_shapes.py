@@ -1,4 +1,4 @@
-"""Build a graph for the exact shapes of one feed, for the ONNX backend. Nothing is simplified or checked."""
+"""Build a graph for the exact shapes of one feed, for the ONNX backend. It is rewritten, and not checked."""
 
 from __future__ import annotations
 
@@ -64,4 +64,5 @@ def _fixed(model: ir.Model, feed: Arrays, constants: frozenset[str]) -> ir.Model
             model.graph.inputs.remove(value)
     simplify.prepare(model)
     edit.name_nodes(model)
+    simplify.lower(model)
     return model

@@ -2,31 +2,26 @@
 
 from __future__ import annotations
 
-import importlib.util
 import inspect
-from pathlib import Path
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from pipeline.config import locations
 from pipeline.config.model import SourceSettings
-from pipeline.errors import BadSetting, summary
+from pipeline.errors import BadSetting
 from pipeline.sources import common
-from pipeline.sources.tensorflow import graphs
+from pipeline.sources.tensorflow import graphs, keras_file
 from pipeline.sources.tensorflow.loaded import Loaded, chosen_signature, declared
 from pipeline.user import code
-
-_KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
 
 
 def load(settings: SourceSettings) -> Loaded:
     if locations.function(settings.source):
         return _from_object(code.call(settings.source, settings.args), settings)
     path = common.model_path(settings)
-    if path.suffix in _KERAS_SUFFIXES:
-        return _from_object(_read_keras(path, settings), settings)
+    if path.suffix in keras_file.SUFFIXES:
+        return _from_object(keras_file.load(path, settings), settings)
     folder = path.parent if path.name == "saved_model.pb" else path
     if (folder / "saved_model.pb").is_file():
         with code.blaming(f"Loading {folder}"):
@@ -45,22 +40,6 @@ def adopt(model: Any, settings: SourceSettings) -> Loaded:
     if settings.weights:
         raise BadSetting(("weights",), "these would be loaded into your own model. Call model.load_weights() first.")
     return _from_object(model, settings)
-
-
-def _read_keras(path: Path, settings: SourceSettings) -> Any:
-    custom = {text.rpartition(":")[2]: code.load(text) for text in settings.custom_objects}
-    try:
-        return keras.models.load_model(path, custom_objects=custom, compile=False)
-    except Exception as error:
-        reason = summary(error, 2)[:400]
-    if importlib.util.find_spec("tf_keras"):
-        with code.blaming(f"Loading {path} with Keras 2", f"Keras 3 failed too, with {reason}"):
-            return importlib.import_module("tf_keras").models.load_model(path, custom_objects=custom, compile=False)
-    raise BadSetting(
-        ("source",),
-        f"Keras cannot load {path}: {reason}\nList custom layers as `custom_objects: [file.py:Class]`. "
-        "For a Keras 2 file that Keras 3 refuses, `pip install tf-keras`, which is then used.",
-    )
 
 
 def _from_object(model: Any, settings: SourceSettings) -> Loaded:

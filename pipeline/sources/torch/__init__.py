@@ -22,7 +22,7 @@ def is_ultralytics(path: Path) -> bool:
     try:
         with zipfile.ZipFile(path) as archive:
             pickles = (name for name in archive.namelist() if name.endswith("/data.pkl"))
-            return any(b"ultralytics.nn.tasks" in archive.read(name) for name in pickles)
+            return any(b"cultralytics.nn.tasks\n" in archive.read(name) for name in pickles)
     except (OSError, zipfile.BadZipFile):
         return False
 

@@ -51,7 +51,7 @@ class Source:
     def __init__(self, loaded: loading.Loaded, settings: SourceSettings, in_files: bool) -> None:
         """With `in_files`, loading again gives the same weights, so the snapshot holds only their hash."""
         if settings.weights:
-            weights.load_into(loaded.module, Path(settings.weights))
+            weights.load_into(loaded.module, Path(settings.weights), settings.trust_code)
         self._loaded, self._settings, self._in_files = loaded, settings, in_files
         self.inputs = loaded.inputs
         dtypes = {tensor.dtype for tensor in loaded.module.parameters() if tensor.is_floating_point()}
@@ -77,7 +77,7 @@ def restore(settings: SourceSettings, folder: Path, interface: Interface) -> Sna
     """Build the architecture again, and lay the saved weights over it."""
     loaded = loading.load(settings)
     if file := folder / _WEIGHTS if (folder / _WEIGHTS).exists() else settings.weights:
-        weights.load_into(loaded.module, Path(file))
+        weights.load_into(loaded.module, Path(file), settings.trust_code)
     return Snapshot(loaded, settings, interface)
 
 

@@ -1,4 +1,4 @@
-"""Load weights strictly, from the files that training leaves, without running any code in them."""
+"""Load weights strictly, from the files that training leaves, and run no code in them unless told to."""
 
 import argparse
 import pickle
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline.errors import BadSetting, require, summary
+from pipeline.errors import TRUST_CODE, BadSetting, require, summary
 from pipeline.files import refuse_lfs_pointer
 
 _NESTED_UNDER = ("state_dict", "model", "model_state_dict")
@@ -25,9 +25,9 @@ _HARMLESS: list[Any] = [
 ]
 
 
-def load_into(module: torch.nn.Module, path: Path) -> None:
+def load_into(module: torch.nn.Module, path: Path, trust_code: bool = False) -> None:
     expected = module.state_dict()
-    stored = read(path)
+    stored = read(path, trust_code)
     forms = [stored, *({re.sub(pattern, "", key): value for key, value in stored.items()} for pattern in _WRAPPERS)]
     state = max((form for form in forms if len(form) == len(stored)), key=lambda form: len(form.keys() & expected))
     # safetensors stores tied weights once.
@@ -50,8 +50,8 @@ def load_into(module: torch.nn.Module, path: Path) -> None:
     module.load_state_dict({**expected, **state}, strict=True)
 
 
-def read(path: Path) -> dict[str, Any]:
-    return _state(_read(path), path)
+def read(path: Path, trust_code: bool = False) -> dict[str, Any]:
+    return _state(_read(path, trust_code), path)
 
 
 def _identity(tensor: Any) -> tuple[Any, ...] | None:
@@ -60,19 +60,19 @@ def _identity(tensor: Any) -> tuple[Any, ...] | None:
     return tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
-def _read(path: Path) -> Any:
+def _read(path: Path, trust_code: bool) -> Any:
     refuse_lfs_pointer(path)
     try:
         if path.suffix == ".safetensors":
             return require("safetensors.torch", extra="torch").load_file(path)
         with torch.serialization.safe_globals(_HARMLESS), path.open("rb") as file:
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=file.read(2) == b"PK")
+            return torch.load(path, map_location="cpu", weights_only=not trust_code, mmap=file.read(2) == b"PK")
     except pickle.UnpicklingError as error:
         kind = re.search(r"GLOBAL (\S+)", str(error))
         raise BadSetting(
             ("weights",),
             f"{path} holds {f'a {kind[1]}' if kind else 'something other than tensors'}, and unpickling that could "
-            "run code. If you trust the file, save the weights alone:\n"
+            f"run code. {TRUST_CODE} Or save the weights alone:\n"
             f"  model = torch.load({str(path)!r}, weights_only=False)\n"
             "  torch.save(model.state_dict(), 'weights.pt')",
         ) from None
@@ -81,9 +81,11 @@ def _read(path: Path) -> Any:
 
 
 def _state(stored: Any, path: Path) -> dict[str, Any]:
+    if isinstance(stored, torch.nn.Module):
+        return dict(stored.state_dict())
     if isinstance(stored, Mapping):
         for key in _NESTED_UNDER:
-            if isinstance(stored.get(key), Mapping):
+            if isinstance(stored.get(key), Mapping | torch.nn.Module):
                 return _state(stored[key], path)
         if any(isinstance(value, torch.Tensor) for value in stored.values()) or not stored:
             return {str(key): value for key, value in stored.items()}
