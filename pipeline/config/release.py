@@ -20,7 +20,7 @@ class Target(Section):
 
 class Gate(Section):
     require_gpu: bool = False
-    """Let only engines that have run on a GPU pass."""
+    """Let only `passed` engines through."""
     target: str | None = None
     """Leave out the engines of other targets."""
     baseline: str | None = Field(default=None, min_length=1)
@@ -41,6 +41,6 @@ class Gate(Section):
 
 class Package(Section):
     allow_unverified: bool = False
-    """Also package engines that no GPU has run."""
+    """Also package engines that are `unverified`."""
     target: str | None = None
     """Leave out the engines of other targets."""

@@ -41,12 +41,13 @@ def locate(path: str | Path, device: int = 0, allow_host_code: bool = False) -> 
 
 
 def _verdict_of(folder: Path, manifest: Manifest) -> dict[str, str]:
-    """A project's artifacts/engines is written before validation, so its verdict is in artifacts/validate."""
+    """A project's artifacts/engines is written before validation, so only artifacts/validate says if it has failed."""
     folder = folder.absolute()
     for built in (parent for parent in folder.parents[:2] if parent.name == "engines" and not manifest.verdict):
         found = read_json_object(built.with_name("validate") / folder.relative_to(built) / FILE_NAME)
-        if found.get("hashes") == manifest.hashes:
-            return dict(found.get("provenance", {}).get("verdict", {}))
+        verdict = dict(found.get("provenance", {}).get("verdict", {}))
+        if found.get("hashes") == manifest.hashes and verdict.get("status") == "failed":
+            return verdict
     return manifest.verdict
 
 

@@ -1,10 +1,8 @@
 """Wrong engines whose error is small against their outputs' size, and honest ones that look wrong."""
 
-import warnings
-
 import numpy as np
 import pytest
-from support import GOOD, HAS_GPU, dense, graph, normal
+from support import GOOD, dense, graph, normal
 
 from pipeline.errors import EngineError, PipelineError
 from pipeline.runtime import Engine
@@ -73,7 +71,9 @@ def test_min_accuracy_fails_a_faithful_engine_of_a_poor_model(project):
     assert "below min_accuracy 0.9" in entry["reason"] and "Check the weights" in entry["reason"]
 
 
-def test_an_output_shape_that_tensorrt_misreads_fails_with_no_gpu_too(project):
+def test_an_output_shape_that_tensorrt_misreads_fails_with_no_gpu_too(project, monkeypatch):
+    """Every fault that is known is refused earlier, so this one is made unknown."""
+    monkeypatch.setattr("pipeline.graph.known_issues.find", lambda model: [])
     text = """(float[batch, 1, 5, 5] x) => (float[batch, 1, 3, 3] y) {
         y = MaxPool<kernel_shape=[2, 2], strides=[2, 2], pads=[1, 1, 1, 1], ceil_mode=1>(x) }"""
     project.single("onnx", graph(text, opset=22), {"x": normal(4, 1, 5, 5)}, skip_rewrites="ceil-mode")
@@ -103,13 +103,10 @@ def test_the_verdict_travels_with_the_validated_folder(project, run):
         if status != "passed":
             with pytest.raises(EngineError, match=f"is {status}, and `require_passed`"):
                 Engine.load(folder, require_passed=True)
-        with warnings.catch_warnings(record=True) as said:
-            warnings.simplefilter("always")
-            if HAS_GPU:
-                Engine.load(folder, require_passed=status == "passed").close()
-            else:
-                with pytest.raises(EngineError):
-                    Engine.load(folder)
-        assert any("has failed validation" in str(notice.message) for notice in said) == (status == "failed")
+        if status == "passed":
+            Engine.load(folder, require_passed=True).close()
+        else:
+            with pytest.raises(EngineError, match="has failed validation" if status == "failed" else "needs an NVIDIA"):
+                Engine.load(folder)
     with pytest.raises(EngineError, match="carries no verdict"):
         Engine.load(project.engine_folder(), require_passed=True)

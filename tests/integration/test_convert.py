@@ -68,7 +68,7 @@ def test_an_engine_that_misses_its_tolerance_replaces_nothing(run):
     assert manifest().provenance["verdict"]["status"] == "failed"
     Path("m.trt").write_bytes(b"swapped")
     with pytest.raises(EngineError, match=r"does not match the hash.* delete m\.trt\.manifest\.json"):
-        Engine.load("m.trt")
+        Engine.load("m.trt", allow_failed=True)
 
 
 @pytest.mark.parametrize("location", ["model.onnx", "weights/w.bin"])

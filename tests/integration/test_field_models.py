@@ -116,7 +116,8 @@ def test_a_rewrite_is_in_the_report_and_can_be_switched_off(project, monkeypatch
     assert project.entry()["rewrites"] == {"ceil-mode": 1}
     assert "ceil-mode (1 node)" in (project.root / "reports/index.html").read_text(encoding="utf-8")
     project.single("onnx", "m.onnx", X, skip_rewrites="ceil-mode")
-    assert (project.entry()["status"], project.entry()["rewrites"]) == ("failed", {})
+    with pytest.raises(PipelineError, match="would keep a last window"):
+        project.update()
 
 
 @pytest.mark.skipif(BACKEND.name != "rtx" and RELEASE >= (10, 0), reason="these releases build NMS as it is")

@@ -147,15 +147,14 @@ def test_a_small_gru_runs_at_batch_1(project, direction, sides):
     assert "may be wrong" not in (project.root / "artifacts/simplify/m/simplify.json").read_text()
 
 
-def test_an_input_that_feeds_a_loop_keeps_its_name_and_a_doubtful_node_is_reported(project):
+def test_an_input_that_feeds_a_loop_keeps_its_name(project):
     body = """(float[1, 1, 4, 4] x, bool go) => (float[1, 1, 2, 2] y) {
         z = Loop(n, go, x) <body = step (int64 i, bool again, float[1, 1, 4, 4] a) => (bool on, float[1, 1, 4, 4] b) {
             on = Identity(again) b = Add(a, a) }>
         y = MaxPool<kernel_shape=[1, 1], strides=[2, 2], ceil_mode=1>(z) }"""
-    project.single("onnx", graph(body, n=3), {"x": normal(1, 1, 4, 4), "go": np.array(True)}, skip_rewrites="ceil-mode")
+    project.single("onnx", graph(body, n=3), {"x": normal(1, 1, 4, 4), "go": np.array(True)})
     project.update("build")
     assert [tensor.name for tensor in project.manifest().inputs] == ["x", "go"]
-    assert "MaxPool node 'MaxPool_1' may be wrong" in (project.root / "artifacts/simplify/m/simplify.json").read_text()
 
 
 @pytest.mark.engine_or_graph
