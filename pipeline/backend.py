@@ -155,7 +155,7 @@ class TensorRTBackend(Backend):
                     f"'{value.name}' is {declared(value).dtype}. An engine takes and gives {', '.join(_DTYPES)}."
                 )
         lint.refuse_random_numbers(graph)
-        simplify.lower(lowered := graph.clone())
+        simplify.lower(lowered := graph.clone(), static_shapes.UNCHECKED_REWRITES)
         # Some rewrites need the shapes or the values of a feed.
         nodes = [node for node in lowered.graph.all_nodes() if node.op_type not in catalogue.LOWERED_OPERATORS]
         parser.refuse_operators(trt.load(settings.backend), nodes)

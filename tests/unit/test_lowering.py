@@ -247,7 +247,7 @@ def test_antialias(mode, height, width, by_scales):
     seeds,
 )
 def test_bitwise(kind, dtype, constant, seed):
-    x, other = np.random.default_rng(seed).integers(-(2**40), 2**40, (2, 3, 5)).astype(dtype)
+    x, other = np.random.default_rng(seed).integers(-(2**63), 2**63, (2, 3, 5)).astype(dtype)
     feed = {"x": x} | ({"other": other} if constant is None else {})
     weights = {} if constant is None else {"other": np.int64(constant).astype(dtype)}
     proto = model_of(f"b = Bitwise{kind}(x, other) y = BitwiseNot(b)", feed, **weights)
@@ -260,6 +260,21 @@ def test_bit_shift(direction, dtype, by):
     feed, to = {"x": np.arange(0, 256, 17).reshape(4, 4)}, onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     body = f'u = Cast<to={to}>(x) s = BitShift<direction="{direction}">(u, by) y = Cast<to=7>(s)'
     check("bits", model_of(body, feed, by=dtype(by)), feed, "BitShift")
+
+
+@pytest.mark.parametrize("direction", ["LEFT", "RIGHT"])
+@pytest.mark.parametrize("dtype", [np.int32, np.int64, np.uint64])
+def test_bit_shift_by_any_count(direction, dtype):
+    stored = np.int64 if dtype == np.uint64 else dtype
+    ends, width = np.iinfo(stored), np.iinfo(stored).bits
+    x, by = stored([[ends.min], [-5], [0], [5], [ends.max]]), stored([-1, 0, 1, width - 2, width - 1, width, 99])
+    inner, outer = (onnx.helper.np_dtype_to_tensor_dtype(np.dtype(own)) for own in (dtype, stored))
+    body = f'a = Cast<to={inner}>(x) b = Cast<to={inner}>(by) s = BitShift<direction="{direction}">(a, b)'
+    simplify.prepare(model := ir.from_proto(model_of(f"{body} y = Cast<to={outer}>(s)", {"x": x, "by": by}, 28)))
+    assert "bits" in simplify.lower(model)
+    model.opset_imports[""] = 18
+    want = (np.left_shift if direction == "LEFT" else np.right_shift)(x.astype(dtype), by.astype(dtype))
+    np.testing.assert_array_equal(cpu.Runner(model)({"x": x, "by": by})["y"], want.astype(stored))
 
 
 @quick

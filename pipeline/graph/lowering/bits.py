@@ -33,14 +33,41 @@ def _and(op: Ops, sides: list[Any], a: ir.Value, b: ir.Value) -> ir.Value:
     for side, other in zip(sides, (b, a), strict=True):
         if (mask := edit.constant(side)) is not None and mask.ndim == 0 and abs(int(mask)) < 2**_BITS:
             return _masked(op, other, int(mask))
-    places = np.arange(_BITS if sides[0].dtype == _INT64 else 8 * int(sides[0].dtype.itemsize))
+    places = np.arange(min(_BITS, _width(sides[0].dtype)))
     are_set = [op.Not(op.Less(_low_bits(op, op.unsqueeze(x, -1), places + 1), 2**places)) for x in (a, b)]
     # Summed in halves, as ONNX Runtime adds int64 in float64.
     both = op.Where(op.And(*are_set), 2 ** (places % _HALF), 0)
     total = op.reduce("Sum", op.slice(both, -1, 0, _HALF), -1)
     if len(places) > _HALF:
         total = op.Add(total, op.Mul(op.reduce("Sum", op.slice(both, -1, _HALF), -1), 2**_HALF))
-    return op.Sub(total, op.Where(op.And(op.Less(a, 0), op.Less(b, 0)), 2 ** len(places), 0))
+    # The bits above are those of a number from -2 to 1.
+    top_a, top_b = (_shifted_right(op, x, 2 ** len(places)) for x in (a, b))
+    is_odd = op.And(*(op.Equal(op.Mod(x, 2), 1) for x in (top_a, top_b)))
+    top = op.Sub(op.cast(is_odd, _INT64), op.Where(op.And(op.Less(a, 0), op.Less(b, 0)), 2, 0))
+    return op.Add(total, op.Mul(top, 2 ** len(places)))
+
+
+def _width(dtype: ir.DataType) -> int:
+    return 8 * int(dtype.itemsize)
+
+
+def _shifted_right(op: Ops, x: ir.Value, factor: Any) -> ir.Value:
+    return op.Div(op.Sub(x, op.Mod(x, factor)), factor)
+
+
+def _shift(op: Ops, x: ir.Value, by: ir.Value, dtype: ir.DataType, is_left: bool) -> ir.Value:
+    """A count that is negative or too large shifts every bit out."""
+    width = _width(dtype)
+    by = op.Where(op.And(op.Greater(by, -1), op.Less(by, width)), by, width)
+    powers = np.array([2**n % 2**64 for n in range(width + 1)], np.uint64).view(np.int64)
+    if is_left:
+        return op.Mul(x, op.Gather(powers, by))
+    result = _shifted_right(op, x, op.Gather(2 ** np.minimum(np.arange(width + 1), _BITS), by))
+    if width > _BITS:  # a greater power than 2**62 does not fit
+        result = op.Where(op.Greater(by, _BITS), _shifted_right(op, result, 2), result)
+    if dtype == ir.DataType.UINT64:  # its top bit is no sign
+        result = op.Add(result, op.Where(op.Less(x, 0), op.Gather(powers[::-1].copy(), by), 0))
+    return result
 
 
 def _bitwise(node: ir.Node, op: Ops) -> ir.Value | None:
@@ -51,19 +78,17 @@ def _bitwise(node: ir.Node, op: Ops) -> ir.Value | None:
     if node.op_type == "BitwiseNot":
         result = op.Sub(-1, a)
     elif node.op_type == "BitShift":
-        factor = op.Gather(2 ** np.arange(_BITS + 1), b)
-        is_left = node.attributes.get_string("direction") == "LEFT"
-        result = op.Mul(a, factor) if is_left else op.Div(op.Sub(a, op.Mod(a, factor)), factor)
+        result = _shift(op, a, b, dtype, node.attributes.get_string("direction") == "LEFT")
     else:
         both = _and(op, sides, a, b)
         shared = {"BitwiseOr": 1, "BitwiseXor": 2}.get(node.op_type)
         result = op.Sub(op.Add(a, b), op.Mul(both, shared)) if shared else both
     wraps = dtype.name.startswith("U") and dtype != ir.DataType.UINT64
-    return op.cast(_low_bits(op, result, 8 * int(dtype.itemsize)) if wraps else result, dtype)
+    return op.cast(_low_bits(op, result, _width(dtype)) if wraps else result, dtype)
 
 
 class BitsAsArithmetic(Lowering):
-    """Values must lie within 62 bits."""
+    """A uint64 is held as the int64 with the same bits."""
 
     rules: ClassVar[dict[str, Rule]] = dict.fromkeys(
         ("BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor"), _bitwise

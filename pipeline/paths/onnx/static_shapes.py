@@ -15,6 +15,8 @@ from pipeline.paths import native
 from pipeline.paths.build_spec import BuildSpec
 from pipeline.runtime.manifest import Arrays, Tensor
 
+# A GPU's division may round a tie to the other step. Only validation can show that to be harmless.
+UNCHECKED_REWRITES = ("quantized",)
 _SMALL = 64  # values: axes, pads, scales and the like
 
 
@@ -64,5 +66,5 @@ def _fixed(model: ir.Model, feed: Arrays, constants: frozenset[str]) -> ir.Model
             model.graph.inputs.remove(value)
     simplify.prepare(model)
     edit.name_nodes(model)
-    simplify.lower(model)
+    simplify.lower(model, UNCHECKED_REWRITES)
     return model
