@@ -27,7 +27,7 @@ test: $(INSTALLED)
 # A plain install on the oldest Python, which JetPack has, must convert a model.
 test-python-310: | $(UV)
 	$(UV) venv --allow-existing --python $(PYTHON_310) .venv-310
-	$(PIP) install --python .venv-310 --editable . pytest hypothesis
+	$(PIP) install --python .venv-310 --editable . pytest hypothesis psutil
 	.venv-310/bin/python -m pytest tests/end_to_end/test_oldest_python.py tests/unit/test_opset17.py
 
 test-gpu: $(INSTALLED)

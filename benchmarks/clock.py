@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
-from pipeline.config.engine import DEFAULT_MAX_ERROR
+from pipeline.config.tolerances import DEFAULT_MAX_ERROR
 from pipeline.runtime import DeviceArray, cuda
 
 Contender = Callable[[int], object]  # does this many calls, without waiting at the end

@@ -26,7 +26,7 @@ import transformers
 
 from benchmarks import contests, engines, full_tensorrt, table
 from pipeline.files import write_json
-from pipeline.plan import params
+from pipeline.project import params
 from pipeline.runtime import cuda
 
 PARAMS = Path(__file__).parent / "project" / "params.yaml"

@@ -30,8 +30,8 @@ from benchmarks.operators import EXPANDED, RESULTS, TENSORRT_RESULTS
 from pipeline import backend
 from pipeline.errors import PipelineError, summary
 from pipeline.files import read_json_object, write_bytes
-from pipeline.plan import host
 from pipeline.runtime import cuda, trt
+from pipeline.workflow import host
 
 _SECONDS = 40
 _forking = threading.Lock()  # or one child would inherit, and keep open, the pipe that tells of another's end

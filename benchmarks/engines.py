@@ -8,7 +8,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from pipeline.plan import params, planner
+from pipeline.project import params, planner
+from pipeline.project.layout import Layout
 from pipeline.results import PASSED, VERDICT, Verdict
 from pipeline.stages import runner
 
@@ -20,7 +21,7 @@ def _update(project: Path, stage: str, name: str) -> None:
 def update(project: Path, stage: str, jobs: int | None = None) -> None:
     """The engines share their model's jobs, so each model is taken through those first."""
     loaded = params.load(project)
-    planner.write(planner.make(loaded), runner.layout_of(project))
+    planner.write(planner.make(loaded), Layout.of(project))
     with ProcessPoolExecutor(jobs or len(loaded.engines), multiprocessing.get_context("spawn")) as pool:
         list(pool.map(functools.partial(_update, project, "simplify"), loaded.models))
         list(pool.map(functools.partial(_update, project, stage), loaded.engines))
@@ -28,7 +29,7 @@ def update(project: Path, stage: str, jobs: int | None = None) -> None:
 
 def validated(project: Path, name: str) -> tuple[Path, dict[str, Any]]:
     """Return the folder of an engine that has passed, and what the results say of it."""
-    verdict = Verdict.load((folder := runner.layout_of(project).output("validate", name)) / VERDICT)
+    verdict = Verdict.load((folder := Layout.of(project).output("validate", name)) / VERDICT)
     if verdict.status != PASSED:
         raise SystemExit(f"{name} is {verdict.status}: {verdict.reason}")
     kept = {"backend", "toolchain", "tuning", "padding", "split_batches"}

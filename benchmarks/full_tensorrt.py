@@ -16,16 +16,17 @@ import onnx_ir as ir
 
 from benchmarks import clock, engines
 from benchmarks.raw_graph import RawGraph
-from pipeline.checks.benchmark import tuned_batches
+from pipeline.building import timing_cache
 from pipeline.data.store import Reference
-from pipeline.engine import timing_cache
-from pipeline.graph import catalogue, edit, files
+from pipeline.graph import edit, files
+from pipeline.graph.rewrites.base import rewrite_named
+from pipeline.project.layout import Layout
 from pipeline.runtime import Engine, trt
 from pipeline.runtime.manifest import Arrays
-from pipeline.stages import runner
+from pipeline.speed.benchmark import tuned_batches
 
 PARAMS = Path(__file__).with_name("tensorrt") / "params.yaml"
-LAYOUT = runner.layout_of(PARAMS)
+LAYOUT = Layout.of(PARAMS)
 MODEL, WITH_DEFAULT = "resnet50", "resnet50-fp16-32"
 
 
@@ -33,7 +34,7 @@ def default_engine(backend: trt.Backend, feed: Arrays) -> Any:
     """Build the plain export with the FP16 flag, as `trtexec --fp16` would, once the parser can read it rightly."""
     edit.infer_types(model := files.load_into_memory(LAYOUT.output("export", MODEL) / files.MODEL))
     for name in backend.spec.parser(backend.version).rewrites:
-        catalogue.PASSES[name]().apply(model)
+        rewrite_named(name).apply(model)
     builder = backend.create_builder()
     network, config = backend.create_network(builder, strongly_typed=False), builder.create_builder_config()
     if not (parser := backend.api.OnnxParser(network, backend.logger)).parse(ir.to_proto(model).SerializeToString()):

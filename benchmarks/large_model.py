@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks import usage
 from pipeline.cli import init
-from pipeline.plan.layout import STAGES
+from pipeline.workflow.declarations import STEPS
 
 SOURCE = """
 import torch
@@ -49,7 +49,7 @@ def main() -> None:
         subprocess.run([sys.executable, "models/net.py"], cwd=root, check=True)
         init.run(root, None)
         size = (root / "models/weights.pt").stat().st_size
-        runs = {stage: repro(root, stage) for stage in STAGES}
+        runs = {stage: repro(root, stage) for stage in STEPS}
         idle = [repro(root)[0] for _ in range(3)]
     print(f"\n{size / 1e9:.2f} GB of weights, {precision}")
     for stage, (seconds, peak) in runs.items():

@@ -8,19 +8,18 @@ from pathlib import Path
 
 from benchmarks import clock, peers
 from benchmarks.raw_graph import RawGraph
-from pipeline.checks.benchmark import tuned_batches
-from pipeline.config.engine import Build
+from pipeline.building import builder, parser
+from pipeline.config.build import Build
 from pipeline.data.store import Reference
-from pipeline.engine import builder, parser
 from pipeline.graph import files
-from pipeline.plan.key import Key
-from pipeline.plan.layout import Layout
+from pipeline.project.layout import Layout
 from pipeline.runtime import Engine, trt
+from pipeline.speed.benchmark import tuned_batches
 
 
 def main(project: str, name: str) -> None:
     layout = Layout(Path(project))
-    key = Key.recorded(layout, "build", name)
+    key = layout.recorded("build", name)
     if key is None:
         sys.exit(f"Run `dvc repro` in {project} first.")
     shape, batch = next(iter(tuned_batches(Reference(layout.output("reference", str(key.model)))).items()))

@@ -9,19 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import table
-from pipeline.checks.comparator import Findings
+from pipeline.checks.findings import Findings
 from pipeline.checks.measures import rounded
 from pipeline.errors import PipelineError, summary
 from pipeline.files import read_json, write_json
 from pipeline.graph import cpu, files
-from pipeline.plan import params, planner
-from pipeline.plan.key import Key
+from pipeline.project import params, planner
+from pipeline.project.layout import Layout
 from pipeline.runtime import Engine, cuda, trt
 from pipeline.stages import runner
-from pipeline.stages.job import Job
+from pipeline.workflow.job import Job
 
 PARAMS = Path(__file__).parent / "precisions" / "params.yaml"
-LAYOUT = runner.layout_of(PARAMS)
+LAYOUT = Layout.of(PARAMS)
 
 
 def _outcome(findings: Findings) -> dict[str, Any]:
@@ -34,7 +34,7 @@ def prepare(model: str) -> None:
 
 def measure(name: str) -> dict[str, Any]:
     runner.update(PARAMS, "precision", [name], run=runner.run_planned, exclusive=False)
-    key = Key.recorded(LAYOUT, "validate", name)
+    key = LAYOUT.recorded("validate", name)
     assert key
     job = Job(key, LAYOUT, Path())
     comparator, graph = (

@@ -9,7 +9,7 @@ import sys
 from benchmarks import usage
 from benchmarks.prediction import LAYOUT, PARAMS
 from pipeline.files import read_json
-from pipeline.plan import params
+from pipeline.project import params
 from pipeline.stages import runner
 
 

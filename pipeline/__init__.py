@@ -6,9 +6,8 @@ Importing this package imports no framework, and no ONNX. docs/api.md lists the 
 import importlib
 from typing import TYPE_CHECKING
 
-from pipeline import renamed
+from pipeline.version import __version__
 
-__version__ = "0.3.0"
 __all__ = ["Result", "Verdict", "__version__", "optimize"]
 
 _HOMES = {"optimize": "api.optimizing", "Result": "api.optimizing", "Verdict": "results"}
@@ -23,6 +22,3 @@ else:
         if name not in _HOMES:
             raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-
-
-renamed.install()

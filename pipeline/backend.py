@@ -19,17 +19,17 @@ from onnx.backend.base import Backend, BackendRep, namedtupledict
 from onnx_ir.passes import common as passes
 from pydantic import ValidationError
 
-from pipeline.config.engine import BuildSettings
+from pipeline.building import parser
+from pipeline.config.build import BuildSettings
 from pipeline.config.model import DType
 from pipeline.data.interface import Declared
-from pipeline.engine import parser
 from pipeline.errors import EngineError, InputError, SettingsError
-from pipeline.graph import catalogue, edit, files, lint, simplify
+from pipeline.graph import edit, files, lint, simplify
 from pipeline.paths.onnx import static_shapes
-from pipeline.plan import host
 from pipeline.runtime import Engine, cuda, trt
 from pipeline.runtime.manifest import Array, Arrays
 from pipeline.sources.onnx.source import declared
+from pipeline.workflow import host
 
 __all__ = ["TensorRTBackend", "TensorRTBackendRep", "prepare", "run_model", "run_node", "supports_device"]
 _NO_MEANING_HERE = ("max_batch_size", "serialize_engine", "verbose")  # onnx-tensorrt takes these
@@ -157,7 +157,8 @@ class TensorRTBackend(Backend):
         lint.refuse_random_numbers(graph)
         simplify.lower(lowered := graph.clone(), static_shapes.UNCHECKED_REWRITES)
         # Some rewrites need the shapes or the values of a feed.
-        nodes = [node for node in lowered.graph.all_nodes() if node.op_type not in catalogue.LOWERED_OPERATORS]
+        hopeful = simplify.lowered_operators()
+        nodes = [node for node in lowered.graph.all_nodes() if node.op_type not in hopeful]
         parser.refuse_operators(trt.load(settings.backend), nodes)
         if any(value.dtype == ir.DataType.DOUBLE for value in edit.values(graph)):
             warnings.warn("TensorRT has no float64, so this model computes in float32.", stacklevel=2)

@@ -1,17 +1,12 @@
-"""Errors, and the one place where they become messages and exit codes."""
+"""Errors, with their exit codes, and the phrases that their messages share."""
 
-import atexit
 import difflib
-import gc
 import importlib
-import io
-import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
-from typing import NoReturn
 
 __all__ = ["BadSetting", "EngineError", "InputError", "PipelineError", "QueueFull", "SettingsError", "ShapeError"]
 
@@ -113,15 +108,16 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def install_extra(extra: str) -> str:
+    return f"Install trt-pipeline with its `{extra}` extra: `pip install '.[{extra}]'` in its folder."
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional library, or say how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise PipelineError(
-            f"{module} cannot be imported ({error}). Install trt-pipeline with its `{extra}` extra: "
-            f"`pip install '.[{extra}]'` in its folder."
-        ) from None
+        raise PipelineError(f"{module} cannot be imported ({error}). {install_extra(extra)}") from None
 
 
 def import_without(module: str, hidden: str) -> ModuleType:
@@ -134,24 +130,3 @@ def import_without(module: str, hidden: str) -> ModuleType:
         del sys.modules[hidden]
         if before:
             sys.modules[hidden] = before
-
-
-def run_command(command: Callable[[], None]) -> NoReturn:
-    """Run a command and exit. Faults that the user can fix are printed without a traceback."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows has no "→", nor every letter of a name
-        sys.stdout.reconfigure(errors="backslashreplace")
-    # Imports make many objects and little garbage. Collecting it, then and at exit, is a fifth of a short command.
-    gc.set_threshold(100_000)
-    try:
-        with explaining_os_errors():
-            command()
-    except PipelineError as error:
-        if os.environ.get("TRT_PIPELINE_DEBUG"):
-            raise
-        print(printable(f"error: {error}"), file=sys.stderr)
-        sys.exit(error.exit_code)
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        sys.exit(130)
-    atexit.register(gc.freeze)  # not after an error, whose frozen frames would make onnxsim report leaks
-    sys.exit(0)

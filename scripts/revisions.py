@@ -11,20 +11,25 @@ import argparse
 import sys
 from pathlib import Path
 
-from pipeline import paths, sources
+from pipeline import paths, registry, sources
+from pipeline.dependencies import imports
+from pipeline.dependencies.python_hash import hash_source
 from pipeline.files import hash_file, hash_json, read_json_object, write_json
-from pipeline.plan import imports, revisions
-from pipeline.plan.layout import STAGES
-from pipeline.plan.python_hash import hash_source
 from pipeline.runtime.manifest import FRAMEWORK_RUNNERS
 from pipeline.user.modules import PIPELINE
+from pipeline.workflow import revisions
+from pipeline.workflow.declarations import STEPS
 
 FINGERPRINTS = Path(__file__).with_name("fingerprints.json")
 # These start stages and hold the version, and lead to all else. They write into no output.
-_NOT_FOLLOWED = ("__init__.py", "stages/command.py")
+_NOT_FOLLOWED = ("__init__.py", "version.py", "stages/command.py")
 # What a file loads by name, where no import shows it.
 _ALSO_LOADS = {
     "backends/__init__.py": ["backends/*.py"],
+    "graph/rewrites/base.py": [
+        f"{place.partition(':')[0].replace('.', '/')}.py" for place in registry.REWRITES.values()
+    ],
+    "workflow/job.py": ["workflow/running.py"],  # which starts it
     "paths/__init__.py": ["paths/*/__init__.py"],
     "sources/__init__.py": ["sources/*/__init__.py"],
     "tasks/__init__.py": ["tasks/*.py"],
@@ -36,11 +41,11 @@ _ALSO_LOADS = {
 def parts() -> list[str]:
     """Return the modules that keys name."""
     return [
-        *(f"pipeline.stages.{stage}" for stage in STAGES),
-        *(f"{type(source).__module__}.source" for source in sources.every()),
-        *(f"{type(path).__module__}.building" for path in paths.every()),
+        *dict.fromkeys(step.work for step in STEPS.values()),
+        *(source.work for source in sources.every()),
+        *(path.work for path in paths.every()),
         "pipeline.checks.boxes",
-        "pipeline.checks.coco",
+        "pipeline.detection.coco",
         "pipeline.report.triton_model",
     ]
 

@@ -5,10 +5,13 @@ import sys
 from pathlib import Path
 
 import onnx
+import psutil
 import pytest
 from graph_engine import stand_in
 from hypothesis import settings
 from support import HAS_GPU, Project, cli, graph
+
+from pipeline import console
 
 settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -80,3 +83,19 @@ def means_engine(tmp_path_factory):
     ends = ["--minShapes=image:1x3x4x4", "--optShapes=image:2x3x8x8", "--maxShapes=image:4x3x16x16"]
     assert cli("convert", folder / "m.onnx", "-o", folder / "m.trt", *ends) == 0
     return folder / "m.trt"
+
+
+@pytest.fixture(autouse=True)
+def as_a_command():
+    """Most tests call a command's functions in this process, and read what it prints."""
+    with console.showing():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def no_process_is_left():
+    """A leaked file fails a test too, by the `ResourceWarning` that pyproject.toml makes an error."""
+    before = set(psutil.Process().children())
+    yield
+    _, alive = psutil.wait_procs(set(psutil.Process().children()) - before, timeout=5)
+    assert [line for process in alive if "resource_tracker" not in (line := " ".join(process.cmdline()))] == []

@@ -18,9 +18,9 @@ from ruamel.yaml import YAML
 from pipeline import backends
 from pipeline.cli import init, main
 from pipeline.files import hash_file, visible_files
-from pipeline.plan.host import Host
 from pipeline.runtime import Engine, Manifest, cuda, trt
 from pipeline.stages import runner
+from pipeline.workflow.host import Host
 
 REPOSITORY = Path(__file__).parents[1]
 DATA = Path(__file__).parent / "data"

@@ -21,7 +21,7 @@ from typing import Any
 
 import pipeline
 from benchmarks.zoo.cases import CASES
-from pipeline.config.model import Model
+from pipeline.config.model import ModelSettings
 from pipeline.errors import PipelineError
 from pipeline.files import read_json, write_json
 from pipeline.results import VERDICT, Verdict
@@ -38,7 +38,7 @@ def samples(): return CASES[{0!r}].samples()
 def _as_project(name: str, settings: dict[str, Any], folder: Path, target: str) -> Verdict:
     (folder / "case.py").write_text(_MODEL_FILE.format(name), encoding="utf-8")
     model = {"framework": "torch", "source": "case.py:model", "data": "case.py:samples"}
-    model |= {key: settings.pop(key) for key in settings.keys() & Model.model_fields}
+    model |= {key: settings.pop(key) for key in settings.keys() & ModelSettings.model_fields}
     write_json(folder / "params.yaml", {"models": {name: model}, "engines": {name: {"model": name, **settings}}})
     search_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(RESULTS.parents[1])]))
     for python, stage, frozen in ((sys.executable, "precision", ""), (target, "validate", "1")):

@@ -1,166 +1,209 @@
-"""Run the steps from a model to a checked engine, one after another."""
+"""Run the workflow for one engine in this process, and take each step that is unchanged from the cache."""
 
 from __future__ import annotations
 
-import functools
 import os
-import shutil
-from dataclasses import replace
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
-from pipeline import __version__, paths, sources, tasks
-from pipeline.api.request import Request
-from pipeline.checks.comparator import Comparator
+from pipeline import paths, sources
+from pipeline.api import step_cache
+from pipeline.api.request import NAME, Request
+from pipeline.api.step_cache import StepCache
 from pipeline.config import locations
-from pipeline.config.engine import Engine as EngineSettings
-from pipeline.console import say
-from pipeline.data import holdout, ranges
-from pipeline.data.feeds import Dataset
-from pipeline.data.store import Reference
-from pipeline.errors import BadSetting, PipelineError
-from pipeline.files import hash_json, with_replaced_files
-from pipeline.graph import files
-from pipeline.paths.base import BuildInputs
-from pipeline.paths.build_spec import BuildSpec
-from pipeline.plan import provenance, rules, stamps
-from pipeline.plan.host import Host
-from pipeline.plan.job_settings import JobSettings
-from pipeline.plan.memo import Memo
-from pipeline.results import BuildResult, Provenance, Verdict
-from pipeline.steps.build import build
-from pipeline.steps.export import export
-from pipeline.steps.precision import convert_precision
-from pipeline.steps.reference import record_reference
-from pipeline.steps.save import save
-from pipeline.steps.simplify import simplify
-from pipeline.steps.validate import History, validate, write_validated
-from pipeline.user import code
+from pipeline.console import say, warn
+from pipeline.dependencies.finder import Dependencies, Finder
+from pipeline.dependencies.memo import Memo
+from pipeline.errors import PipelineError
+from pipeline.files import absolute, hash_file, hash_json, read_json_object
+from pipeline.results import FAILED, VERDICT, Verdict
+from pipeline.user import code, seeds
+from pipeline.workflow import running, stamps, traced
+from pipeline.workflow.declarations import Goal, Uses
+from pipeline.workflow.host import Host
+from pipeline.workflow.key import JobId, Key
+from pipeline.workflow.planning import Planner
+from pipeline.workflow.workspace import Objects, Workspace
+
+_GRAPH = "model.onnx"
 
 
-def convert(request: Request, scratch: Path) -> tuple[Path, Verdict]:
-    """Return the engine's folder, which is inside the empty folder `scratch`, and its verdict."""
-    host = Host.without_project()
-    request = replace(request, engine=_buildable(request.engine, host))
-    _check_files(request)
-    job = JobSettings(  # a model's settings cover its data too
-        source=request.model, data=request.model, build=request.engine, tolerances=request.engine.tolerances
-    )
-    with code.project_context(Path.cwd(), job.user_code()):
-        return _run(request, host, scratch)
+@dataclass(frozen=True)
+class Converted:
+    folder: Path  # inside the scratch folder
+    verdict: Verdict
+    graph: Path | None  # in the cache
 
 
-def _buildable(wanted: EngineSettings, host: Host) -> EngineSettings:
-    """Choose the backend, and refuse before any work what this machine cannot build."""
-    engine = host.with_repair(host.with_backend(wanted))
-    if refusal := host.refusal(engine):
-        raise refusal
-    if obstacle := host.obstacle(engine, engine.precision, engine.repairs_engines):
-        raise PipelineError(f"The engine cannot be built here: {obstacle}.")
-    return engine
+def convert(request: Request, scratch: Path, reuse: bool = True) -> Converted:
+    """`scratch` is an empty folder. Without `reuse`, every step runs, and the user's cache is left as it is."""
+    most_bytes, cache = step_cache.limit(), StepCache(None if reuse else scratch / "cache")
+    workspace = _Call(request, scratch, cache)
+    try:
+        return workspace.convert()
+    finally:
+        cache.prune(most_bytes, kept=workspace.graph_entries())
 
 
-def _named_files(request: Request) -> dict[str, str]:
-    """Return the path that each setting names, where it names one."""
-    model = request.model
-    named = {
-        "source": model.source if request.model_object is None and not locations.hub_model(model.source) else None,
-        "weights": model.weights,
-        "labels": model.labels,
-        "data": model.data if request.samples is None else None,
-    }
-    return {key: text for key, text in named.items() if text and not locations.function(text)}
+class _Call(Workspace):
+    replan = "Run this again."
+    own_process = False
+
+    def __init__(self, request: Request, scratch: Path, cache: StepCache) -> None:
+        self.root, self.objects = Path.cwd(), Objects(request.model_object, None, request.functions)
+        self._request, self._scratch, self._cache, self._memo = request, scratch, cache, Memo.in_user_cache()
+        self._plan: dict[JobId, Key] = {}
+        self._entries: dict[str, Path] = {}  # each of these is by stage
+        self._digests: dict[str, str] = {}
+        self._samples_hash = ""
+        self._read: traced.States | None = {}  # by the model's code; None where that code cannot be fingerprinted
+
+    @property
+    def memo(self) -> Memo:
+        return self._memo
+
+    def output(self, stage: str, name: str) -> Path:
+        return self._scratch / stage
+
+    def draft(self, job: str) -> Path:
+        return self._scratch / "draft"
+
+    def recorded(self, stage: str, name: str) -> Key | None:
+        return self._plan.get((stage, name))
+
+    def digest(self, stage: str, name: str) -> str:
+        return self._digests[stage]
+
+    def convert(self) -> Converted:
+        self._plan = self._make_plan()
+        self._spool_samples()
+        for key in running.in_order(self._plan, [("validate", NAME)]):
+            self._update(key)
+        self._fetch("validate")
+        folder, graphs = self.output("validate", NAME), (f"{stamps.REPAIRED}/{_GRAPH}", _GRAPH)
+        graph = next((file for e in self.graph_entries() for name in graphs if (file := e / name).is_file()), None)
+        return Converted(folder, Verdict.load(folder / VERDICT), graph)
+
+    def graph_entries(self) -> list[Path]:
+        return [self._entries[stage] for stage in ("validate", "precision") if stage in self._entries]
+
+    def _make_plan(self) -> dict[JobId, Key]:
+        """Refuse before any work what this machine cannot build."""
+        request, host = self._request, Host(self.memo)
+        planner, finder = Planner(self, host), Finder(self.memo, host.libraries)
+        engine = planner.chosen(NAME, request.engine)
+        if refusal := host.refusal(engine):
+            raise refusal
+        if obstacle := host.obstacle(engine, engine.precision, engine.repairs_engines):
+            raise PipelineError(f"The engine cannot be built here: {obstacle}.")
+        request.check_files()
+
+        def uses(found: Dependencies) -> Uses:
+            return Uses(finder.digests(found), frozenset(found.libraries))
+
+        model_code = uses(finder.of_model(request.model, request.in_memory))
+        engine_code = uses(finder.of_tolerances(engine.tolerances, request.in_memory)), uses(finder.of_build(engine))
+        goal = Goal(host, request.model, model_code, engine, *engine_code, paths.named(engine.path).uses_onnx)
+        if refusal := planner.lacking_quantizer(NAME, goal):
+            raise refusal
+        self.memo.save()
+        # The files are hashed as they are now, and a module may have been imported before its last edit.
+        imported = set(map(code.module_file, list(sys.modules.values())))
+        if request.model_object is not None or any(absolute(self.root / file) in imported for file in model_code.files):
+            self._read = None
+        return {(key.stage, key.name): key for per in ("model", "engine") for key in planner.keys(per, NAME, goal)}
+
+    def _spool_samples(self) -> None:
+        """Only its samples tell what an iterable or a function gives."""
+        model, samples = self._request.model, self._request.samples
+        function = model.data if samples is None and locations.function(model.data or "") else None
+        if samples is None and not function:
+            return
+        from pipeline.data.feeds import Dataset
+
+        if function:
+            sources.named(model.framework).framework()  # so that it is seeded
+        with _process_state_kept(), code.project_context(self.root, [model.source, function] if function else []):
+            seeds.seed()
+            if callable(samples) and not hasattr(samples, "__iter__"):
+                with code.blaming("The function that gives the samples"):
+                    samples = samples()
+            spooled = Dataset.spool(model, code.call(function, {}) if function else samples, self._scratch / "samples")
+        self.objects.samples = spooled
+        self._samples_hash = hash_json([(names, hash_file(file)) for _, names, file in spooled.spooled or ()])
+
+    def _address(self, key: Key) -> str | None:
+        """Hash all that a job depends on. None stands for a job that runs code which no hash covers."""
+        settings, functions = key.settings, map(locations.function, key.settings.user_code())
+        model = self._request.model
+        has_code = self.objects.model is not None or locations.function(model.source)
+        runs_code = has_code and settings.source and sources.named(model.framework).snapshot_needs_code
+        # The weights that a function or an object holds are known only once they are saved.
+        if (key.stage == "save" and has_code) or (runs_code and self._read is None):
+            return None
+        if any(
+            str(f) not in (model.source, model.data) and not f.module.startswith("pipeline.") for f in functions if f
+        ):
+            return None
+        inputs = stamps.input_digests(key, self)
+        return hash_json([key.digest, inputs, settings.data and self._samples_hash, runs_code and self._read])
+
+    def _update(self, key: Key) -> None:
+        entry = (address := self._address(key)) and self._cache.entry(key.stage, address)
+        if entry and (files := self._cache.look_up(entry)):
+            self._entries[key.stage], self._digests[key.stage] = entry, hash_json(files)
+            if not key.skip:
+                say(f"{key.stage}: unchanged, and taken from the cache.")
+            record = "reference.json" if key.stage == "cases" else f"{key.stage}.json"
+            for text in read_json_object(entry / record).get("warnings", ()):
+                warn(text)
+        else:
+            self._run(key)
+
+    def _fetch(self, stage: str) -> None:
+        folder = self.output(stage, NAME)
+        if not folder.exists() and not self._cache.fetch(self._entries[stage], folder):
+            self._run(self._plan[stage, NAME])
+
+    def _run(self, key: Key) -> None:
+        for stage, _ in key.reads():
+            self._fetch(stage)
+        if source := key.settings.source:
+            sources.named(source.framework).framework()  # so that its state is kept too
+        is_traced = key.stage == "save" and self._read is not None and locations.function(self._request.model.source)
+        with _process_state_kept():
+            trace = running.run(key, self, self._read if is_traced else None)
+        if trace and (trace.unseen or trace.hub_branches):
+            self._read = None
+        folder, address = self.output(key.stage, key.name), self._address(key)
+        digest = self._digests[key.stage] = hash_json(stamps.files_of(folder))
+        # A failure may be the machine's, as when its GPU is full, so the next call tries again.
+        if read_json_object(folder / VERDICT).get("status") == FAILED:
+            address = None
+        if address or key.stage == "precision" or (folder / stamps.REPAIRED).exists():  # for `Result.graph`
+            self._entries[key.stage] = self._cache.entry(key.stage, address or digest)
+            self._cache.store(folder, self._entries[key.stage])
 
 
-def _check_files(request: Request) -> None:
-    named = _named_files(request)
-    source = sources.named(request.model.framework)
-    for key, path in named.items():
-        if not all(file.exists() for file in source.companions(Path(path), key)):
-            raise BadSetting((key,), f"{path} does not exist.")
-    if request.model_object is not None and request.model.task:
-        raise BadSetting(("task",), "this needs the model's hub address or its file, and not the model itself.")
-    rules.check_files(request.model, Path(), read_data="data" in named)
+@contextmanager
+def _process_state_kept() -> Iterator[None]:
+    """Restore the random generators, PyTorch's thread count and the environment afterwards."""
+    import numpy as np
+
+    with ExitStack() as afterwards:
+        afterwards.callback(random.setstate, random.getstate())
+        afterwards.callback(np.random.set_state, np.random.get_state())
+        if torch := sys.modules.get("torch"):
+            afterwards.enter_context(torch.random.fork_rng(devices=[]))
+            afterwards.callback(torch.set_num_threads, torch.get_num_threads())
+        afterwards.callback(_forget_variables, set(os.environ))  # as PyTorch notes its temporary folder there
+        yield
 
 
-def _run(request: Request, host: Host, scratch: Path) -> tuple[Path, Verdict]:
-    model, engine, name = request.model, request.engine, request.engine.model
-    steps = "save", "reference", "cases", "export", "simplify", "precision", "build"
-    folder = {step: scratch / step for step in steps}
-    for path in folder.values():
-        path.mkdir()
-    graphs = {step: folder[step] / files.MODEL for step in ("export", "simplify", "precision")}
-
-    data = tasks.dataset(model, model)
-    if request.samples is not None:
-        data = replace(Dataset.spool(model, request.samples, scratch / "samples"), limits=data.limits, task=data.task)
-    framework = sources.named(model.framework).framework()
-    source = framework.load(model) if request.model_object is None else framework.adopt(request.model_object, model)
-    interface = save(name, source, model, data, folder["save"])
-    restore_source = functools.partial(source.restore, folder["save"], interface)
-
-    sizes, profiles = ranges.resolve(interface, model.dims), engine.build.profiles
-    source_reference = record_reference(
-        name, restore_source(), data, interface, sizes, folder["reference"], None, profiles
-    )
-    engine_reference = source_reference  # its inputs and outputs differ from the model's only with these two
-    if engine.preprocess or engine.postprocess.nms:
-        own = engine.preprocess, profiles, engine.postprocess.nms
-        engine_reference = record_reference(name, restore_source(), data, interface, sizes, folder["cases"], *own)
-    tolerances = engine.tolerances.with_defaults(engine.precision)
-    comparator = Comparator(engine_reference, tolerances, frozenset(), request.compare, request.metric)
-    spec = BuildSpec.of(name, engine.precision, engine, engine_reference, host.gpu)
-    spec = replace(spec, skip_rewrites=model.skip_rewrites)
-    spec = _with_provenance(spec, request, host, folder["save"], source_reference)
-
-    history, uses_onnx = History(BuildResult()), paths.named(engine.path).uses_onnx
-    if uses_onnx:
-        exported = export(name, restore_source(), folder["save"], model, folder["export"])
-        simplified = simplify(name, graphs["export"], source_reference, folder["simplify"], model.skip_rewrites)
-        history = History(history.build, graphs, exported, simplified)
-
-    def finish(settings: EngineSettings) -> Verdict:
-        made = history
-        if uses_onnx:
-            given = graphs["simplify"], engine_reference, settings, comparator, spec
-            made = replace(made, precision=convert_precision(name, *given, folder["precision"]))
-        inputs = BuildInputs(folder["save"], graphs["precision"], restore_source, lambda: comparator)
-        made = replace(made, build=build(spec, inputs, folder["build"]))
-        # Only now is it known which samples calibration and repair have seen.
-        seen = holdout.load_seen(folder["precision"])
-        held_out = Comparator(engine_reference, tolerances, seen, request.compare, request.metric)
-        return validate(name, folder["build"], held_out, made, host.gpu)
-
-    # Most engines pass as the CPU has left them, so no trial engine is built before one has failed.
-    is_auto = engine.repair == "auto" and engine.repairs_engines
-    verdict = finish(engine.model_copy(update={"repair": "cpu"}) if is_auto else engine)
-    if is_auto and verdict.first_difference == "engine" and "shape" not in verdict.failed_checks:
-        say(f"{name}: its graph is right on the CPU, so it is now repaired on the GPU.")
-        for step in ("precision", "build"):
-            shutil.rmtree(folder[step])
-            folder[step].mkdir()
-        verdict = finish(engine)
-    write_validated(folder["build"], verdict, folder["build"])
-    return folder["build"], verdict
-
-
-def _with_provenance(spec: BuildSpec, request: Request, host: Host, saved: Path, reference: Reference) -> BuildSpec:
-    """Add the provenance. Files go by their names alone, so that no path of this machine reaches the manifest."""
-    named, memo = _named_files(request), Memo.in_user_cache()
-    model = request.model.model_copy(update={key: Path(os.path.abspath(path)).name for key, path in named.items()})  # noqa: PTH100
-    hashes = {getattr(model, key): memo.digest(Path(path)) for key, path in named.items() if Path(path).exists()}
-    source, build_path = sources.named(model.framework), paths.named(spec.settings.path)
-    libraries = {"numpy", *source.run_libraries, *tasks.libraries(model), *build_path.libraries(spec.settings.backend)}
-    if build_path.uses_onnx:
-        libraries |= {"onnx", "onnx_ir", "onnxruntime", "onnxsim", *source.export_libraries}
-    traced = provenance.trace(
-        origin=Provenance(
-            source=model.source, revision=model.revision, weights=model.weights, data=model.data, files=hashes
-        ),
-        model_files=hashes,
-        saved=with_replaced_files(saved, stamps.hash_contents(saved)),
-        reference=reference,
-        settings=[part.model_dump(mode="json", exclude_defaults=True) for part in (model, request.engine)],
-        libraries={name: host.version(name) for name in sorted(libraries)},
-        code=__version__,
-    )
-    return replace(spec, hashes={"plan": hash_json(traced.hashes), **traced.hashes}, provenance=traced.names)
+def _forget_variables(kept: set[str]) -> None:
+    for name in os.environ.keys() - kept:
+        del os.environ[name]

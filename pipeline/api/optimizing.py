@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import os
-import random
-import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pipeline.api import publishing, scratch
-from pipeline.api.request import Request
-from pipeline.console import verbosity, warn
+from pipeline.console import showing, verbosity, warn
 from pipeline.errors import explaining_os_errors
-from pipeline.files import cache_folder
+from pipeline.files import cache_folder, hash_json
 from pipeline.results import FAILED, Status, Verdict
 
 if TYPE_CHECKING:
@@ -28,6 +23,7 @@ class Result:
 
     folder: Path
     verdict: Verdict
+    graph: Path | None = None  # the ONNX file that TensorRT was given, in the cache; None on a path with none
 
     @property
     def status(self) -> Status:
@@ -83,37 +79,26 @@ def optimize(
     Raises:
         pipeline.errors.PipelineError: The settings are wrong, or the model cannot be converted.
     """
-    from pipeline.api import conversion  # it imports ONNX
+    from pipeline.api import conversion, publishing, scratch
+    from pipeline.api.request import Request
 
     folder = None if output_dir is None else Path(output_dir).expanduser().absolute()
-    with explaining_os_errors(), _process_state_kept(), verbosity(verbose), scratch.folder() as temporary:
+    name = folder.name if folder else "model"
+    with (
+        explaining_os_errors(),
+        showing() if verbose else nullcontext(),
+        verbosity(verbose),
+        scratch.folder() as temporary,
+    ):
         if folder:
             publishing.check(folder)
-        request = Request.parse(model, samples, settings, folder.name if folder else "model")
-        built, verdict = conversion.convert(request, temporary)
-        has_failed = verdict.status == FAILED
-        in_cache = cache_folder().absolute() / "engines" / (verdict.hashes["plan"][:16] + "-failed" * has_failed)
+        done = conversion.convert(Request.parse(model, samples, settings), temporary)
+        has_failed = done.verdict.status == FAILED
+        in_cache = (
+            cache_folder().absolute() / "engines" / (hash_json(done.verdict.hashes)[:16] + "-failed" * has_failed)
+        )
         if folder and has_failed and publishing.holds_a_good_engine(folder):
             warn(f"The new engine has failed, so {folder} keeps its earlier one. The failed one is in {in_cache}.")
             folder = None
-        publishing.publish(built, folder := folder or in_cache)
-    return Result(folder, verdict)
-
-
-@contextmanager
-def _process_state_kept() -> Iterator[None]:
-    """Restore the random generators and the environment afterwards."""
-    import numpy as np
-
-    with ExitStack() as afterwards:
-        afterwards.callback(random.setstate, random.getstate())
-        afterwards.callback(np.random.set_state, np.random.get_state())
-        if torch := sys.modules.get("torch"):
-            afterwards.enter_context(torch.random.fork_rng(devices=[]))
-        afterwards.callback(_forget_variables, set(os.environ))  # as PyTorch notes its temporary folder there
-        yield
-
-
-def _forget_variables(kept: set[str]) -> None:
-    for name in os.environ.keys() - kept:
-        del os.environ[name]
+        publishing.publish(done.folder, folder := folder or in_cache, name)
+    return Result(folder, done.verdict, done.graph)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from pipeline.errors import EngineError, SettingsError
-from pipeline.files import copy_files, hash_file, read_json_object, visible_files
+from pipeline.files import copy_files, hash_file, read_json_object
 from pipeline.results import FAILED, VERDICT
 from pipeline.runtime.manifest import FILE_NAME, Manifest
 
@@ -28,15 +29,16 @@ def holds_a_good_engine(folder: Path) -> bool:
     return (manifest := _manifest(folder)) is not None and manifest.verdict.get("status") != FAILED
 
 
-def publish(built: Path, folder: Path) -> None:
+def publish(built: Path, folder: Path, name: str) -> None:
     """The manifest comes last. Until then, the old one's hashes keep a half-replaced engine from loading."""
     old = _own_files(folder)
-    new = sorted((file.relative_to(built).as_posix() for file in visible_files(built)), key=FILE_NAME.__eq__)
+    (manifest := replace(Manifest.load(built), name=name)).save(built)
+    new = [manifest.file, *manifest.files, VERDICT, FILE_NAME]
     refuse_overwriting(folder, new, old, built)
-    copy_files({folder / name: built / name for name in new})
-    for name in old.difference(new):
-        if (folder / name).resolve().is_relative_to(folder.resolve()):
-            (folder / name).unlink()
+    copy_files({folder / file: built / file for file in new})
+    for file in old.difference(new):
+        if (folder / file).resolve().is_relative_to(folder.resolve()):
+            (folder / file).unlink()
 
 
 def listed_files(folder: Path, manifest: Manifest) -> set[str]:

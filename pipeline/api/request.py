@@ -4,35 +4,37 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pipeline import sources, tasks
 from pipeline.config import legacy, locations, problems
-from pipeline.config.engine import Engine
-from pipeline.config.model import Model
+from pipeline.config.engine import EngineSettings
+from pipeline.config.model import ModelSettings
 from pipeline.data import folders
 from pipeline.errors import BadSetting, SettingsError, require, suggest
-from pipeline.plan import rules
 from pipeline.user import code
+from pipeline.workflow import rules
 
+NAME = "model"  # of the model and of the engine, so that another `output_dir` changes no key
 # The keys of params.yaml that mean something only in a project, or that the first two arguments stand for.
-_NOT_KEYWORDS = {"source", "data", "model", "deps", "deploy", "parts", "target", "optional"}
-_MODEL_KEYS = Model.model_fields.keys() - _NOT_KEYWORDS
-_ENGINE_KEYS = {field.alias or name for name, field in Engine.model_fields.items()} - _NOT_KEYWORDS - _MODEL_KEYS
+_NOT_KEYWORDS = {"source", "data", "model", "deploy", "parts", "target", "optional"}
+_MODEL_KEYS = ModelSettings.model_fields.keys() - _NOT_KEYWORDS
+_ENGINE_KEYS = (
+    {field.alias or name for name, field in EngineSettings.model_fields.items()} - _NOT_KEYWORDS - _MODEL_KEYS
+)
 
 
 @dataclass(frozen=True)
 class Request:
     """The settings name files and functions. What the caller passed as an object stands beside them."""
 
-    model: Model
-    engine: Engine
+    model: ModelSettings
+    engine: EngineSettings
     model_object: object | None = None
     samples: object | None = None
-    compare: Callable[..., object] | None = None
-    metric: Callable[..., object] | None = None
+    functions: Mapping[str, Callable[..., object]] = field(default_factory=dict)  # `compare` and `metric`
 
     @classmethod
     def parse(
@@ -40,7 +42,6 @@ class Request:
         model: object,
         samples: object,
         keywords: Mapping[str, Any],
-        name: str = "model",
         is_quantized: bool = False,
     ) -> Request:
         """`is_quantized` says that the model has Q/DQ nodes which TensorRT takes, and so needs no calibration."""
@@ -55,7 +56,10 @@ class Request:
         of_model = {key: value for key, value in given.items() if key in _MODEL_KEYS}
         of_engine = {key: value for key, value in given.items() if key in _ENGINE_KEYS}
 
-        model, samples = _plain(model) if isinstance(model, os.PathLike) else model, _samples(samples)
+        model, samples = (
+            _plain(model) if isinstance(model, os.PathLike) else model,
+            _plain(samples) if isinstance(samples, os.PathLike) else samples,
+        )
         if isinstance(model, str):
             of_model = {**of_address(model, of_model), **of_model, "source": model}
         else:
@@ -63,16 +67,35 @@ class Request:
         if samples is not None:
             of_model["data"] = samples if isinstance(samples, str) else "`samples`"
         if isinstance(model, str) and isinstance(samples, str) and "task" not in of_model:
-            of_model |= _task_of(problems.parse(Model, of_model))
+            of_model |= _task_of(problems.parse(ModelSettings, of_model))
         request = cls(
-            problems.parse(Model, of_model),
-            problems.parse(Engine, {**({} if "path" in of_engine else {"repair": "auto"}), **of_engine, "model": name}),
+            problems.parse(ModelSettings, of_model),
+            problems.parse(EngineSettings, {**of_engine, "model": NAME}),
             None if isinstance(model, str) else model,
             None if isinstance(samples, str) else samples,
-            **functions,
+            functions,
         )
         request._check(set(of_engine), is_quantized)
         return request
+
+    @property
+    def in_memory(self) -> set[str]:
+        """The settings that only stand for an object."""
+        objects = {"source": self.model_object, "data": self.samples}
+        return {key for key, given in objects.items() if given is not None} | self.functions.keys()
+
+    def check_files(self) -> None:
+        model, source = self.model, sources.named(self.model.framework)
+        for key in ("source", "weights", "labels", "data"):
+            text = getattr(model, key)
+            is_a_path = (
+                text and key not in self.in_memory and not (locations.function(text) or locations.hub_model(text))
+            )
+            if is_a_path and not all(file.exists() for file in source.companions(Path(text), key)):
+                raise BadSetting((key,), f"{text} does not exist.")
+        if self.model_object is not None and model.task:
+            raise BadSetting(("task",), "this needs the model's hub address or its file, and not the model itself.")
+        rules.check_files(model, Path(), read_data="data" not in self.in_memory)
 
     def _check(self, stated: set[str], is_quantized: bool) -> None:
         if self.model_object is not None and self.model.args:
@@ -93,15 +116,6 @@ def _plain(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _samples(samples: object) -> object:
-    if isinstance(samples, os.PathLike):
-        return os.fspath(samples)
-    if callable(samples) and not hasattr(samples, "__iter__"):
-        with code.blaming("The function that gives the samples"):
-            return samples()
-    return samples
-
-
 def _framework_of(model: object) -> str:
     for source in sources.every():
         if source.owns_object(model):
@@ -112,7 +126,7 @@ def _framework_of(model: object) -> str:
     )
 
 
-def _task_of(model: Model) -> dict[str, str | None]:
+def _task_of(model: ModelSettings) -> dict[str, str | None]:
     """A hub model that is given text, images or audio is taken for its usual task."""
     if not (locations.is_pretrained(model.source) and folders.for_a_processor(model)):
         return {}

@@ -20,7 +20,7 @@ def release(version: str) -> Release:
 class Parser:
     """How one release reads ONNX."""
 
-    rewrites: tuple[str, ...] = ()  # the passes of `graph/catalogue.py` that it needs, in order
+    rewrites: tuple[str, ...] = ()  # those of `registry.REWRITES` that it needs, in order
     newest_opset: int | None = None  # it takes later ones too, and silently ignores what they have added
     ignored_attributes: Mapping[str, str] = field(default_factory=dict)  # by operator
     unlisted_operators: tuple[str, ...] = ()  # it takes these, and says that it does not

@@ -1,1 +1,1 @@
-"""Comparing outputs, and timing."""
+"""Record the source model's outputs, and compare a graph or an engine with them."""

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.checks import measures, nms, ties, top1
+from pipeline.checks import measures, ties, top1
 from pipeline.checks.accuracy import Accuracy, ClearDrop
-from pipeline.checks.findings import Findings as Findings
+from pipeline.checks.findings import Findings
 from pipeline.checks.measures import Gathered, Measures
 from pipeline.checks.metric import Metric
 from pipeline.checks.variation import Variation
@@ -21,6 +21,7 @@ from pipeline.config.tolerances import DEFAULT_ACCURACY_DROP, OTHERS, Tolerances
 from pipeline.data import batches
 from pipeline.data.batches import SAMPLES, Batch
 from pipeline.data.store import Reference
+from pipeline.detection import nms
 from pipeline.errors import BadSetting, PipelineError, suggest
 from pipeline.runtime.manifest import Array, Arrays
 from pipeline.user import code

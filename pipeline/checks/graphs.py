@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from pathlib import Path
 
-from pipeline.checks import nms
-from pipeline.checks.comparator import Comparator, Findings, Run
-from pipeline.config.engine import Tolerances
+from pipeline.checks.comparator import Comparator, Run
+from pipeline.checks.findings import Findings
+from pipeline.config.tolerances import Tolerances
 from pipeline.data import pixels
 from pipeline.data.batches import without_repeats
 from pipeline.data.interface import Interface
 from pipeline.data.store import Reference
+from pipeline.detection import nms
 from pipeline.errors import ShapeError
 from pipeline.graph import cpu, files, lint
 

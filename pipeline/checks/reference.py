@@ -11,15 +11,15 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.checks import nms
 from pipeline.checks.accuracy import Accuracy, why_unusable
 from pipeline.config.engine import Nms, Preprocess
 from pipeline.console import warn
-from pipeline.data import batches, box_labels, folders, pixels, sequences, store
+from pipeline.data import batches, folders, pixels, sequences, store
 from pipeline.data.batches import SAMPLES, Batch
 from pipeline.data.feeds import Dataset
 from pipeline.data.interface import Interface
 from pipeline.data.ranges import Point, Ranges
+from pipeline.detection import box_labels, nms
 from pipeline.errors import BadSetting, PipelineError, ShapeError, is_out_of_memory
 from pipeline.runtime.manifest import Array, Arrays
 from pipeline.user import code
@@ -87,7 +87,7 @@ def record(
     folder: Path,
     profiles: Sequence[Ranges] = (),
     nms_settings: Nms | None = None,
-) -> store.Facts:
+) -> store.ReferenceFacts:
     """Write each batch with the source model's outputs, one at a time."""
     steps, of_engine = 0, pixels.engine_interface(interface, preprocess)
     final = nms.engine_interface(of_engine, nms_settings)
@@ -143,7 +143,7 @@ def record(
             f"On {truncated} of {samples} samples, NMS reaches `max_candidates` or `max_detections`, and may lose "
             "detections. Raise those, or `min_score`. The output `truncated` says so for each image."
         )
-    facts = store.Facts(entries, learnt, samples, accuracy.value, warnings, digest.hexdigest(), steps)
+    facts = store.ReferenceFacts(entries, learnt, samples, accuracy.value, warnings, digest.hexdigest(), steps)
     facts = replace(facts, unlabelled=unlabelled, classless=classless)
     if few := accuracy.value is not None and facts.too_few_labels(as_classes=True):
         facts, bad_labels = replace(facts, accuracy=None), few

@@ -5,10 +5,9 @@ import importlib
 from pathlib import Path
 from typing import NoReturn
 
-from pipeline import __version__
 from pipeline.cli import flag_types, tools
-from pipeline.console import add_params_option, add_verbose_option, verbosity
-from pipeline.errors import run_command
+from pipeline.console import add_params_option, add_verbose_option, run_command, verbosity
+from pipeline.version import __version__
 
 # The options that a command's `run` takes, in order. One that is not listed takes them all as one.
 _ARGUMENTS = {
@@ -18,6 +17,7 @@ _ARGUMENTS = {
     "resolve": ("params",),
     "bisect": ("params", "engine", "cpu", "json"),
     "fleet": ("params", "address", "jobs", "wait"),
+    "cache": ("action", "engines", "json"),
     "doctor": ("files", "full", "json"),
     "inspect": ("path", "backend", "device", "json", "allowHostCode"),
 }

@@ -13,33 +13,36 @@ from typing import Any
 
 from pipeline import paths
 from pipeline.checks import graphs
-from pipeline.checks.comparator import Findings, Run
+from pipeline.checks.comparator import Run
+from pipeline.checks.findings import Findings
 from pipeline.console import say
-from pipeline.data import holdout
+from pipeline.data import holdout, preprocess
 from pipeline.errors import PipelineError, SettingsError, printable, suggest
-from pipeline.graph import attention, cpu, files
+from pipeline.graph import cpu, files
+from pipeline.graph.rewrites import attention
 from pipeline.paths.onnx import trial
-from pipeline.plan import params as settings
-from pipeline.plan import planner, stamps
-from pipeline.plan.key import Key
-from pipeline.precision import layer_bisect, preprocess, repair
+from pipeline.precision import layer_bisect, repair
+from pipeline.project import params as settings
+from pipeline.project import planner
+from pipeline.project.layout import Layout
 from pipeline.runtime import Engine
-from pipeline.stages import runner
-from pipeline.stages.job import Job
 from pipeline.user import code
+from pipeline.workflow import stamps
+from pipeline.workflow.job import Job
+from pipeline.workflow.key import Key
 
 
 def run(params: Path, engine: str, on_cpu: bool, as_json: bool) -> None:
     job, build = _jobs(params, Path(engine))
     on_gpu = bool(job.key.gpu) and not on_cpu
-    with code.project_context(job.layout.root, job.key.settings.user_code()):
+    with code.project_context(job.workspace.root, job.key.settings.user_code()):
         found = {"engine": job.name, "checked_on": "gpu" if on_gpu else "cpu", **_examine(job, build, on_gpu)}
     say(json.dumps(found, indent=2) if as_json else found["summary"])
 
 
 def _jobs(params: Path, given: Path) -> tuple[Job, Key]:
     """Return the engine's validation job and its build's key. Nothing is written."""
-    loaded, layout = settings.load(params), runner.layout_of(params)
+    loaded, layout = settings.load(params), Layout.of(params)
     name = part if (part := "/".join(given.parts[-2:])) in loaded.engines else given.name
     if name not in loaded.engines:
         raise SettingsError(f"There is no engine '{name}'. {suggest(name, loaded.engines)}")

@@ -18,16 +18,16 @@ import onnx_ir as ir
 from pipeline import backends
 from pipeline.api import conversion, publishing, scratch
 from pipeline.api.request import Request
+from pipeline.building import timing_cache
 from pipeline.cli import entries, samples, trtexec, trtexec_options
 from pipeline.config import legacy
 from pipeline.console import say, warn
 from pipeline.data import folders
 from pipeline.data.interface import Declared
-from pipeline.engine import timing_cache
 from pipeline.errors import BadSetting, PipelineError, SettingsError, ShapeError
 from pipeline.files import copy_files, visible_files, write_bytes
 from pipeline.graph import files, text
-from pipeline.graph.lowering import quantized
+from pipeline.graph.rewrites import quantized
 from pipeline.report import wording
 from pipeline.results import FAILED, Verdict
 from pipeline.runtime import cuda, refit
@@ -120,7 +120,8 @@ def _convert(source: Path, model: ir.Model, options: Namespace) -> tuple[Path | 
     with scratch.folder() as temporary:
         with _errors_in_flags(random=not options.data), timing_cache.kept_in(options.timingCacheFile):
             request = Request.parse(source, options.data, settings, is_quantized=quantized.has_own_scales(model))
-            folder, verdict = conversion.convert(request, temporary)
+            done = conversion.convert(request, temporary, reuse=not options.timingCacheFile)  # which a build writes
+        folder, verdict = done.folder, done.verdict
         manifest = Manifest.load(folder)
         if options.timingCacheFile and not (backend := backends.named(manifest.backend)).times_tactics:
             warn(f"{backend.title} times no layers, so {options.timingCacheFile} is neither read nor written.")

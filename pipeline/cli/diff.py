@@ -8,19 +8,19 @@ from typing import Any
 
 from pipeline.console import say, warn
 from pipeline.errors import PipelineError
-from pipeline.plan import baseline
+from pipeline.project import baselines
+from pipeline.project.layout import Layout
 from pipeline.report import comparison, metrics, summary, wording
-from pipeline.stages.runner import layout_of
 
 
 def run(params: Path, revision: str, as_markdown: bool, as_json: bool) -> None:
-    layout = layout_of(params)
+    layout = Layout.of(params)
     found = metrics.read(layout.metrics)
     if not (found and (engines := found.entries())):
         raise PipelineError(f"{layout.metrics} is missing or damaged. Run `dvc repro`.")
     if found.stale:
         warn(wording.STALE)
-    earlier = baseline.at(revision, layout.root)
+    earlier = baselines.at(revision, layout.root)
     changes = comparison.compare(engines, earlier)
     if as_json:
         by_name = {change.name: _as_json(change) for change in changes}

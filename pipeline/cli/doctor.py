@@ -39,7 +39,7 @@ def run(files: Sequence[Path], full: bool, as_json: bool) -> None:
     sys.exit(1 if errors else 0)
 
 
-def _machine(found: facts.Facts) -> Iterator[str]:
+def _machine(found: facts.MachineFacts) -> Iterator[str]:
     driver = found.driver
     rows = {
         "Python": f"{found.python} on {found.platform}{', a Jetson' * found.jetson}, in {found.prefix}",

@@ -15,10 +15,10 @@ from pipeline.config import legacy, locations
 from pipeline.config.document import flow, scalar
 from pipeline.config.fields import name_problem
 from pipeline.config.model import SourceSettings
-from pipeline.data.box_labels import yolo_file
 from pipeline.data.folders import IMAGE_SUFFIXES
 from pipeline.data.infer_signature import ANONYMOUS, NOT_A_BATCH
 from pipeline.data.interface import BATCH, Declared
+from pipeline.detection.box_labels import yolo_file
 from pipeline.errors import BadSetting, PipelineError
 from pipeline.files import absolute, visible_files
 from pipeline.sources.torch import is_ultralytics

@@ -15,17 +15,19 @@ from typing import Any
 import numpy as np
 
 from pipeline import tasks
-from pipeline.checks import timing
-from pipeline.cli import detections, samples
+from pipeline.cli import samples
 from pipeline.console import say
 from pipeline.data import folders
+from pipeline.detection import drawing
 from pipeline.errors import PipelineError, SettingsError
 from pipeline.files import write_bytes
 from pipeline.runtime import Engine
 from pipeline.runtime.engine import locate
 from pipeline.runtime.manifest import Array, Arrays
 from pipeline.runtime.signature import Signature
+from pipeline.speed import timing
 from pipeline.tasks import serving
+from pipeline.tasks.kinds import GENERATING
 
 _SHOWN_VALUES = 8
 
@@ -43,13 +45,13 @@ def run(options: Namespace) -> None:
     folder, manifest = locate(
         path if path.is_file() else serving.folders_of(path)[-1], options.device, options.allowHostCode
     )
-    if manifest.task.get("name") in tasks.GENERATING and "end" in manifest.task and (options.text or options.input):
+    if manifest.task.get("name") in GENERATING and "end" in manifest.task and (options.text or options.input):
         _generate(path, options)
         return
     if options.maxNewTokens or options.language:
         raise SettingsError("--maxNewTokens and --language are for generating, from --text or from audio.")
     if options.draw:
-        detections.check_drawing(manifest, options.input, options.draw)
+        drawing.check_drawing(manifest, options.input, options.draw)
     feed, origin = samples.of_a_task(folder, manifest, options) or samples.read(manifest, options)
     batches = list(samples.in_batches(manifest, feed)) if options.input or options.text else [(feed, None)]
     first, signature = batches[0][0], Signature(manifest)
@@ -70,10 +72,10 @@ def run(options: Namespace) -> None:
         "saved": options.output and str(options.output),
     }
     if options.draw or (manifest.postprocessing and (folders.by_kind(options.input) or [""])[0] == "images"):
-        found = detections.in_files(outputs, options.input, samples.preprocessing(manifest, options))
+        found = drawing.in_files(outputs, options.input, samples.preprocessing(manifest, options))
         result["detections"] = dict(zip(map(str, options.input), found, strict=True))
         if options.draw:
-            detections.draw(options.input[0], found[0], options.draw)
+            drawing.draw(options.input[0], found[0], options.draw)
     say(json.dumps(result, indent=2) if options.json else _text(result))
 
 

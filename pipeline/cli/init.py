@@ -13,9 +13,10 @@ from pipeline.cli import entries
 from pipeline.config.document import Document
 from pipeline.console import say, warn
 from pipeline.errors import PipelineError
-from pipeline.plan import ownership, tracked
-from pipeline.plan.layout import ALL, STAGES, Layout
+from pipeline.project import ownership, tracked
+from pipeline.project.layout import Layout
 from pipeline.user import modules
+from pipeline.workflow.declarations import ALL, STEPS
 
 _PLAN_DEPS = "deps: [models]"
 
@@ -100,7 +101,7 @@ def _refuse_other_pipeline(folder: Path) -> None:
 def _refuse_files_in_the_way(params: str, folder: Path) -> None:
     settings = YAML(typ="safe").load(params)
     names = {"model": settings["models"], "engine": settings["engines"], "project": [ALL]}
-    jobs = [(stage, name) for stage, spec in STAGES.items() for name in names[spec.per]]
+    jobs = [(stage, name) for stage, spec in STEPS.items() for name in names[spec.per]]
     advice = f"Nothing was created. Give the project a folder of its own: trt-pipeline init {folder / 'deploy'}"
     ownership.refuse(ownership.in_the_way(jobs, Layout(folder.resolve())), advice)
 

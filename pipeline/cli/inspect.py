@@ -12,16 +12,17 @@ from typing import Any
 
 import onnx_ir as ir
 
+from pipeline.building import parser
+from pipeline.building.builder import Builder
 from pipeline.cli import samples
 from pipeline.config import legacy
 from pipeline.console import say
-from pipeline.engine import parser
-from pipeline.engine.builder import Builder
 from pipeline.errors import EngineError, PipelineError, SettingsError
-from pipeline.graph import edit, files, lint, rewrite, simplify
-from pipeline.plan import host
+from pipeline.graph import edit, files, lint, simplify
+from pipeline.graph.rewrites import preparing
 from pipeline.runtime import Engine, trt
 from pipeline.runtime.engine import locate
+from pipeline.workflow import host
 
 _SHOWN_LAYERS = 20
 
@@ -51,7 +52,7 @@ def _of_model(path: Path, backend: trt.Backend) -> dict[str, Any]:
         "external_files": external,
         "operators": dict(operators.most_common()),
         "backend": str(backend),
-        "warnings": rewrite.misread(model),
+        "warnings": preparing.misread(model),
         "refused": _refused(model, backend),
     }
     if found["refused"]:

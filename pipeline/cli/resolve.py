@@ -15,17 +15,17 @@ from pipeline import git
 from pipeline.console import say
 from pipeline.errors import PipelineError
 from pipeline.files import write_bytes
-from pipeline.plan import ownership, tracked
-from pipeline.plan.layout import STAGES, Layout
-from pipeline.stages.runner import layout_of
+from pipeline.project import ownership, tracked
+from pipeline.project.layout import Layout
 from pipeline.user import modules
+from pipeline.workflow.declarations import STEPS
 
 _BASE, _OURS, _THEIRS = ":1", ":2", ":3"
 _MARKER = re.compile(rb"^<{7} ", re.MULTILINE)
 
 
 def run(path: Path) -> None:
-    layout = layout_of(path)
+    layout = Layout.of(path)
     conflicts = _listed(layout, "--unmerged", ":/")
     sides = {file: [git.show(file, side) or b"" for side in (_OURS, _THEIRS)] for file in conflicts}
     if others := [os.path.relpath(f) for f in conflicts if not all(_is_ours(f, t, layout) for t in sides[f] if t)]:
@@ -60,7 +60,7 @@ def _reproduce(layout: Layout) -> int:
             f"The models are made from the outputs of {', '.join(inputs)}, which DVC cannot check out. If you have "
             "changed those, `dvc commit` them or move them away. Then run this again."
         )
-    targets = [jobs[job] for job in sorted(jobs, key=lambda job: list(STAGES).index(job[0]))]
+    targets = [jobs[job] for job in sorted(jobs, key=lambda job: list(STEPS).index(job[0]))]
     tracked.run_dvc(layout, fetch, "--allow-missing", "--force", "--quiet", *targets)
     return tracked.run_dvc(layout, "repro", "--single-item", plan, *targets)
 

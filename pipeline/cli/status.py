@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.console import say
-from pipeline.plan import changes, ownership, params, planner, tracked
-from pipeline.plan.layout import ALL, STAGES, Layout
+from pipeline.project import changes, ownership, params, planner, tracked
+from pipeline.project.layout import Layout
 from pipeline.report import metrics, wording
+from pipeline.workflow.declarations import ALL, STEPS
 
 _NAMED_REASONS = 4
 
@@ -24,7 +25,7 @@ def run(path: Path, as_json: bool) -> None:
     ]
     plan = planner.make(settings, check_dvc=True, remember=False)
     for (stage, name), reasons in changes.pending(plan, layout, ours).items():
-        rows.append({"stage": stage, "name": None if STAGES[stage].per == "project" else name, "reasons": reasons})
+        rows.append({"stage": stage, "name": None if STEPS[stage].per == "project" else name, "reasons": reasons})
     ownership.refuse(ownership.in_the_way(plan, layout))
     found = metrics.read(layout.metrics)
     refusal = found.refusal if found and found.is_current(plan["report", ALL].settings.plan) else None

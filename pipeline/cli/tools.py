@@ -18,10 +18,10 @@ def _backend(parser: argparse.ArgumentParser) -> None:
 
 
 def add_all(add: Add) -> None:
-    for define in (_doctor, _convert, _infer, _inspect):
+    for define in (_doctor, _convert, _infer, _inspect, _cache):
         parser = define(add)
         parser.add_argument("--json", action="store_true", help="print the result as JSON")
-        if define is not _doctor:
+        if define not in (_doctor, _cache):
             add_verbose_option(parser)
 
 
@@ -29,6 +29,13 @@ def _doctor(add: Add) -> argparse.ArgumentParser:
     parser = add("doctor", "check this machine's set-up, and say how to fix it")
     parser.add_argument("files", nargs="*", type=Path, metavar="FILE", help="old UFF or Caffe files to get advice on")
     parser.add_argument("--full", action="store_true", help="also try every precision and build option")
+    return parser
+
+
+def _cache(add: Add) -> argparse.ArgumentParser:
+    parser = add("cache", "show or clear the steps and kernels that later calls reuse")
+    parser.add_argument("action", nargs="?", choices=["show", "clear"], default="show")
+    parser.add_argument("--engines", action="store_true", help="also clear the engines that were given no output_dir")
     return parser
 
 

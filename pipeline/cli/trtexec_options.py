@@ -14,7 +14,7 @@ from pipeline import backends
 from pipeline.cli.convert_flags import NO_EFFECT
 from pipeline.console import say, warn
 from pipeline.errors import SettingsError
-from pipeline.plan import host
+from pipeline.workflow import host
 
 _COMPATIBILITY = {"ampere+": "ampere_plus", "sameComputeCapability": "same_compute_capability"}
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from pipeline.config.engine import Engine
-from pipeline.config.model import Model
+from pipeline.config.engine import EngineSettings
+from pipeline.config.model import ModelSettings
 from pipeline.errors import BadSetting, SettingsError, suggest
 
 
-def chosen(name: str, model: Model, engines: Mapping[str, Engine]) -> dict[str | None, str | None]:
+def chosen(name: str, model: ModelSettings, engines: Mapping[str, EngineSettings]) -> dict[str | None, str | None]:
     """Return a model's engine by target. None is for no target, and for several engines with no choice made."""
     own = {key: engine.target for key, engine in engines.items() if engine.model == name}
     found: dict[str | None, str | None] = {}
@@ -25,7 +25,9 @@ def chosen(name: str, model: Model, engines: Mapping[str, Engine]) -> dict[str |
     return found
 
 
-def served(models: Mapping[str, Model], engines: Mapping[str, Engine], only: str | None) -> dict[str, str | None]:
+def served(
+    models: Mapping[str, ModelSettings], engines: Mapping[str, EngineSettings], only: str | None
+) -> dict[str, str | None]:
     """Name each model as Triton will. Limited to one target, it keeps its own name, and that target's engine wins."""
     names: dict[str, str | None] = {}
     for name, model in models.items():

@@ -6,29 +6,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field, model_validator
 
-from pipeline.config.build import Build, BuildSettings
+from pipeline.config.build import BuildSettings
 from pipeline.config.dims import Dims
 from pipeline.config.fields import Count, Names, Number, Positive, Section, Share, listed, spelled
-from pipeline.config.precision import Precision, PrecisionSettings
-from pipeline.config.release import Gate
-from pipeline.config.tolerances import DEFAULT_MAX_ERROR, SMALL_VALUES_FACTOR, Tolerances
+from pipeline.config.precision import PrecisionSettings
+from pipeline.config.tolerances import Tolerances
 
-__all__ = [
-    "DEFAULT_MAX_ERROR",
-    "SMALL_VALUES_FACTOR",
-    "Build",
-    "BuildSettings",
-    "Engine",
-    "EngineOptions",
-    "Gate",
-    "Nms",
-    "PixelSettings",
-    "Postprocess",
-    "Precision",
-    "PrecisionSettings",
-    "Preprocess",
-    "Tolerances",
-]
 MOST_NMS_CANDIDATES = 3839  # TensorRT's TopK gives 3,840, and the last one shows whether there were more
 
 
@@ -91,7 +74,7 @@ class EngineOptions(BuildSettings, PrecisionSettings, PixelSettings):
     tolerances: Tolerances = Field(default=Tolerances(), alias="validate")
 
 
-class Engine(EngineOptions):
+class EngineSettings(EngineOptions):
     """One engine of a model."""
 
     model: str

@@ -171,7 +171,7 @@ class ExportSettings(Section):
     opset: Annotated[Integer, Field(ge=13, le=25)] | None = None
 
 
-class Model(ExportSettings, DataSettings, SourceSettings):
+class ModelSettings(ExportSettings, DataSettings, SourceSettings):
     """A trained model and its samples."""
 
     skip_rewrites: Annotated[tuple[Annotated[str, one_of(dict.fromkeys(registry.REWRITES, ()))], ...], listed(str)] = ()

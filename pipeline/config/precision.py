@@ -61,9 +61,9 @@ class Search(Section):
 
 class PrecisionSettings(Section):
     precision: Precision = "fp32"
-    repair: Annotated[_Repair, shorthand(_repair, _Repair)] = "cpu"
+    repair: Annotated[_Repair, shorthand(_repair, _Repair)] = "auto"
     """Keep nodes in higher precision to meet the tolerance, scoring graphs on the `cpu`, each real `engine`, or the
-    first and then, with a GPU, the second (`auto`)."""
+    first, and then the second if the engine fails on a GPU (`auto`)."""
     io: Annotated[Literal["fp32", "fp16"], _SPELLINGS] = "fp32"
     """`fp16` makes the float inputs and outputs fp16 too."""
     keep_fp32: Pins = Pins()
@@ -72,5 +72,5 @@ class PrecisionSettings(Section):
 
     @property
     def repairs_engines(self) -> bool:
-        """Whether repair builds and runs an engine for each trial."""
-        return self.repair in ("engine", "auto") and self.precision != "fp32"
+        """Whether repair needs a GPU, to build and run an engine for each trial."""
+        return self.repair == "engine" and self.precision != "fp32"

@@ -9,9 +9,9 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
-from pipeline.config.engine import Engine, EngineOptions
+from pipeline.config.engine import EngineOptions, EngineSettings
 from pipeline.config.fields import Section
-from pipeline.config.model import Model
+from pipeline.config.model import ModelSettings
 from pipeline.config.release import Gate, Package, Target
 
 
@@ -19,8 +19,8 @@ class _File(BaseModel, title="trt-pipeline params.yaml"):
     """Other top-level keys belong to your own stages."""
 
     defaults: EngineOptions = EngineOptions()
-    models: Annotated[dict[str, Model], Field(min_length=1)]
-    engines: Annotated[dict[str, Engine], Field(min_length=1)]
+    models: Annotated[dict[str, ModelSettings], Field(min_length=1)]
+    engines: Annotated[dict[str, EngineSettings], Field(min_length=1)]
     targets: dict[str, Target] = Field(default_factory=dict)
     gate: Gate = Gate()
     package: Package = Package()

@@ -14,7 +14,7 @@ SMALL_VALUES_FACTOR = 10
 DEFAULT_VARIATION_ERROR = 0.5
 DEFAULT_ACCURACY_DROP = 0.01
 OTHERS = "*"
-COCO = "pipeline.checks.coco:mean_average_precision"
+COCO = "pipeline.detection.coco:mean_average_precision"
 
 
 def _by_form(value: Any, handler: Any) -> Any:
@@ -26,8 +26,9 @@ def _by_form(value: Any, handler: Any) -> Any:
         return TypeAdapter(form, config=Section.model_config).validate_python(value)
 
 
-def _built_in_metric(value: Any) -> Any:
-    return COCO if str(value).lower() in ("coco", "map") else value
+def metric_named(value: Any) -> Any:
+    """The last of these names is in the plans and metrics of release 0.2."""
+    return COCO if str(value).lower() in ("coco", "map", "pipeline.checks.coco:mean_average_precision") else value
 
 
 class Tolerances(Section):
@@ -52,7 +53,7 @@ class Tolerances(Section):
     compare: FunctionName | None = None
     """`file.py:function` that replaces the error and shape checks."""
     compare_args: dict[str, JsonValue] = Field(default_factory=dict)
-    metric: Annotated[FunctionName, BeforeValidator(_built_in_metric)] | None = None
+    metric: Annotated[FunctionName, BeforeValidator(metric_named)] | None = None
     """`coco` for mAP, or a `file.py:function` that scores the held-out set against its labels. Higher is better."""
     metric_args: dict[str, JsonValue] = Field(default_factory=dict)
     max_metric_drop: Annotated[Number, Field(ge=0)] | None = None

@@ -12,7 +12,7 @@ import numpy as np
 
 from pipeline.config import locations
 from pipeline.config.model import DataSettings
-from pipeline.data import arrays, box_labels, folders, images
+from pipeline.data import arrays, folders, images
 from pipeline.data.arrays import UNNAMED, StoredArray
 from pipeline.errors import BadSetting
 from pipeline.runtime.manifest import Array, Range
@@ -60,11 +60,8 @@ class Dataset:
         elif locations.function(self.settings.data):
             yield from _feeds_in(code.call(self.settings.data, {}), self.settings.data)
         elif self.settings.images:
-            files = folders.sample_files(self.settings)
-            boxes = box_labels.read(self.settings, files) if self.settings.labels else None
-            for batch in images.batches(files, self.settings.images):
-                labels = {LABELS: box_labels.padded(itertools.islice(boxes, len(batch)))} if boxes else {}
-                yield Feed(f"the images in {self.settings.data}", {UNNAMED: batch, **labels})
+            for batch in images.batches(folders.sample_files(self.settings), self.settings.images):
+                yield Feed(f"the images in {self.settings.data}", {UNNAMED: batch})
         else:
             for file in folders.sample_files(self.settings):
                 with arrays.opened(file) as stored:

@@ -40,7 +40,7 @@ class OutputFacts:
 
 
 @dataclass(frozen=True)
-class Facts:
+class ReferenceFacts:
     """What running the source model showed."""
 
     batches: list[dict[str, Any]]
@@ -82,7 +82,7 @@ def _sides(arrays: Arrays) -> list[Arrays]:
 
 
 def write_facts(
-    folder: Path, interface: Interface, ranges: Ranges, facts: Facts, profiles: Sequence[Ranges] = ()
+    folder: Path, interface: Interface, ranges: Ranges, facts: ReferenceFacts, profiles: Sequence[Ranges] = ()
 ) -> None:
     interface.save(folder)
     whole, *stated = ({axis: asdict(sizes) for axis, sizes in part.items()} for part in (ranges, *profiles))
@@ -98,7 +98,9 @@ class Reference:
         self.interface = Interface.load(folder)
         parts = (record.pop("ranges"), *record.pop("profiles", ()))
         self.ranges, *self.profiles = ({axis: Range.from_json(sizes) for axis, sizes in part.items()} for part in parts)
-        self.facts = Facts(**{**record, "outputs": {k: OutputFacts(**v) for k, v in record["outputs"].items()}})
+        self.facts = ReferenceFacts(
+            **{**record, "outputs": {k: OutputFacts(**v) for k, v in record["outputs"].items()}}
+        )
         self.numbers = list(range(len(self.facts.batches)))
 
     def only(self, numbers: Sequence[int]) -> Reference:

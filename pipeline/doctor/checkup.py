@@ -10,7 +10,7 @@ from typing import Any
 
 from pipeline.console import progress_bar
 from pipeline.doctor import probe, rules
-from pipeline.doctor.facts import Facts
+from pipeline.doctor.facts import MachineFacts
 from pipeline.runtime import trt
 
 _TRIALS = "pipeline.doctor.trials"
@@ -34,7 +34,7 @@ OPTIONS: dict[str, Any] = {
 }
 
 
-def _cases(facts: Facts, full: bool) -> dict[str, tuple[str, dict[str, Any]]]:
+def _cases(facts: MachineFacts, full: bool) -> dict[str, tuple[str, dict[str, Any]]]:
     """Repair is off, as it would hide a precision that is wrong."""
     cases: dict[str, tuple[str, dict[str, Any]]] = {
         f"{precision} {model}": (model, {"precision": precision, "repair": False})
@@ -49,7 +49,7 @@ def _cases(facts: Facts, full: bool) -> dict[str, tuple[str, dict[str, Any]]]:
     return cases if full else {TINY: cases[TINY]}
 
 
-def run(facts: Facts, full: bool) -> dict[str, dict[str, Any]]:
+def run(facts: MachineFacts, full: bool) -> dict[str, dict[str, Any]]:
     """Return each backend's `trials`, and why each of its `precisions` and `paths` is out of reach, or None."""
     usable = [name for name, title in trt.TITLES.items() if facts.libraries[title].works]
     work = [(backend, name, *case) for backend in usable for name, case in _cases(facts, full).items()]
@@ -72,7 +72,7 @@ def _attempt(backend: str, name: str, model: str, settings: dict[str, Any]) -> d
     return {"status": "failed", "reason": answer["error"]} if "error" in answer else answer
 
 
-def problems(found: dict[str, dict[str, Any]], facts: Facts) -> list[rules.Problem]:
+def problems(found: dict[str, dict[str, Any]], facts: MachineFacts) -> list[rules.Problem]:
     """A flavour that fails is only a warning where the other one works."""
     listed = []
     for backend, able in found.items():

@@ -54,7 +54,7 @@ class Library:
 
 
 @dataclass(frozen=True)
-class Facts:
+class MachineFacts:
     python: str
     platform: str
     jetson: bool = False
@@ -67,7 +67,7 @@ class Facts:
     foreign_wheels: dict[str, str] = field(default_factory=dict)  # the Python that each was built for
 
 
-def gather() -> Facts:
+def gather() -> MachineFacts:
     installed = {
         re.sub(r"[-_.]+", "-", d.metadata["Name"] or "").lower(): d for d in reversed([*metadata.distributions()])
     }
@@ -78,7 +78,7 @@ def gather() -> Facts:
             zip(LIBRARIES, pool.map(lambda row: _library(packages, *row), LIBRARIES.values()), strict=True)
         )
     python = shutil.which("python")
-    return Facts(
+    return MachineFacts(
         python=platform.python_version(),
         platform=f"{sys.platform}-{platform.machine().lower()}",
         jetson=Path("/etc/nv_tegra_release").exists(),

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pipeline import backends
 from pipeline.config import legacy
-from pipeline.doctor.facts import Facts, Library
+from pipeline.doctor.facts import Library, MachineFacts
 from pipeline.runtime import trt
 
 ERROR, WARNING, NOTE = "error", "warning", "note"
@@ -26,7 +26,7 @@ class Problem:
     fix: str
 
 
-def find(facts: Facts, files: Iterable[Path]) -> list[Problem]:
+def find(facts: MachineFacts, files: Iterable[Path]) -> list[Problem]:
     found = [
         problem for rule in (_driver, _gpu, _cuda_flavours, _libraries, _python, _pycuda) for problem in rule(facts)
     ]
@@ -35,7 +35,7 @@ def find(facts: Facts, files: Iterable[Path]) -> list[Problem]:
     ]
 
 
-def cuda_majors(facts: Facts) -> dict[str, int]:
+def cuda_majors(facts: MachineFacts) -> dict[str, int]:
     """Return the CUDA that each TensorRT, the bindings and the GPU array libraries were built for."""
     found = {}
     for name, version in facts.packages.items():
@@ -47,7 +47,7 @@ def cuda_majors(facts: Facts) -> dict[str, int]:
     return found | {lib.package: trt.release(lib.cuda)[0] for lib in facts.libraries.values() if lib.cuda}
 
 
-def _major(facts: Facts) -> int:
+def _major(facts: MachineFacts) -> int:
     """The CUDA to install for: PyTorch's, or the newest that the driver runs."""
     most = min(trt.release(facts.driver.get("cuda", "13"))[0], 13)
     return max(min(cuda_majors(facts).get("torch", most), most), 12)
@@ -60,7 +60,7 @@ def _install_for(name: str, major: int) -> str:
     return f'"cuda-bindings=={major}.*"'
 
 
-def _swap(names: Iterable[str], major: int, facts: Facts) -> str:
+def _swap(names: Iterable[str], major: int, facts: MachineFacts) -> str:
     """Return the commands that move packages to another CUDA."""
     names = [name for name in names if name != "torch"]
     metas = sorted({m["base"] for name in names if (m := _FLAVOURED.fullmatch(name))} & facts.packages.keys())
@@ -68,7 +68,7 @@ def _swap(names: Iterable[str], major: int, facts: Facts) -> str:
     return f"{_PIP} uninstall --yes {' '.join([*metas, *names])} && {_PIP} install --force-reinstall {' '.join(wanted)}"
 
 
-def _new_driver(facts: Facts, least: int) -> str:
+def _new_driver(facts: MachineFacts, least: int) -> str:
     if facts.jetson:
         return "sudo apt update && sudo apt install nvidia-jetpack"
     if facts.platform.startswith("win"):
@@ -76,7 +76,7 @@ def _new_driver(facts: Facts, least: int) -> str:
     return f"sudo apt install nvidia-driver-{least} (on Ubuntu), and restart."
 
 
-def _driver(facts: Facts) -> Iterator[Problem]:
+def _driver(facts: MachineFacts) -> Iterator[Problem]:
     driver = facts.driver
     if not driver:
         fix = f"With an NVIDIA card: {_new_driver(facts, _LEAST_DRIVER[13])} A container needs `--gpus all`."
@@ -97,7 +97,7 @@ def _driver(facts: Facts) -> Iterator[Problem]:
         yield Problem(ERROR, what, fix)
 
 
-def _gpu(facts: Facts) -> Iterator[Problem]:
+def _gpu(facts: MachineFacts) -> Iterator[Problem]:
     """Only NVIDIA's lower bounds are known here. The trial engine shows any other refusal."""
     for backend in backends.every():
         title, library = backend.title, facts.libraries.get(backend.title)
@@ -120,7 +120,7 @@ def _gpu(facts: Facts) -> Iterator[Problem]:
                 yield Problem(ERROR, what, fix)
 
 
-def _cuda_flavours(facts: Facts) -> Iterator[Problem]:
+def _cuda_flavours(facts: MachineFacts) -> Iterator[Problem]:
     major, families = _major(facts), dict[str, dict[str, int]]()
     for found in filter(None, map(_FLAVOURED.fullmatch, facts.packages)):
         families.setdefault(found["base"], {})[found[0]] = int(found["major"])
@@ -138,7 +138,7 @@ def _cuda_flavours(facts: Facts) -> Iterator[Problem]:
         yield Problem(WARNING, f"cu12 is mixed with cu13: {listed}.", _swap(others, major, facts))
 
 
-def _libraries(facts: Facts) -> Iterator[Problem]:
+def _libraries(facts: MachineFacts) -> Iterator[Problem]:
     if not any(facts.libraries.get(title, Library("")).installed for title in trt.TITLES.values()):
         fix = "python3 -m venv --system-site-packages .venv" if facts.jetson else f"{_PIP} install tensorrt-rtx"
         yield Problem(ERROR, "No TensorRT is installed in this environment.", fix)
@@ -151,7 +151,7 @@ def _libraries(facts: Facts) -> Iterator[Problem]:
             yield Problem(ERROR, f"{title} is not installed.", f"{_PIP} install {library.package}")
 
 
-def remedy(error: str, package: str, facts: Facts) -> str:
+def remedy(error: str, package: str, facts: MachineFacts) -> str:
     """Return the command for a library that does not load: by the file that it misses, where it names one."""
     major, again = _major(facts), f"{_PIP} install --force-reinstall --no-cache-dir"
     missing = " ".join(_MISSING_FILE.findall(error)).lower()
@@ -171,7 +171,7 @@ def remedy(error: str, package: str, facts: Facts) -> str:
     return next((fix for name, fix in fixes.items() if name in missing), f"{again} {package}")
 
 
-def _python(facts: Facts) -> Iterator[Problem]:
+def _python(facts: MachineFacts) -> Iterator[Problem]:
     for name, built_for in facts.foreign_wheels.items():
         fix = f"{_PIP} install --force-reinstall --no-deps {name}=={facts.packages[name]}"
         yield Problem(ERROR, f"{name} is a wheel for Python {built_for}, and this is {facts.python}.", fix)
@@ -182,7 +182,7 @@ def _python(facts: Facts) -> Iterator[Problem]:
         yield Problem(WARNING, f"DVC runs the `python` on PATH, which {found}; trt-pipeline is in {facts.prefix}.", fix)
 
 
-def _pycuda(facts: Facts) -> Iterator[Problem]:
+def _pycuda(facts: MachineFacts) -> Iterator[Problem]:
     pycuda = facts.libraries.get("PyCUDA")
     if pycuda and not pycuda.works and not facts.cuda_header:
         toolkit = (

@@ -13,11 +13,10 @@ import onnx
 from pipeline import registry
 from pipeline.api import conversion
 from pipeline.api.request import Request
-from pipeline.config.engine import Engine
+from pipeline.config.engine import EngineSettings
+from pipeline.dependencies.memo import Memo
 from pipeline.errors import SettingsError
-from pipeline.plan.host import Host
-from pipeline.plan.layout import Layout
-from pipeline.plan.memo import Memo
+from pipeline.workflow.host import Host
 
 _MODELS = {
     "products": (
@@ -34,14 +33,14 @@ _MODELS = {
 
 
 def _obstacle(host: Host, settings: dict[str, Any]) -> str | None:
-    engine = host.with_backend(Engine.model_validate({"model": "trial", **settings}))
+    engine = host.with_backend(EngineSettings.model_validate({"model": "trial", **settings}))
     refusal = host.refusal(engine)
     return refusal.problem if refusal else host.obstacle(engine, engine.precision)
 
 
 def abilities(backend: str, folder: str) -> dict[str, Any]:
     """Return why each precision and path cannot be built here, or None, by the rules that `plan` applies."""
-    host = Host(Memo(Layout(Path(folder))))
+    host = Host(Memo(Path(folder)))
     choices = {
         "precision": ("fp32", "fp16", "bf16", "int8", "fp8"),
         "path": tuple(registry.PATHS),
@@ -69,7 +68,7 @@ def attempt(model: str, text: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         try:
             request = Request.parse(proto, samples, {"dims": {"batch": {"max": 8}}, **settings})
-            verdict = conversion.convert(request, Path(scratch))[1]
+            verdict = conversion.convert(request, Path(scratch), reuse=False).verdict
         except SettingsError as error:
             return {"status": "unsupported", "reason": str(error)}
     return {"status": verdict.status, "reason": verdict.reason, "measured_error": verdict.error}

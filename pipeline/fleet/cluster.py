@@ -16,10 +16,10 @@ from pipeline.config.release import Target
 from pipeline.console import warn
 from pipeline.errors import PipelineError, require, summary
 from pipeline.fleet import worker
-from pipeline.plan import targets
-from pipeline.plan.host import Description
-from pipeline.plan.key import Key
+from pipeline.project import targets
 from pipeline.runtime import cuda
+from pipeline.workflow.host import Description
+from pipeline.workflow.key import Key
 
 _A_LITTLE = 0.001  # of a resource: enough to be placed by it, or to see a GPU
 _CONNECT_SECONDS, _ANSWER_SECONDS = 10, 120

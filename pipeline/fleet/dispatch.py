@@ -1,4 +1,4 @@
-"""Walk DVC's graph, and hand each stale job to Ray once those before it are done."""
+"""Hand each stale job to Ray once those that it reads are done."""
 
 from __future__ import annotations
 
@@ -15,13 +15,12 @@ from pipeline.files import hash_json
 from pipeline.fleet import cluster, transfer, worker
 from pipeline.fleet.dvc_state import DvcState
 from pipeline.fleet.progress import ProgressTable
-from pipeline.plan import outdating, stamps, traced
-from pipeline.plan.key import JobId, Key
-from pipeline.plan.layout import STAGES, Layout
-from pipeline.plan.memo import Memo
-from pipeline.plan.params import Params
-from pipeline.plan.planner import Plan
-from pipeline.stages import runner
+from pipeline.project import key_files, outdating
+from pipeline.project.layout import Layout
+from pipeline.project.params import Params
+from pipeline.project.planner import Plan
+from pipeline.workflow import running, stamps, traced
+from pipeline.workflow.key import JobId, Key
 
 _RETRIES = 3
 _SHARED_GPU = 0.125  # eight engines may be checked on one GPU at once
@@ -58,9 +57,9 @@ class Dispatch:
     ) -> None:
         self._ray, self._nodes, self._dvc, self._progress = ray, nodes, dvc, progress
         self._params, self._plan, self._layout = params, plan, Layout(params.root)
-        self._memo, self._transfer = Memo(self._layout), transfer.Transfer(ray, params, plan, nodes.local)
-        self._order = graphlib.TopologicalSorter({job: before for job, before in dvc.graph().items() if job in plan})
-        self._left = {job for job in plan if STAGES[job[0]].per != "project"}
+        self._transfer = transfer.Transfer(ray, params, plan, nodes.local)
+        self._left = dict.fromkeys(job for job in plan if dvc.has(job))
+        self._order = graphlib.TopologicalSorter({job: plan[job].reads() for job in self._left})
         self._likeness = {job: likeness(plan, job) for job in self._left}
         self._task = ray.remote(max_calls=0)(worker.run)  # only its children use the GPU, so it can be used again
         self._waiting: deque[JobId] = deque()
@@ -80,7 +79,7 @@ class Dispatch:
                 if not ready:
                     self._collect()
         finally:
-            self._memo.save()
+            self._layout.memo.save()
             for reference in self._running:
                 self._ray.cancel(reference)
 
@@ -89,14 +88,14 @@ class Dispatch:
         key = self._plan[job]
         if self._dvc.is_frozen(job):
             self._done(job, None, record=False)
-        elif not stamps.why_stale(key, self._layout, self._memo):
+        elif not stamps.why_stale(key, self._layout):
             self._done(job, None, record=not self._dvc.is_recorded(job))
         else:
             outdating.by_job(key, self._layout)
-            if self._dvc.restore(job) and not stamps.why_stale(key, self._layout, self._memo):
+            if self._dvc.restore(job) and not stamps.why_stale(key, self._layout):
                 self._done(job, "restored")
             elif key.skip:
-                runner.write_skipped(key, self._layout, self._memo)
+                running.run(key, self._layout)
                 self._done(job, None)
             else:
                 self._waiting.append(job)
@@ -112,7 +111,7 @@ class Dispatch:
             able = self._nodes.able(key, self._target(key))
             busy = any(self._likeness[task.job] == like for task in self._running.values())
             if twin := self._made.get(like):
-                with runner.stamped(self._learn(job, self._plan[twin].traced), self._layout, self._memo) as folder:
+                with running.stamped(self._learn(job, self._plan[twin].traced), self._layout) as folder:
                     shutil.copytree(
                         self._layout.output(*twin), folder, copy_function=shutil.copyfile, dirs_exist_ok=True
                     )
@@ -160,7 +159,7 @@ class Dispatch:
         except self._ray.exceptions.RayError as error:
             self._fail(job, str(getattr(error, "cause", error)).strip().splitlines()[0])
             return
-        sent, here = self._plan[job].traced, traced.now(result.traced, self._layout, self._memo)
+        sent, here = self._plan[job].traced, traced.now(result.traced, self._layout)
         if unlike := [name for name, state in result.traced.items() if here[name] != state]:
             if set(unlike) <= self._sent_again.setdefault(job, set()):
                 problem = f"the code reads {', '.join(unlike)}, and a worker's differs from this machine's"
@@ -182,14 +181,14 @@ class Dispatch:
     def _learn(self, job: JobId, read: traced.States) -> Key:
         """Put what a job reads in its key. A worker's copy of the project then has that too."""
         key = self._plan[job] = replace(self._plan[job], traced=read)
-        key.save(self._layout)
+        key_files.save(key, self._layout)
         return key
 
     def _done(self, job: JobId, how: str | None, record: bool = True) -> None:
         if record:
             self._dvc.add(job)
         self._made[self._likeness[job]] = job
-        self._left.discard(job)
+        del self._left[job]
         self._order.done(job)
         self._progress.finished(self._plan[job], how)
 

@@ -12,10 +12,11 @@ from dvc.exceptions import DvcException
 from dvc.repo import lock_repo
 
 from pipeline.errors import PipelineError
-from pipeline.plan import tracked
-from pipeline.plan.key import JobId
-from pipeline.plan.layout import STAGES, Layout
+from pipeline.project import tracked
+from pipeline.project.layout import Layout
 from pipeline.user import modules
+from pipeline.workflow.declarations import STEPS
+from pipeline.workflow.key import JobId
 
 
 class DvcState:
@@ -24,7 +25,7 @@ class DvcState:
         named = tracked.stages_of(repo, layout)
         self._plan = named.get("plan")
         jobs = {tracked.job_of(title): stage for title, stage in named.items()}
-        self._stages = {job: stage for job, stage in jobs.items() if job and STAGES[job[0]].per != "project"}
+        self._stages = {job: stage for job, stage in jobs.items() if job and STEPS[job[0]].per != "project"}
         self._unlocked: list[Any] = []
 
     def before_plan(self) -> list[str]:
@@ -37,10 +38,9 @@ class DvcState:
         found = self._plan and re.search(r"""--params[ =]+(["']?)(.+?)\1(?: |$)""", str(self._plan.cmd))
         return Path(self._plan.wdir, found[2]) if self._plan and found else None
 
-    def graph(self) -> dict[JobId, list[JobId]]:
-        """Return what each job of a model or an engine waits for."""
-        jobs = {stage: job for job, stage in self._stages.items()}
-        return {job: [jobs[s] for s in self._graph.successors(stage) if s in jobs] for stage, job in jobs.items()}
+    def has(self, job: JobId) -> bool:
+        """Whether dvc.yaml has a stage for this job of a model or an engine."""
+        return job in self._stages
 
     def commands(self, job: JobId) -> tuple[str, ...]:
         command = self._stages[job].cmd

@@ -10,11 +10,12 @@ from rich.live import Live
 from rich.text import Text
 
 from pipeline.files import read_json_object
-from pipeline.plan.key import Key
-from pipeline.plan.layout import ALL, STAGES, Layout
-from pipeline.plan.planner import Plan
+from pipeline.project.layout import Layout
+from pipeline.project.planner import Plan
 from pipeline.report import table
 from pipeline.results import FAILED, SKIPPED
+from pipeline.workflow.declarations import ALL, STEPS
+from pipeline.workflow.key import Key
 
 
 class ProgressTable:
@@ -22,7 +23,7 @@ class ProgressTable:
         self._layout, self._console = layout, console or table.plain_console()
         self._engines = plan["report", ALL].settings.engines or {}
         self._states = dict.fromkeys(self._engines, "waiting")
-        self._done, self._total = 0, sum(STAGES[stage].per != "project" for stage, _ in plan)
+        self._done, self._total = 0, sum(STEPS[stage].per != "project" for stage, _ in plan)
 
     def __rich__(self) -> Group:
         return Group(table.by_target(self._engines, self._states), Text(f"{self._done} of {self._total} jobs"))
@@ -33,7 +34,7 @@ class ProgressTable:
             yield
 
     def engines_of(self, key: Key) -> list[str]:
-        if STAGES[key.stage].per == "engine":
+        if STEPS[key.stage].per == "engine":
             return [key.name]
         return [name for name, entry in self._engines.items() if entry.model == key.name]
 

@@ -12,15 +12,15 @@ from pipeline.errors import PipelineError, SettingsError
 from pipeline.fleet import cluster, dvc_state, transfer
 from pipeline.fleet.dispatch import Dispatch
 from pipeline.fleet.progress import ProgressTable
-from pipeline.plan import host, planner, targets, tracked
-from pipeline.plan import params as settings
-from pipeline.plan.key import JobId
-from pipeline.plan.layout import ALL, Layout, whole
-from pipeline.plan.memo import Memo
-from pipeline.plan.params import Params
+from pipeline.project import params as settings
+from pipeline.project import planner, targets, tracked
+from pipeline.project.layout import Layout, whole
+from pipeline.project.params import Params
 from pipeline.runtime import trt
 from pipeline.stages import report, runner
-from pipeline.stages.job import Job
+from pipeline.workflow import host
+from pipeline.workflow.declarations import ALL
+from pipeline.workflow.key import JobId
 
 
 def run(path: Path, address: str | None, jobs: int | None, wait: float) -> None:
@@ -64,7 +64,7 @@ def _conclude(plan: planner.Plan, faults: Mapping[JobId, str], table: ProgressTa
     if faults:
         reasons = {name: f"{plan[job]}: {why}" for job, why in faults.items() for name in table.engines_of(plan[job])}
         reasons |= {name: "it has parts, which run only after all other jobs" for stage, name in plan if "/" in name}
-        report.run(Job(plan["report", ALL], layout, layout.reports), reasons)
+        report.run(plan["report", ALL], layout, layout.reports, reasons)
         yield f"These jobs failed, and the others are recorded: {', '.join(str(plan[job]) for job in faults)}."
     elif tracked.run_dvc(layout, "repro", "--quiet"):  # or it lists every stage that is current
         yield "The closing `dvc repro` failed, in the gate or another late stage. Run it to see all that it says."
@@ -74,7 +74,7 @@ def _plan(
     ray: Any, params: Params, own_plan: planner.Plan, wait: float, local: bool
 ) -> tuple[cluster.Nodes, planner.Plan, list[str]]:
     """Plan each target for one of its workers. Also say which targets have work left, and no worker."""
-    here = host.describe(Memo(Layout(params.root)))
+    here = host.describe(Layout(params.root).memo)
     compared = {*trt.MODULES.values(), *(name for key in own_plan.values() for name in key.libraries)}
     used = {e.target: params.targets[e.target] for e in params.engines.values() if e.target}
     nodes = cluster.Nodes(ray, here, compared, used, local)

@@ -13,11 +13,11 @@ from pipeline.files import is_visible, replacing
 from pipeline.fleet import file_bundle
 from pipeline.fleet.file_bundle import FileBundle
 from pipeline.fleet.worker import JobRequest
-from pipeline.plan.key import Key
-from pipeline.plan.layout import Layout
-from pipeline.plan.params import Params
-from pipeline.plan.planner import Plan
+from pipeline.project.layout import Layout
+from pipeline.project.params import Params
+from pipeline.project.planner import Plan
 from pipeline.user import modules
+from pipeline.workflow.key import Key
 
 
 class Transfer:

@@ -10,14 +10,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipeline import renamed
+from pipeline.dependencies.memo import Memo
 from pipeline.files import read_json_object
 from pipeline.fleet import file_bundle, watchdog
 from pipeline.fleet.file_bundle import FileBundle
-from pipeline.plan import host
-from pipeline.plan.layout import Layout
-from pipeline.plan.memo import Memo
-from pipeline.plan.traced import COPY_ROOT
+from pipeline.workflow import host
+from pipeline.workflow.traced import COPY_ROOT
 
 
 class Killed(Exception):
@@ -39,7 +37,7 @@ class JobRequest:
 
 
 @dataclass(frozen=True)
-class Result:
+class JobReply:
     log: str
     output: FileBundle | None  # None where the stage failed
     traced: dict[str, str | None]  # what the job read, or looked for
@@ -47,10 +45,10 @@ class Result:
 
 def describe() -> host.Description:
     with tempfile.TemporaryDirectory() as scratch:
-        return host.describe(Memo(Layout(Path(scratch))))
+        return host.describe(Memo(Path(scratch)))
 
 
-def run(request: JobRequest, *inputs: FileBundle) -> Result:
+def run(request: JobRequest, *inputs: FileBundle) -> JobReply:
     with tempfile.TemporaryDirectory(prefix="trt-pipeline-") as scratch:
         base, log = Path(request.in_place or Path(scratch).resolve()), ""
         if not request.in_place:
@@ -64,9 +62,9 @@ def run(request: JobRequest, *inputs: FileBundle) -> Result:
                 raise Killed("its process was killed each time, perhaps for want of memory")
             if status:
                 crash = "" if "error: " in log else f"error: its process ended with code {status}."
-                return Result(log + crash, None, _traced(base / request.key))
+                return JobReply(log + crash, None, _traced(base / request.key))
         output = {} if request.in_place else file_bundle.pack(base / request.output, [base / request.output])
-        return Result(log, output, _traced(base / request.key))
+        return JobReply(log, output, _traced(base / request.key))
 
 
 def _traced(key: Path) -> dict[str, str | None]:
@@ -91,6 +89,3 @@ def _call(command: str, scratch: Path, folder: Path, environment: dict[str, str]
         assert process.stdout
         text = process.stdout.read().decode(errors="replace")
         return process.wait(), text
-
-
-renamed.add_old_names(globals())

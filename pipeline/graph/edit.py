@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
@@ -77,39 +76,21 @@ def infer_types(model: ir.Model) -> None:
     passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
 
 
-def replace(node: ir.Node, tape: ir.tape.Tape, outputs: Sequence[ir.Value]) -> None:
-    """Put a tape's nodes in the place of a node. Their `outputs` take the names and types of its own."""
-    graph = node.graph
-    assert isinstance(graph, ir.Graph)
-    nodes = nodes_of(tape, graph, str(node.name))
-    ir.convenience.replace_nodes_and_values(graph, node, [node], nodes, node.outputs, outputs)
+def add_weight(graph: ir.Graph, tensor: ir.TensorProtocol) -> ir.Value:
+    graph.register_initializer(
+        value := ir.val(tensor.name, tensor.dtype, ir.Shape(tensor.shape.numpy()), const_value=tensor)
+    )
+    return value
 
 
 def set_input(node: ir.Node, index: int, array: Any, role: str) -> None:
     """Make one input of a node a new constant."""
     graph, name = node.graph, f"{node.name}/{role}"
     assert isinstance(graph, ir.Graph)
-    graph.register_initializer(value := ir.tape.Tape().initializer(ir.tensor(array, name=name)))
+    value = add_weight(graph, ir.tensor(array, name=name))
     node.resize_inputs(max(len(node.inputs), index + 1))
     node.replace_input_with(index, value)
 
 
 def input_at(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
-
-
-def integers(tape: ir.tape.Tape, numbers: int | Sequence[int]) -> ir.Value:
-    return tape.initializer(ir.tensor(np.array(numbers, np.int64)), f"constant_{len(tape.initializers)}")
-
-
-def nodes_of(tape: ir.tape.Tape, graph: ir.Graph, scope: str) -> list[ir.Node]:
-    """Return a tape's nodes, named under `scope` and ready to insert. Its initializers are added to the graph."""
-    for value in tape.initializers:
-        assert value.const_value is not None
-        value.name = value.const_value.name = f"{scope}/{value.name}"
-        graph.register_initializer(value)
-    for number, node in enumerate(tape.nodes):
-        node.name = f"{scope}/{node.op_type}_{number}"
-        for index, value in enumerate(node.outputs):
-            value.name = f"{node.name}:{index}"
-    return list(tape.nodes)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import onnx
 import onnx_ir as ir
 
-from pipeline.graph import edit, large_initializers, rewrite
+from pipeline.graph import edit, large_initializers
+from pipeline.graph.rewrites import preparing
 
 
 def raised(model: ir.Model, opset: int) -> ir.Model:
@@ -20,6 +21,6 @@ def raised(model: ir.Model, opset: int) -> ir.Model:
     if any((old := shapes.get(v.name)) and v.shape and len(old) != len(v.shape) for v in result.graph.inputs):
         return model  # as it drops the batch axis of an opset 8 Scan
     edit.name_nodes(result)
-    rewrite.RespellDefaults().apply(result)  # the converter can write them again
+    preparing.RespellDefaults().apply(result)  # the converter can write them again
     edit.infer_types(result)
     return result

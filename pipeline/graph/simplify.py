@@ -10,8 +10,11 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from pipeline import registry
 from pipeline.errors import import_without
-from pipeline.graph import attention, catalogue, edit, files, large_initializers, opsets, rewrite
+from pipeline.graph import edit, files, large_initializers, opsets
+from pipeline.graph.rewrites import attention, preparing
+from pipeline.graph.rewrites.base import rewrite_named
 
 _OLDEST_OPSET = 13
 _UPGRADED_OPSET = 17
@@ -29,15 +32,19 @@ def prepare(model: ir.Model) -> list[str]:
     """Do what TensorRT needs, whether or not onnxsim runs. Return the tensors that were narrowed to float32."""
     passes.InlinePass()(model)
     edit.infer_types(model)
-    rewrite.CastUint8First().apply(model)
-    rewrite.RespellDefaults().apply(model)
-    return rewrite.NarrowFloat64().apply(model).changed
+    preparing.CastUint8First().apply(model)
+    preparing.RespellDefaults().apply(model)
+    return preparing.NarrowFloat64().apply(model).changed
 
 
 def lower(model: ir.Model, skipped: Collection[str] = ()) -> Counter[str]:
     """Rewrite the operators that TensorRT lacks. Return how many nodes each rewrite has replaced."""
-    passes_by_name = {name: lowering() for name, lowering in catalogue.LOWERINGS.items() if name not in skipped}
-    return +Counter({name: len(lowering.apply(model).changed) for name, lowering in passes_by_name.items()})
+    names = [name for name in registry.LOWERINGS if name not in skipped]
+    return +Counter({name: len(rewrite_named(name).apply(model).changed) for name in names})
+
+
+def lowered_operators() -> set[str]:
+    return {operator for name in registry.LOWERINGS for operator in getattr(rewrite_named(name), "rules", ())}
 
 
 def simplified(model: ir.Model) -> ir.Model:
@@ -64,7 +71,7 @@ def simplified(model: ir.Model) -> ir.Model:
     large_initializers.put_back(result, held)
     edit.name_nodes(result)
     edit.infer_types(result)
-    rewrite.RespellDefaults().apply(result)  # raising the opset can write them again
+    preparing.RespellDefaults().apply(result)  # raising the opset can write them again
     attention.MoveNanGuards().apply(result)
     attention.MergeScales().apply(result)
     passes.RemoveUnusedNodesPass()(result)

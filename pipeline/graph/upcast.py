@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from pipeline.graph import edit
-from pipeline.graph.passes import Rewrite
+from pipeline.graph.rewrites.base import Rewrite
 
 HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _LEFT_ALONE = frozenset(("Cast", "CastLike", "If", "Loop", "Scan", "Shape", "Size"))

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from pipeline import backends
-from pipeline.config.engine import Build, BuildSettings, Engine
-from pipeline.config.model import Model
+from pipeline.config.build import Build, BuildSettings
+from pipeline.config.engine import EngineSettings
+from pipeline.config.model import ModelSettings
 from pipeline.config.precision import Pins
 from pipeline.errors import BadSetting
 from pipeline.results import BuildResult
@@ -59,7 +60,12 @@ class PathSpec(Protocol):
     own_settings: tuple[str, ...] = ()  # the engine settings that only this path reads
     validate_again_after_jit: bool = False  # a backend's run-time compilation goes on in the background
 
-    def check(self, engine: Engine, model: Model) -> None:
+    @property
+    def work(self) -> str:
+        """The module that builds its engines."""
+        return f"{type(self).__module__}.building"
+
+    def check(self, engine: EngineSettings, model: ModelSettings) -> None:
         """Raise `BadSetting` for settings that this path cannot meet on any machine."""
         if self.framework not in (None, model.framework):
             problem = f"{self.name} takes {self.framework} models, and this one is {model.framework}. Use onnx."
@@ -108,5 +114,5 @@ class PathSpec(Protocol):
 
     def build(self, spec: BuildSpec, inputs: BuildInputs, folder: Path) -> BuildResult:
         """Write the engine and its manifest."""
-        result: BuildResult = importlib.import_module(f"{type(self).__module__}.building").build(spec, inputs, folder)
+        result: BuildResult = importlib.import_module(self.work).build(spec, inputs, folder)
         return result

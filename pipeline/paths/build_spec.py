@@ -7,15 +7,14 @@ from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pipeline import __version__, backends, paths
-from pipeline.config.engine import BuildSettings
+from pipeline.config.build import BuildSettings
 from pipeline.data import ranges as sizes
 from pipeline.data.interface import Interface
 from pipeline.data.ranges import Ranges
-from pipeline.data.store import Reference
 from pipeline.files import hash_file, visible_files
 from pipeline.runtime.compatibility import this_platform
-from pipeline.runtime.manifest import Gpu, Manifest, Profile, Target, Tensor
+from pipeline.runtime.manifest import BuiltFor, Gpu, Manifest, Profile, Tensor
+from pipeline.version import __version__
 
 
 @dataclass(frozen=True)
@@ -29,12 +28,6 @@ class BuildSpec:
     hashes: Mapping[str, str] = field(default_factory=dict)
     provenance: Mapping[str, Any] = field(default_factory=dict)
     skip_rewrites: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, name: str, precision: str, settings: BuildSettings, reference: Reference, gpu: Gpu | None) -> BuildSpec:
-        """`gpu` is the one that builds. A portable backend needs one for some builds, and ties no engine to it."""
-        portable = backends.named(settings.backend).portable and paths.named(settings.path).portable
-        return cls(name, precision, settings, reference.with_output_axes(), reference.ranges, None if portable else gpu)
 
     @property
     def title(self) -> str:
@@ -67,7 +60,7 @@ class BuildSpec:
             profiles=tuple(profiles),
             hashes={"engine": found.pop(file), **self.hashes},
             toolchain={**toolchain, "trt-pipeline": __version__},
-            target=Target(this_platform(), *(astuple(self.gpu) if self.gpu else ())),
+            target=BuiltFor(this_platform(), *(astuple(self.gpu) if self.gpu else ())),
             path=self.settings.path,
             options=self.settings.build.model_dump(mode="json", exclude_defaults=True, exclude={"profiles"}),
             files=found,

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pipeline.config.engine import Build
+from pipeline.building.builder import Builder
+from pipeline.config.build import Build
 from pipeline.data import ranges as sizes
 from pipeline.data.interface import Interface
 from pipeline.data.ranges import Ranges
-from pipeline.engine.builder import Builder
 from pipeline.errors import BadSetting
 from pipeline.paths.build_spec import BuildSpec
 from pipeline.results import ParsedShapes

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from pipeline.graph import cpu, edit
+from pipeline.graph.ops import Ops
 from pipeline.runtime.manifest import Arrays
 
 
@@ -38,15 +39,13 @@ def _of_activations(
     graph = (model := model.clone()).graph
     values, ends = ir.convenience.create_value_mapping(graph), []
     for number, name in enumerate(names):
-        tape, watched = ir.tape.Tape(), values[name]
+        op, watched = Ops(), values[name]
         if skip_infinity:
-            zero = tape.initializer(ir.tensor(np.zeros((), np.float32)), "zero")
-            watched = tape.op("Where", [tape.op("IsInf", [watched]), zero, watched])
-        ends += [
-            tape.op(op, [watched], {"keepdims": 0}, output=ir.val(None, ir.DataType.FLOAT))
-            for op in ("ReduceMax", "ReduceMin")
-        ]
-        edit.place_after(graph, values[name], edit.nodes_of(tape, graph, f"range_{number}"))
+            watched = op.Where(op.IsInf(watched), 0.0, watched)
+        ends += [op.ReduceMax(watched, keepdims=0), op.ReduceMin(watched, keepdims=0)]
+        op.insert_after(values[name], f"range_{number}")
+    for end in ends:
+        end.dtype = ir.DataType.FLOAT
     graph.outputs.clear()
     graph.outputs.extend(ends)
     run, peaks = cpu.Runner(model), np.zeros(len(names))

@@ -10,15 +10,16 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from pipeline.checks import nms
 from pipeline.checks.comparator import Comparator
 from pipeline.checks.measures import rounded
 from pipeline.config.precision import QUANTIZED, PrecisionSettings
 from pipeline.console import progress_bar
 from pipeline.data import holdout
 from pipeline.data.store import Reference
+from pipeline.detection import nms
 from pipeline.errors import BadSetting
-from pipeline.graph import attention, cpu, edit, opsets, upcast
+from pipeline.graph import cpu, edit, opsets, upcast
+from pipeline.graph.rewrites import attention
 from pipeline.precision import (
     activation_ranges,
     flops,
@@ -236,7 +237,7 @@ def _repair(
     allowance = sum(shares.values()) - settings.search.min_share
     with progress_bar() as bar:
         title = f"Meeting the tolerance in {settings.precision}"
-        trials = repair.Trials(
+        trials = repair.ScoredTrials(
             lambda more: variants(before | more), open_runner, comparator, settings.search.time_limit, bar, title
         )
         outcome = search.Searcher(shares, allowance, trials, settings.search).run(suspects)

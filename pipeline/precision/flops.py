@@ -7,11 +7,13 @@ from collections.abc import Iterable, Mapping
 
 import onnx_ir as ir
 
-from pipeline.graph import cpu, edit, rewrite
+from pipeline.graph import cpu, edit
+from pipeline.graph.ops import Ops
+from pipeline.graph.rewrites import preparing
 from pipeline.runtime.manifest import Arrays
 
 _RECURRENT = ("LSTM", "GRU", "RNN")
-_FREE = rewrite.MOVES_DATA | {"Cast", "Constant", "Shape", "Size", "QuantizeLinear", "DequantizeLinear"}
+_FREE = preparing.MOVES_DATA | {"Cast", "Constant", "Shape", "Size", "QuantizeLinear", "DequantizeLinear"}
 
 
 def count(model: ir.Model, feed: Arrays) -> dict[str, int]:
@@ -23,14 +25,12 @@ def count(model: ir.Model, feed: Arrays) -> dict[str, int]:
     nodes = [node for node in graph if node.op_type not in _FREE and any(map(_is_float, node.inputs))]
     values = [value for node in nodes for value in (*node.inputs[:2], _result(node)) if value is not None]
     shapes = {v: tuple(v.const_value.shape.numpy()) for v in values if v.const_value is not None}
-    probes = {value: ir.node("Shape", [value]) for value in values if value not in shapes}
-    if probes:
+    if probes := list(dict.fromkeys(value for value in values if value not in shapes)):
         graph.outputs.clear()
-        for number, (value, probe) in enumerate(probes.items()):
-            probe.name = probe.outputs[0].name = f"flops_{number}"
-            probe.outputs[0].dtype = ir.DataType.INT64
-            edit.place_after(graph, value, [probe])
-            graph.outputs.append(probe.outputs[0])
+        for number, value in enumerate(probes):
+            (shape := (op := Ops()).Shape(value)).dtype = ir.DataType.INT64
+            op.insert_after(value, f"flops_{number}")
+            graph.outputs.append(shape)
         shapes |= dict(zip(probes, (tuple(a.tolist()) for a in cpu.Runner(model)(feed).values()), strict=True))
     return {str(node.name): _of_node(node, shapes) for node in nodes}
 

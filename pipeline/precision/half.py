@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from pipeline.graph import edit
-from pipeline.graph.passes import Rewrite
+from pipeline.graph.rewrites.base import Rewrite
 from pipeline.precision import half_operators
 
 _FLOAT = ir.DataType.FLOAT
@@ -74,7 +74,7 @@ class ConvertToHalf(Rewrite):
                 rounded = ir.LazyTensor(
                     functools.partial(_rounded, tensor, dtype), dtype, ir.Shape(tensor.shape.numpy()), name=name
                 )
-                graph.register_initializer(twin := ir.tape.Tape().initializer(rounded))
+                twin = edit.add_weight(graph, rounded)
             else:
                 producer = value.producer()
                 source = producer.inputs[0] if producer and producer.op_type == "Cast" else None

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from pipeline.graph import edit
-from pipeline.graph.passes import Rewrite
+from pipeline.graph.rewrites.base import Rewrite
 
 _PAIR = ("QuantizeLinear", "DequantizeLinear")
 

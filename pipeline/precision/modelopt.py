@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any
 
-from pipeline.errors import PipelineError, import_without, summary
+from pipeline.errors import PipelineError, import_without, install_extra, summary
 
 
 @contextmanager
@@ -22,7 +22,7 @@ def quietly(part: str, precision: str) -> Iterator[Any]:
         except ImportError as error:
             raise PipelineError(
                 f"{precision} needs ModelOpt, which cannot be imported ({summary(error)}). "
-                "It needs Python 3.11 to 3.14: calibrate on such a machine with `dvc repro precision`."
+                f"It needs Python 3.11 to 3.14. {install_extra('quantize')}"
             ) from None
         if lief := sys.modules.get("lief"):  # it would list its objects at exit, where we skip the last collection
             lief.disable_leak_warning()

@@ -10,7 +10,8 @@ from contextlib import AbstractContextManager, contextmanager
 import onnx_ir as ir
 from rich.progress import Progress
 
-from pipeline.checks.comparator import Comparator, Findings, Run
+from pipeline.checks.comparator import Comparator, Run
+from pipeline.checks.findings import Findings
 from pipeline.graph import cpu
 from pipeline.precision import search
 
@@ -23,7 +24,7 @@ def on_cpu(model: ir.Model) -> Iterator[Run]:
     yield cpu.faithful_runner(model)
 
 
-class Trials:
+class ScoredTrials:
     """The first trial is always made. It finds the worst batches, which later ones run first."""
 
     def __init__(

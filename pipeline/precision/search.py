@@ -47,7 +47,7 @@ class Trials(Protocol):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SearchResult:
     kept: dict[str, float | None]  # each node, with the sensitivity of its group; None if it was a suspect
     usage: float
     ending: RepairOutcome
@@ -61,7 +61,7 @@ class Searcher:
         self._sensitivities: dict[str, float] = {}
         self._usages: dict[frozenset[str], float] = {}
 
-    def run(self, suspects: Iterable[str] = ()) -> Outcome:
+    def run(self, suspects: Iterable[str] = ()) -> SearchResult:
         ending: RepairOutcome | None = None
         try:
             self._usages[frozenset()] = self._trials.usage(frozenset())
@@ -74,7 +74,9 @@ class Searcher:
             ending = "time limit"
         kept = min(self._usages, key=self._rank)
         sensitivities = {name: self._sensitivities.get(name) for name in self._shares if name in kept}
-        return Outcome(sensitivities, self._usages[kept], ending or ("met" if self._usages[kept] <= 1 else "missed"))
+        return SearchResult(
+            sensitivities, self._usages[kept], ending or ("met" if self._usages[kept] <= 1 else "missed")
+        )
 
     def _mended_by(self, suspects: Iterable[str]) -> bool:
         kept = self._all.intersection(suspects)

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from pipeline.config.tolerances import metric_named
 from pipeline.report.metrics import Entries
 from pipeline.results import SKIPPED, Baseline, EngineInterface, EngineMetrics, Released, Timing
 
@@ -18,7 +19,7 @@ def released(entry: EngineMetrics) -> Released:
     facts = entry.model_dump(include={"model", "precision", "status", "deploy", "target", "error", "accuracy", "gpu"})
     timings = {shape: Timing(p50_ms=t.p50_ms, device_ms=t.device_ms) for shape, t in entry.timings.items()}
     data, engine = entry.hashes.get("data"), entry.hashes.get("engine")
-    facts |= {"metric": metric} if (metric := entry.budget.get("metric")) else {}
+    facts |= {"metric": metric_named(metric)} if (metric := entry.budget.get("metric")) else {}
     return Released(**facts, data=data, engine=engine, timings=timings, interface=entry.interface or _implied(entry))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from pipeline.config.tolerances import COCO
+from pipeline.config.tolerances import COCO, metric_named
 from pipeline.report.metrics import Entries
 from pipeline.results import ADD_SAMPLES, FAILED, PASSED, SKIPPED, UNVERIFIED, EngineMetrics, Verdict, describe_rewrites
 
@@ -58,7 +58,7 @@ def score(value: float, metric: object) -> str:
 def accuracy(entry: EngineMetrics) -> str:
     own, source = entry.accuracy, entry.source_accuracy
     metric = entry.budget.get("metric")
-    name = "mAP " * (metric == COCO)
+    name = "mAP " * (metric_named(metric) == COCO)
     return "" if own is None or source is None else f"{name}{score(own, metric)} ({score(source, metric)})"
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from pipeline.errors import EngineError, InputError
 from pipeline.runtime import copy_threads, cuda, device_arrays, rows
-from pipeline.runtime.call_queue import Call, CallQueue
+from pipeline.runtime.call_queue import CallQueue, QueuedCall
 from pipeline.runtime.engine import Engine
 from pipeline.runtime.manifest import Array, Arrays, Shape
 from pipeline.runtime.padding import Lengths
@@ -61,7 +61,7 @@ class Batcher:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _checked(self, feed: Mapping[str, Any]) -> tuple[Call, Lengths]:
+    def _checked(self, feed: Mapping[str, Any]) -> tuple[QueuedCall, Lengths]:
         """This runs on the caller's thread, so a bad input never reaches a batch."""
         self._signature.check_names(feed)
         if any(map(device_arrays.kind_of, feed.values())):
@@ -76,9 +76,9 @@ class Batcher:
             (array.shape, array.tobytes()) if (axis := self._axes[name]) is None else _with_rows(array.shape, axis, 0)
             for name, array in arrays.items()
         )
-        return Call(arrays, rows.count(self._engine.manifest, arrays), kind), lengths
+        return QueuedCall(arrays, rows.count(self._engine.manifest, arrays), kind), lengths
 
-    def _run(self, calls: Sequence[Call], size: int) -> list[tuple[Arrays, bool]]:
+    def _run(self, calls: Sequence[QueuedCall], size: int) -> list[tuple[Arrays, bool]]:
         """Return each call's results, and whether they are views of a whole batch's."""
         if len(calls) == 1:
             return [(self._engine(calls[0].feed), False)]

@@ -19,7 +19,7 @@ _LEAST_FILL = 0.25  # an emptier batch takes longer than its calls would in smal
 
 
 @dataclass(eq=False)
-class Call:
+class QueuedCall:
     feed: Any
     rows: int
     kind: Hashable  # only calls of one kind can share a batch
@@ -32,18 +32,18 @@ class CallQueue:
     """`run` takes some calls and one of `sizes` that holds their rows, and returns a result for each call."""
 
     def __init__(
-        self, run: Callable[[Sequence[Call], int], Sequence[Any]], sizes: Sequence[int], delay: float, limit: int
+        self, run: Callable[[Sequence[QueuedCall], int], Sequence[Any]], sizes: Sequence[int], delay: float, limit: int
     ) -> None:
         self._run, self._sizes, self._delay, self._limit = run, sorted(sizes), delay, limit
         self._changed = threading.Condition()
-        self._waiting: list[Call] = []
+        self._waiting: list[QueuedCall] = []
         self._workers: list[threading.Thread] = []
         self._running = 0  # calls
         self._expected, self._expected_until = 0, 0.0  # the callers of the last batch are likely to be back
-        self._finished: deque[Call] = deque()  # whose threads are yet to be woken
+        self._finished: deque[QueuedCall] = deque()  # whose threads are yet to be woken
         self._closed = False
 
-    def run(self, call: Call) -> Any:
+    def run(self, call: QueuedCall) -> Any:
         """Wait for a call's result. A lone caller runs it on its own thread."""
         (lock := threading.Lock()).acquire()
         call.sleeps_on = lock
@@ -58,7 +58,7 @@ class CallQueue:
             self._wake_next()
         return call.result.result()
 
-    def submit(self, call: Call) -> Future[Any]:
+    def submit(self, call: QueuedCall) -> Future[Any]:
         self._enqueue(call, may_run_here=False)
         return call.result
 
@@ -69,7 +69,7 @@ class CallQueue:
                 pass
             lock.release()
 
-    def _enqueue(self, call: Call, may_run_here: bool) -> bool:
+    def _enqueue(self, call: QueuedCall, may_run_here: bool) -> bool:
         """Return whether the call was left to the workers."""
         with self._changed:
             if self._closed:
@@ -114,7 +114,7 @@ class CallQueue:
             self._serve(*batch)
             del batch  # it holds the callers' arrays
 
-    def _next_batch(self) -> tuple[list[Call], int] | None:
+    def _next_batch(self) -> tuple[list[QueuedCall], int] | None:
         with self._changed:
             while not self._waiting or (left := self._seconds_left()) > 0:
                 if self._waiting:
@@ -130,7 +130,7 @@ class CallQueue:
                 self._changed.notify()
             return calls, size
 
-    def _choose(self) -> tuple[list[Call], int]:
+    def _choose(self) -> tuple[list[QueuedCall], int]:
         """Return the oldest call with others of its kind, in the largest batch that they need and fill enough."""
         oldest = self._waiting[0]
         alike = [call for call in self._waiting if call.kind == oldest.kind]
@@ -146,7 +146,7 @@ class CallQueue:
                 return calls, size
         return [oldest], oldest.rows
 
-    def _serve(self, calls: list[Call], size: int) -> None:
+    def _serve(self, calls: list[QueuedCall], size: int) -> None:
         taken, calls = len(calls), [call for call in calls if call.result.set_running_or_notify_cancel()]
         try:
             outcomes = self._outcomes(calls, size) if calls else []
@@ -161,7 +161,7 @@ class CallQueue:
         self._finished.extend(calls)
         self._wake_next()
 
-    def _outcomes(self, calls: Sequence[Call], size: int) -> Sequence[Any]:
+    def _outcomes(self, calls: Sequence[QueuedCall], size: int) -> Sequence[Any]:
         """If a batch fails, each of its calls runs alone, so that only the one at fault gets the error."""
         try:
             return self._run(calls, size)

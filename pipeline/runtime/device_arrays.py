@@ -68,7 +68,7 @@ class DeviceArray:
         return array
 
 
-class Library:
+class ArrayLibrary:
     """How one kind of GPU array is read and made. This is the kind that only the protocols are known of."""
 
     waits = True  # the call returns when its results are ready, as there is no stream to order them on
@@ -122,7 +122,7 @@ class Library:
         """Note that work on these arrays has been put on a stream."""
 
 
-class Own(Library):
+class Own(ArrayLibrary):
     """DeviceArrays that no other library has seen. Events order the work on them, so a call need not wait."""
 
     waits = False
@@ -138,7 +138,7 @@ class Own(Library):
             array.last_use = done
 
 
-class Torch(Library):
+class TorchArrays(ArrayLibrary):
     waits = False
 
     def stream(self) -> int:
@@ -156,7 +156,7 @@ class Torch(Library):
         return array, array.data_ptr()
 
 
-class CuPy(Library):
+class CuPy(ArrayLibrary):
     waits = False
 
     def stream(self) -> int:
@@ -173,19 +173,19 @@ class CuPy(Library):
         return array, array.data.ptr
 
 
-def kind_of(value: Any) -> type[Library] | None:
+def kind_of(value: Any) -> type[ArrayLibrary] | None:
     """Return the kind of a GPU array, and None for anything on the host."""
     if isinstance(value, np.ndarray):
         return None
     if isinstance(value, DeviceArray) and not value.is_shared:
         return Own
     if _is_from(value, "torch", "Tensor"):
-        return Torch if value.is_cuda else None
+        return TorchArrays if value.is_cuda else None
     if _is_from(value, "cupy", "ndarray"):
         return CuPy
     if hasattr(value, "__cuda_array_interface__"):
-        return Library
-    return Library if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == dlpack.CUDA else None
+        return ArrayLibrary
+    return ArrayLibrary if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == dlpack.CUDA else None
 
 
 def from_host(array: Array, device: cuda.Device) -> DeviceArray:

@@ -45,7 +45,9 @@ def _verdict_of(folder: Path, manifest: Manifest) -> dict[str, str]:
     folder = folder.absolute()
     for built in (parent for parent in folder.parents[:2] if parent.name == "engines" and not manifest.verdict):
         found = read_json_object(built.with_name("validate") / folder.relative_to(built) / FILE_NAME)
-        verdict = dict(found.get("provenance", {}).get("verdict", {}))
+        verdict = dict((provenance := found.get("provenance", {})).get("verdict", {}))
+        if provenance.get("repaired_from", "") == manifest.hashes.get("engine"):
+            return {"status": "failed", "reason": "The repaired engine is in artifacts/validate."}
         if found.get("hashes") == manifest.hashes and verdict.get("status") == "failed":
             return verdict
     return manifest.verdict

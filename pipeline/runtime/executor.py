@@ -8,7 +8,7 @@ from typing import Any
 from pipeline.errors import InputError, suggest
 from pipeline.runtime import cuda, device_arrays, nvtx
 from pipeline.runtime.context_pool import ContextPool
-from pipeline.runtime.device_arrays import DeviceArray, Library, View
+from pipeline.runtime.device_arrays import ArrayLibrary, DeviceArray, View
 from pipeline.runtime.execution_context import Binding, ExecutionContext
 from pipeline.runtime.loaded_engine import LoadedEngine
 from pipeline.runtime.manifest import Arrays, Tensor
@@ -26,7 +26,7 @@ class Executor:
         self.contexts = ContextPool(loaded, self.signature, max_graphs)
         self.pools = {tensor.name: Pool(loaded.device) for tensor in loaded.manifest.outputs}
         self._staging = Staging(loaded.device, self.pools)
-        self._libraries: dict[type[Library], Library] = {}
+        self._libraries: dict[type[ArrayLibrary], ArrayLibrary] = {}
 
     def prepare(self, feed: Mapping[str, Any]) -> tuple[ExecutionContext, Arrays]:
         arrays = self.signature.host_arrays(feed)
@@ -58,7 +58,7 @@ class Executor:
         context, stream = self.contexts.context_for(self.signature.call(inputs)), loaded.begin()
         try:
             views = {
-                name: self._library(device_arrays.kind_of(array) or Library).view(array, stream)
+                name: self._library(device_arrays.kind_of(array) or ArrayLibrary).view(array, stream)
                 for name, array in inputs.items()
                 if isinstance(array, DeviceArray)
             }
@@ -77,13 +77,13 @@ class Executor:
         return self._staging.results()
 
     def on_device(
-        self, feed: Mapping[str, Any], out: Mapping[str, Any], kinds: set[type[Library] | None]
+        self, feed: Mapping[str, Any], out: Mapping[str, Any], kinds: set[type[ArrayLibrary] | None]
     ) -> dict[str, Any]:
         """Work on the caller's own stream, so that the call is ordered like any other operation of their library."""
         loaded = self.loaded
-        plain = device_arrays.Own if kinds == {device_arrays.Own} else Library
+        plain = device_arrays.Own if kinds == {device_arrays.Own} else ArrayLibrary
         library = self._library(
-            next((kind for kind in (device_arrays.Torch, device_arrays.CuPy) if kind in kinds), plain)
+            next((kind for kind in (device_arrays.TorchArrays, device_arrays.CuPy) if kind in kinds), plain)
         )
         stream = library.stream()
         arrays = {
@@ -111,12 +111,12 @@ class Executor:
             else:
                 self._staging.upload(array, binding, stream)
 
-    def _library(self, kind: type[Library]) -> Library:
+    def _library(self, kind: type[ArrayLibrary]) -> ArrayLibrary:
         if kind not in self._libraries:
             self._libraries[kind] = kind(self.loaded.device, self.loaded.stream.address)
         return self._libraries[kind]
 
-    def _input(self, tensor: Tensor, value: Any, library: Library, stream: int) -> Any:
+    def _input(self, tensor: Tensor, value: Any, library: ArrayLibrary, stream: int) -> Any:
         if device_arrays.kind_of(value) is None:
             return self.signature.host_array(tensor, value)
         if tensor.name in self.signature.shape_inputs:
@@ -146,7 +146,7 @@ class Executor:
     def _results(
         self,
         context: ExecutionContext,
-        library: Library,
+        library: ArrayLibrary,
         stream: int,
         out: Mapping[str, Any],
         targets: Mapping[str, View],

@@ -14,7 +14,7 @@ from pipeline.runtime.manifest import FRAMEWORK_RUNNERS, Manifest
 from pipeline.runtime.signature import Call, Signature, closed
 
 
-class Runner(Protocol):
+class FrameworkRunner(Protocol):
     """A framework's side of the work. Arrays go in and out in the manifest's order."""
 
     has_device_time: bool
@@ -43,11 +43,13 @@ class FrameworkEngine:
         self.manifest, self.device = manifest, compatibility.open_device(manifest, device)
         self._signature = Signature(manifest)
         self._lock = threading.Lock()
-        kind: type[Runner] = importlib.import_module(f"{__package__}.{FRAMEWORK_RUNNERS[manifest.path]}").Runner
-        self._runner: Runner | None = kind(folder, content, manifest, device)
+        kind: type[FrameworkRunner] = importlib.import_module(
+            f"{__package__}.{FRAMEWORK_RUNNERS[manifest.path]}"
+        ).RUNNER
+        self._runner: FrameworkRunner | None = kind(folder, content, manifest, device)
         self.has_device_time = kind.has_device_time
 
-    def _prepare(self, feed: Mapping[str, Any]) -> tuple[Runner, list[Any]]:
+    def _prepare(self, feed: Mapping[str, Any]) -> tuple[FrameworkRunner, list[Any]]:
         if self._runner is None:
             raise closed(self.manifest)
         self._signature.check_names(feed)

@@ -10,7 +10,7 @@ from typing import Any
 
 from pipeline.errors import EngineError
 from pipeline.runtime import compatibility, cuda, trt
-from pipeline.runtime.manifest import UNKNOWN, Bounds, Manifest, Profile, Range, Target, Tensor
+from pipeline.runtime.manifest import UNKNOWN, Bounds, BuiltFor, Manifest, Profile, Range, Tensor
 
 _ONNX_START = b"\x08"  # the field that holds the IR version
 
@@ -80,7 +80,7 @@ def _read(file: Path, content: bytes, backend: trt.Backend, options: dict[str, A
         profiles=profiles,
         hashes={"engine": hashlib.sha256(content).hexdigest()},
         toolchain={trt.MODULES[backend.name]: backend.version},
-        target=Target(compatibility.this_platform()),
+        target=BuiltFor(compatibility.this_platform()),
         options=options,
     )
 

@@ -6,8 +6,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from pipeline.files import cache_folder as cache_folder
-from pipeline.files import hash_json, read_checked, write_checked
+from pipeline.files import cache_folder, hash_json, read_checked, write_checked
 
 MOST_BYTES = 1 << 30
 

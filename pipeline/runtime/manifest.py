@@ -15,7 +15,7 @@ FORMAT_VERSION = 2
 _READ_ON_LOAD = {"strip_weights", "weight_streaming", "dla", "version_compatible"}
 FILE_NAME = "manifest.json"
 UNKNOWN = "unknown"
-# The paths whose engines run inside a framework, each with the module of this package that holds its `Runner`.
+# The paths whose engines run inside a framework, each with the module of this package that holds its `RUNNER`.
 FRAMEWORK_RUNNERS = {"torch-tensorrt": "torch_runner", "tf-trt": "tf_runner"}
 
 if TYPE_CHECKING:
@@ -145,7 +145,7 @@ class Gpu:
 
 
 @dataclass(frozen=True)
-class Target:
+class BuiltFor:
     """Where an engine was built to run. A portable engine names no GPU."""
 
     platform: str
@@ -154,7 +154,7 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Findings:
+class Shortcuts:
     """What validation has shown that the runtime may do."""
 
     independent_axis: str | None = None  # along it, no sample's result depends on another
@@ -162,7 +162,7 @@ class Findings:
     split_batches: tuple[tuple[int, int], ...] = ()  # a batch size, and that of the parts in which it is faster
 
     @classmethod
-    def from_json(cls, record: Mapping[str, Any]) -> Findings:
+    def from_json(cls, record: Mapping[str, Any]) -> Shortcuts:
         splits = tuple((whole, part) for whole, part in record.get("split_batches", ()))
         return cls(record.get("independent_axis"), tuple(record.get("padded_axes", ())), splits)
 
@@ -179,14 +179,14 @@ class Manifest:
     profiles: tuple[Profile, ...]
     hashes: dict[str, str]
     toolchain: dict[str, str]
-    target: Target
+    target: BuiltFor
     path: str = "onnx"
     options: dict[str, Any] = field(default_factory=dict)  # the builder's, where they are not the defaults
     plugins: tuple[str, ...] = ()
     files: dict[str, str] = field(default_factory=dict)  # the hash of every other file that loading reads
     provenance: dict[str, Any] = field(default_factory=dict)  # the names behind the hashes
     network: dict[str, dict[str, int]] = field(default_factory=dict)  # its layers, counted by dtype and kind
-    findings: Findings = Findings()
+    findings: Shortcuts = Shortcuts()
     state: dict[str, str] = field(default_factory=dict)  # each input that an output is fed back to, with that output
     task: dict[str, Any] = field(default_factory=dict)
     preprocessing: dict[str, Any] = field(default_factory=dict)  # how an image file becomes the input
@@ -213,13 +213,13 @@ class Manifest:
         return dict(self.provenance.get("verdict", {}))
 
     def with_verdict(self, verdict: Verdict) -> Manifest:
-        findings = Findings(
+        findings = Shortcuts(
             verdict.batch_axis if verdict.batch_independent else None,
             tuple(axis for axis, found in verdict.padding.items() if found.by_default),
             tuple(verdict.split_batches.items()),
         )
         provenance = {**self.provenance, "verdict": {"status": verdict.status, "reason": verdict.reason}}
-        return replace(self, provenance=provenance, findings=Findings() if verdict.status == "failed" else findings)
+        return replace(self, provenance=provenance, findings=Shortcuts() if verdict.status == "failed" else findings)
 
     def save(self, folder: Path) -> None:
         self.write(folder / FILE_NAME)
@@ -256,14 +256,14 @@ class Manifest:
                 profiles=tuple(map(Profile.from_json, record["profiles"])),
                 hashes=dict(record["hashes"]),
                 toolchain=dict(record["toolchain"]),
-                target=Target(**record["target"]),
+                target=BuiltFor(**record["target"]),
                 path=record.get("path", "onnx"),
                 options=dict(record.get("options", {})),
                 plugins=tuple(record.get("plugins", ())),
                 files=dict(record.get("files", {})),
                 provenance=dict(record.get("provenance", {})),
                 network=dict(record.get("network", {})),
-                findings=Findings.from_json(record.get("findings", {})),
+                findings=Shortcuts.from_json(record.get("findings", {})),
                 **{key: dict(record.get(key, {})) for key in ("state", "task", "preprocessing", "postprocessing")},
             )
         except (FileNotFoundError, NotADirectoryError):

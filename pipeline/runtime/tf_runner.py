@@ -48,7 +48,7 @@ def tensorflow_version(python: Path) -> str | None:
     return next(iter(asked.stdout.split()), None)
 
 
-class Runner:
+class TfRunner:
     has_device_time = False
 
     def __init__(self, folder: Path, content: bytes, manifest: Manifest, device: int) -> None:
@@ -115,3 +115,6 @@ class Runner:
             with contextlib.suppress(OSError):
                 self._process.communicate()
             self._log.close()
+
+
+RUNNER = TfRunner

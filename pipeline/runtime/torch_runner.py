@@ -39,7 +39,7 @@ def narrowed(tensor: Tensor) -> Tensor:
     return replace(tensor, dtype="float32", source_dtype="float64") if tensor.dtype == "float64" else tensor
 
 
-class Runner:
+class TorchRunner:
     has_device_time = True
 
     def __init__(self, folder: Path, content: bytes, manifest: Manifest, device: int) -> None:
@@ -109,3 +109,6 @@ class Runner:
 
     def close(self) -> None:
         del self._module
+
+
+RUNNER = TorchRunner

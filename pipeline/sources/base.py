@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, cast
 
-from pipeline.config.model import ExportSettings, Model, SourceSettings
+from pipeline.config.model import ExportSettings, ModelSettings, SourceSettings
 from pipeline.data.interface import Declared, Interface
 from pipeline.errors import require
 from pipeline.runtime.manifest import Arrays, Tensor
@@ -65,8 +65,11 @@ class Framework(Protocol):
     def restore(self, settings: SourceSettings, folder: Path, interface: Interface) -> Snapshot:
         """Open a snapshot that another process wrote."""
 
-    def reproducible(self) -> AbstractContextManager[None]:
-        """Seed this process and fix its thread counts, for good. A stage loads its model inside this block."""
+    def reproducible(self, own_process: bool) -> AbstractContextManager[None]:
+        """Fix the thread counts for loading a model in this block, and for running it afterwards.
+
+        What cannot be undone is done only in a process of our own.
+        """
 
 
 class SourceSpec(Protocol):
@@ -77,18 +80,28 @@ class SourceSpec(Protocol):
     run_libraries: tuple[str, ...]  # whose versions can change the model's results
     export_libraries: tuple[str, ...] = ()
     hub_library: str | None = None  # loads hf://owner/name, where no file is named
+    snapshot_needs_code: bool = False  # it holds only the weights, and the model's own code runs them
     timed_on_gpu: bool = False  # `Snapshot.on_gpu` works
+
+    @property
+    def work(self) -> str:
+        """The module that loads and runs its models."""
+        return f"{type(self).__module__}.source"
 
     def framework(self) -> Framework:
         require(self.module, extra=self.name)
-        return cast(Framework, importlib.import_module(f"{type(self).__module__}.source"))
+        return cast(Framework, importlib.import_module(self.work))
 
-    def check(self, model: Model) -> None:
+    def check(self, model: ModelSettings) -> None:
         """Raise `BadSetting` for settings that this framework cannot meet."""
         return None
 
     def owns_object(self, model: object) -> bool:
         """Whether a model in memory is this framework's. This must not import the framework."""
+
+    def may_be_quantized(self, model: object) -> bool:
+        """Whether a model in memory, or at a `Path`, has its own Q/DQ nodes. None is one that is not at hand."""
+        return False
 
     def owns_file(self, path: Path) -> bool:
         return path.suffix.lower() in self.suffixes

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from pipeline.config import locations
 from pipeline.config.model import SourceSettings
@@ -16,12 +13,6 @@ from pipeline.errors import BadSetting, PipelineError, require, suggest
 from pipeline.files import refuse_lfs_pointer
 from pipeline.runtime.manifest import Arrays, Tensor
 from pipeline.user import code
-
-
-def seed() -> None:
-    """Make a function that draws random numbers give the same result each time."""
-    random.seed(0)
-    np.random.seed(0)
 
 
 def model_path(settings: SourceSettings) -> Path:
@@ -54,6 +45,11 @@ def named_outputs(
             found = dict(zip(keep, found.values(), strict=True))
     found = {name: found[name] for name in kept(list(found), keep)}
     return {f"{name}_out" if name in inputs else name: tensor for name, tensor in found.items()}
+
+
+def may_be_one_per_sample(outputs: Sequence[Tensor], rows: int) -> bool:
+    """Whether `named_outputs` has named these after a list with as many results as the batch has samples."""
+    return outputs[-1].name.split(".")[0] == f"output_{rows - 1}"
 
 
 def _leaves(value: Any, is_tensor: Callable[[Any], bool], path: str) -> Iterator[tuple[str, Any]]:

@@ -1,5 +1,4 @@
-"""The DVC driver: one thin module per stage, each run as `python -m pipeline.stages.<stage>`.
+"""The DVC driver: `python -m pipeline.stages.<stage>` runs one step of the workflow for a project.
 
-A stage turns its job's key into the arguments of a step. It imports that step only when it runs, as DVC also starts
-it for jobs that have nothing to do.
+The report, the gate and the package exist only in a project, so their work is here too.
 """

@@ -1,23 +1,24 @@
 """Write a Triton model repository of each model's `deploy` engine, and say what is left out."""
 
 import shutil
+from pathlib import Path
 
 from pipeline.config.release import Package
 from pipeline.console import say
 from pipeline.errors import PipelineError
 from pipeline.files import write_json
-from pipeline.plan.layout import whole
+from pipeline.project.layout import Layout, whole
 from pipeline.report import metrics, triton, wording
 from pipeline.results import FAILED, SKIPPED, UNVERIFIED, EngineMetrics
 from pipeline.runtime.manifest import Manifest
 from pipeline.stages import command
-from pipeline.stages.job import Job, planned
+from pipeline.workflow.key import Key, planned
 
 
-def run(job: Job) -> None:
-    settings, plan = planned(job.key.settings.package), planned(job.key.settings.plan)
-    deployed = planned(job.key.settings.served)
-    engines = metrics.read_current(job.layout.metrics, plan)
+def run(key: Key, layout: Layout, output: Path) -> None:
+    settings, plan = planned(key.settings.package), planned(key.settings.plan)
+    deployed = planned(key.settings.served)
+    engines = metrics.read_current(layout.metrics, plan)
     absent = {entry.model.replace("/", "-") for entry in engines.values() if settings.target} - deployed.keys()
     left_out = dict.fromkeys(sorted(absent), f"it has no `deploy` engine for the target {settings.target}.")
     packaged = {}
@@ -27,18 +28,16 @@ def run(job: Job) -> None:
         if blocked := [part for part in parts if obstacles[part]]:  # a model is packaged whole, or not at all
             left_out[served] = " ".join(filter(None, (blocked[0], obstacles[blocked[0]])))
             continue
-        entry, folder = engines[str(name)], job.layout.output("build", str(name))
+        entry, folder = engines[str(name)], layout.output("validate", str(name))
         if Manifest.load(folder).hashes != entry.hashes:
             raise PipelineError(f"{folder} is not the engine that was validated. Run `dvc repro`.")
-        backend = triton.write(
-            folder, entry.batch_axis if entry.batch_independent else None, job.output / served, entry
-        )
+        backend = triton.write(folder, entry.batch_axis if entry.batch_independent else None, output / served, entry)
         packaged[served] = {"engine": name, "status": entry.status, "backend": backend}
         say(f"Packaged {name} ({entry.status}) as {served}, for Triton's {backend} backend.")
     for served, reason in left_out.items():
         say(f"Left out {served}: {reason}")
-    write_json(job.output / "package.json", {"plan": plan, "models": packaged, "left_out": left_out})
-    shutil.rmtree(job.layout.stale_package, ignore_errors=True)
+    write_json(output / "package.json", {"plan": plan, "models": packaged, "left_out": left_out})
+    shutil.rmtree(layout.stale_package, ignore_errors=True)
 
 
 def _obstacle(entry: EngineMetrics | None, settings: Package) -> str | None:

@@ -3,10 +3,9 @@
 import argparse
 from pathlib import Path
 
-from pipeline.console import add_params_option, add_verbose_option, say
-from pipeline.errors import run_command
-from pipeline.plan import params, planner
-from pipeline.plan.layout import Layout
+from pipeline.console import add_params_option, add_verbose_option, run_command, say
+from pipeline.project import params, planner
+from pipeline.project.layout import Layout
 
 
 def run(path: Path) -> None:

@@ -3,28 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from pathlib import Path
 
 from pipeline import results
 from pipeline.files import read_json_object
+from pipeline.project.layout import Layout
 from pipeline.report import gate, metrics, publish, ranking, table
 from pipeline.results import VERDICT, BenchmarkResult, EngineMetrics, Outcome, PlannedEngine, Record, Verdict
 from pipeline.stages import command
-from pipeline.stages.job import SKIPPED, Job, planned
+from pipeline.workflow.key import Key, planned
+from pipeline.workflow.stamps import SKIPPED
 
 
-def run(job: Job, faults: Mapping[str, str] | None = None) -> None:
+def run(key: Key, layout: Layout, output: Path, faults: Mapping[str, str] | None = None) -> None:
     """`faults` says why some engines have no verdict, which fails them."""
-    engines = planned(job.key.settings.engines).items()
-    entries = ranking.ranked({name: _entry(job, name, engine, (faults or {}).get(name)) for name, engine in engines})
-    baseline = job.key.settings.baseline
-    refusal = gate.refusal(entries, planned(job.key.settings.gate), baseline)
-    publish.write(job.output, entries, baseline=baseline, refusal=refusal)
-    metrics.write(job.layout.metrics, planned(job.key.settings.plan), entries, baseline, refusal)
+    engines = planned(key.settings.engines).items()
+    entries = ranking.ranked({name: _entry(layout, name, engine, (faults or {}).get(name)) for name, engine in engines})
+    baseline = key.settings.baseline
+    refusal = gate.refusal(entries, planned(key.settings.gate), baseline)
+    publish.write(output, entries, baseline=baseline, refusal=refusal)
+    metrics.write(layout.metrics, planned(key.settings.plan), entries, baseline, refusal)
     table.show(entries)
 
 
-def _entry(job: Job, name: str, engine: PlannedEngine, fault: str | None) -> EngineMetrics:
-    validated, timed = job.layout.output("validate", name), job.layout.output("benchmark", name) / "benchmark.json"
+def _entry(layout: Layout, name: str, engine: PlannedEngine, fault: str | None) -> EngineMetrics:
+    validated, timed = layout.output("validate", name), layout.output("benchmark", name) / "benchmark.json"
     parts: list[Record]
     if fault:
         parts = [Outcome(status=results.FAILED, reason=fault, error=None), engine]

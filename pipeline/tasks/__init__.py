@@ -11,16 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.config import locations
 from pipeline.config.model import DataSettings, SourceSettings
+from pipeline.tasks.kinds import NEED_TRANSFORMERS
 
 if TYPE_CHECKING:
     from pipeline.data.feeds import Dataset
     from pipeline.tasks.serving import Task
 
 __all__ = ["load"]
-NEED_TRANSFORMERS = ("embedding", "classification", "generation", "speech-to-text")
-GENERATING = ("generation", "speech-to-text")
-PROCESSOR = "processor"  # the folder of the tokenizer or processor, in the output of `save` and beside the engine
-PARTS: dict[str, tuple[str | None, ...]] = {"speech-to-text": ("encoder", "decoder")}
 
 
 def load(path: str | Path, device: int = 0, **options: Any) -> Task:
@@ -49,7 +46,8 @@ def optional_libraries(source: SourceSettings) -> frozenset[str]:
 def dataset(source: SourceSettings, settings: DataSettings) -> Dataset:
     from pipeline.data import folders
     from pipeline.data.feeds import Dataset
+    from pipeline.detection import box_labels
 
     if locations.is_pretrained(source.source) and (source.task or folders.for_a_processor(settings)):
         return named(source.task).dataset(source, settings)  # type: ignore[no-any-return]
-    return Dataset(settings)
+    return box_labels.dataset(settings) if settings.labels else Dataset(settings)

@@ -10,8 +10,9 @@ import torch
 
 from pipeline.config import locations
 from pipeline.config.model import SourceSettings
+from pipeline.detection import yolo_checkpoint
 from pipeline.errors import BadSetting
-from pipeline.tasks import pretrained, yolo_checkpoint
+from pipeline.tasks import pretrained
 from pipeline.tasks.pretrained import dataset as dataset
 from pipeline.user import code
 

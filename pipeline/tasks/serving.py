@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from pipeline import tasks
 from pipeline.data import folders
 from pipeline.errors import EngineError, InputError
 from pipeline.runtime import Engine, generation
 from pipeline.runtime.manifest import Arrays, Manifest, Range
+from pipeline.tasks.kinds import GENERATING, PARTS, PROCESSOR
 from pipeline.tasks.processors import Pretrained
 
 _SPEECH = "speech-to-text"
@@ -21,7 +21,7 @@ _SPEECH = "speech-to-text"
 
 def folders_of(path: Path) -> list[Path]:
     """Return the folders of an engine's parts, which are inside its folder, or else its own."""
-    parts = [path / str(part) for part in tasks.PARTS[_SPEECH]]
+    parts = [path / str(part) for part in PARTS[_SPEECH]]
     return parts if any(part.is_dir() for part in parts) else [path.parent if path.is_file() else path]
 
 
@@ -31,15 +31,13 @@ class Inputs:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         if not manifest.task:
             raise EngineError(f"Engine '{manifest.name}' has no task, so it takes arrays. Add `task` to its model.")
-        if not (folder / tasks.PROCESSOR).is_dir():
+        if not (folder / PROCESSOR).is_dir():
             raise EngineError(
-                f"{folder} has no `{tasks.PROCESSOR}` folder. Copy the engine's whole folder, and if its model's "
+                f"{folder} has no `{PROCESSOR}` folder. Copy the engine's whole folder, and if its model's "
                 "`data` is arrays, set that to images or audio."
             )
         self._manifest, self.takes_text = manifest, "max_length" in manifest.task
-        self.pretrained = Pretrained(
-            str(folder.absolute() / tasks.PROCESSOR), None, manifest.task.get("lower_case", False)
-        )
+        self.pretrained = Pretrained(str(folder.absolute() / PROCESSOR), None, manifest.task.get("lower_case", False))
 
     def feed(self, samples: Sequence[str | Path]) -> Arrays:
         names = [tensor.name for tensor in self._manifest.inputs]
@@ -90,7 +88,7 @@ class Task:
 
     def __call__(self, samples: Sequence[str | Path]) -> Arrays:
         """Return the outputs for some texts, or for the `Path`s of images or audio, with one row for each."""
-        if self._facts["name"] in tasks.GENERATING:
+        if self._facts["name"] in GENERATING:
             raise InputError("This engine generates text. Call `generate`.")
         if isinstance(samples, str | Path) or not len(samples):
             raise InputError("Pass a list of at least one text, or of the Paths of images or audio.")

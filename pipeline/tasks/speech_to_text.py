@@ -32,7 +32,7 @@ class Encoder(torch.nn.Module):
         return {"audio": projected.reshape(len(projected) // 2, 2, len(hidden), self._heads, -1).transpose(2, 3)}
 
 
-class Decoder(generation.Decoder):
+class WhisperDecoder(generation.Decoder):
     def __init__(self, whisper: Any) -> None:
         super().__init__(whisper.model.decoder)
         self.head = whisper.proj_out
@@ -69,7 +69,7 @@ def model(settings: SourceSettings) -> pretrained.Model:
         shape = 1, config.num_mel_bins, 2 * config.max_source_positions
         return Encoder(whisper), [Declared("input_features", "float32", shape)]
     own, audio = _shapes(settings, config)
-    return Decoder(whisper), [*generation.step_inputs(own), Declared("audio", "float32", audio)]
+    return WhisperDecoder(whisper), [*generation.step_inputs(own), Declared("audio", "float32", audio)]
 
 
 def _rules(config: Any) -> dict[str, Any]:

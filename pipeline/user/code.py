@@ -14,7 +14,7 @@ from typing import Any
 
 from pipeline.config import locations
 from pipeline.errors import PipelineError, suggest, summary
-from pipeline.user import modules
+from pipeline.user import modules, seeds
 
 
 @contextmanager
@@ -82,6 +82,7 @@ def load(text: str) -> Any:
 
 
 def call(text: str, args: dict[str, Any] | list[Any]) -> Any:
+    seeds.seed_every_framework()
     function = load(text)
     with blaming(text):
         return function(**args) if isinstance(args, dict) else function(*args)

@@ -8,7 +8,8 @@ from ruamel.yaml import YAML
 from support import GOOD, HAS_GPU, REPOSITORY, Project, assert_close, dense, normal, shell, snapshot, stages_run
 
 from pipeline.cli import init
-from pipeline.plan.layout import STAGES, Layout
+from pipeline.project.layout import Layout
+from pipeline.workflow.declarations import STEPS
 
 SCALED = """
 import numpy as np, onnx
@@ -114,7 +115,7 @@ def test_every_stage_runs_by_itself_and_leaves_dvc_alone(project):
     project.single("onnx", dense(), {"x": X})
     project.update()
     assert "Planned 12 jobs" in project.stage("plan")
-    for name in STAGES:
+    for name in STEPS:
         expected = {
             "report": "Error / tolerance",
             "gate": f"Gate: 1 {GOOD}",
@@ -155,7 +156,7 @@ def test_a_crash_in_a_stage_keeps_the_earlier_output(project):
 
 
 def before(stage):
-    return {earlier for read in STAGES[stage].reads for earlier in (read, *before(read))}
+    return {earlier for read in STEPS[stage].reads for earlier in (read, *before(read))}
 
 
 def test_every_dvc_yaml_says_what_the_stage_table_does():
@@ -163,12 +164,12 @@ def test_every_dvc_yaml_says_what_the_stage_table_does():
     for path in (REPOSITORY / "dvc.yaml", *REPOSITORY.glob("examples/*/dvc.yaml")):
         assert path.read_text() == text
     stages = YAML(typ="safe").load(text)["stages"]
-    assert list(stages) == ["plan", *STAGES]
+    assert list(stages) == ["plan", *STEPS]
     layout = Layout(REPOSITORY)
-    for name, stage in STAGES.items():
+    for name, stage in STEPS.items():
         if stage.per != "project":
             nearest = [read for read in stage.reads if not any(read in before(other) for other in stage.reads)]
-            names = {read: "${key}" if STAGES[read].per == stage.per else "${item.model}" for read in nearest}
+            names = {read: "${key}" if STEPS[read].per == stage.per else "${item.model}" for read in nearest}
             deps = [layout.key(name, "${key}"), *(layout.output(*job) for job in names.items())]
             assert [REPOSITORY / dep for dep in stages[name]["do"]["deps"]] == deps
             assert [REPOSITORY / out for out in stages[name]["do"]["outs"]] == [layout.output(name, "${key}")]

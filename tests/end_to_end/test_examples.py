@@ -67,7 +67,7 @@ def test_tf_trt_makes_a_real_engine_op_and_fails_on_none(tmp_path, monkeypatch):
     monkeypatch.chdir(project.root)
     example = np.zeros((2, 8, 8, 1), np.float32)
     with pytest.raises(EngineError, match="sees no GPU 0, so no TensorRT would run"):
-        tf_runner.Runner(folder, b"", manifest, 0)
+        tf_runner.TfRunner(folder, b"", manifest, 0)
 
     project.write(
         "models/net.py", "import tensorflow as tf\ndef build(): return tf.function(lambda x: tf.math.digamma(x))"

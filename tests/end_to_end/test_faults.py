@@ -10,7 +10,7 @@ import pytest
 from support import GOOD, dense, normal, shell, snapshot
 
 from pipeline.files import hash_file
-from pipeline.plan.layout import STAGES
+from pipeline.workflow.declarations import STEPS
 
 pytestmark = pytest.mark.slow
 X = normal(4, 8)
@@ -76,7 +76,7 @@ def kill_in(project, stage, tmp_path):
 
 @pytest.mark.engine_or_graph
 def test_kill_9_in_every_stage_in_turn(pushed, tmp_path):
-    for stage in ("plan", *STAGES):
+    for stage in ("plan", *STEPS):
         if stage != "cases":  # new weights leave it as it is
             kill_in(pushed, stage, tmp_path)
 

@@ -18,10 +18,10 @@ from pipeline.data.store import Reference
 from pipeline.errors import SettingsError
 from pipeline.fleet import dispatch, transfer
 from pipeline.fleet.progress import ProgressTable
-from pipeline.plan import host, params, planner
-from pipeline.plan.layout import Layout
-from pipeline.plan.memo import Memo
+from pipeline.project import params, planner
+from pipeline.project.layout import Layout
 from pipeline.runtime.manifest import Gpu
+from pipeline.workflow import host
 
 os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")  # read as Ray is imported
 MODEL = {"framework": "onnx", "source": "models/m.onnx", "data": "models/data.npz"}
@@ -265,7 +265,7 @@ def planned_for_two_gpus(project, **own):
     half = {"model": "m", "precision": "fp16"}
     engines = {"a": {**half, "target": "l4"}, "b": {**half, "target": "a10", **own}}
     configure(project, engines, targets={"l4": {"gpu": "L4"}, "a10": {"gpu": "A10"}})
-    here = host.describe(Memo(Layout(project.root)))
+    here = host.describe(Layout(project.root).memo)
     gpus = {"l4": Gpu("L4", "8.9"), "a10": Gpu("A10", "8.6")}
     return planner.make(params.load(project.params), workers={k: replace(here, gpu=v) for k, v in gpus.items()})
 

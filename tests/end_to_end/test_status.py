@@ -6,7 +6,7 @@ import pytest
 from support import Project, dense, normal, snapshot, stages_run
 
 from pipeline.cli import init, status
-from pipeline.plan.libraries import Libraries
+from pipeline.dependencies.libraries import Libraries
 
 X = normal(4, 8)
 

@@ -6,9 +6,9 @@ import shutil
 import pytest
 from support import DATA, GOOD, stages_run
 
-from pipeline.plan.key import Key
 from pipeline.report import metrics
 from pipeline.runtime import Manifest, compatibility
+from pipeline.workflow.key import Key
 
 
 @pytest.fixture

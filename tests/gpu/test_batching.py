@@ -15,9 +15,9 @@ from integration.test_padding import feed, pooling
 from support import assert_close, dense, graph, normal
 
 import pipeline
-from pipeline.checks import timing
 from pipeline.runtime import Batcher, Engine, EngineError, InputError, Manifest, context_pool, cuda, executor
-from pipeline.runtime.manifest import Findings
+from pipeline.runtime.manifest import Shortcuts
+from pipeline.speed import timing
 
 pytestmark = pytest.mark.gpu
 
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.gpu
 def folder(tmp_path_factory):
     """Whether a shortcut is faster is for benchmarks, so here each is switched on."""
     made = pooling(tmp_path_factory.mktemp("engine") / "e", "masked sum").folder
-    replace(Manifest.load(made), findings=Findings("batch", ("n",), ((4, 1),))).save(made)
+    replace(Manifest.load(made), findings=Shortcuts("batch", ("n",), ((4, 1),))).save(made)
     return made
 
 
@@ -41,7 +41,7 @@ def shapes(monkeypatch):
 @pytest.fixture
 def unsplit(folder, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "unsplit")
-    replace(Manifest.load(copy), findings=Findings("batch", ("n",))).save(copy)
+    replace(Manifest.load(copy), findings=Shortcuts("batch", ("n",))).save(copy)
     with Engine.load(copy) as engine:
         yield engine
 

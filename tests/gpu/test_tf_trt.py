@@ -33,7 +33,7 @@ def test_the_example_passes_and_no_segment_runs_without_tensorrt(tmp_path, monke
     monkeypatch.chdir(project.root)
     monkeypatch.setenv("TF_TRT_ALLOW_ENGINE_NATIVE_SEGMENT_EXECUTION", "True")
     manifest = project.manifest("digits-tf-trt")
-    runner = tf_runner.Runner(project.engine_folder("digits-tf-trt"), b"", manifest, 0)
+    runner = tf_runner.TfRunner(project.engine_folder("digits-tf-trt"), b"", manifest, 0)
     assert runner.run([np.zeros((2, 8, 8, 1), np.float32)], {})[0].shape == (2, 10)
     with pytest.raises(EngineError, match="native segment"):  # no engine has a profile for this batch
         runner.run([np.zeros((manifest.dims["batch"].max + 1, 8, 8, 1), np.float32)], {})

@@ -8,7 +8,7 @@ import onnx_ir as ir
 import pytest
 from support import assert_close, dense, graph, normal, shell
 
-from pipeline.graph.passes import Rewrite
+from pipeline.graph.rewrites.base import Rewrite
 from pipeline.paths.onnx import tuning
 from pipeline.runtime import Engine
 

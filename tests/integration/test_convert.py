@@ -11,7 +11,7 @@ import pytest
 from google.protobuf import text_format
 from support import GOOD, HAS_GPU, assert_close, dense, graph, normal, shell
 
-from pipeline.plan import params
+from pipeline.project import params
 from pipeline.runtime import Engine, EngineError, Manifest
 
 PAIR = "(float[n, seq, 8] a, float[n, 8] b) => (float[n, seq, 8] y) { c = Unsqueeze(b, one) y = Add(a, c) }"

@@ -9,9 +9,9 @@ from PIL import Image
 from support import GOOD, dense, graph, normal
 
 import pipeline
-from pipeline.checks import coco
+from pipeline.detection import coco
 from pipeline.errors import PipelineError
-from pipeline.plan import params
+from pipeline.project import params
 
 IMAGES = {"size": 32, "resize": "letterbox", "layout": "nchw", "scale": 1 / 255, "pad": 0}
 NMS = {"nms": {"max_detections": 8, "max_candidates": 16}}

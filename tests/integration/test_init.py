@@ -9,7 +9,7 @@ from support import GOOD, REPOSITORY, Project, dense, graph, normal, shell
 
 from pipeline.cli import entries, init
 from pipeline.errors import PipelineError
-from pipeline.plan import params
+from pipeline.project import params
 
 
 def install(source, target):

@@ -5,7 +5,7 @@ from support import dense, normal
 
 from pipeline.config.document import MAX_BYTES
 from pipeline.errors import SettingsError
-from pipeline.plan import params
+from pipeline.project import params
 
 GOOD = """\
 models:

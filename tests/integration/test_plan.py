@@ -10,12 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import HAS_GPU, REPOSITORY, Project, dense, graph, normal, shell
 
+from pipeline.dependencies import libraries, memo
 from pipeline.errors import PipelineError
-from pipeline.plan import host, libraries, memo, params, planner
-from pipeline.plan.key import Key
-from pipeline.plan.layout import Layout
+from pipeline.project import params, planner
+from pipeline.project.layout import Layout
 from pipeline.runtime.manifest import Gpu
 from pipeline.stages import runner
+from pipeline.workflow import host
+from pipeline.workflow.key import Key
 
 SOURCE = "import onnx\n{}\ndef build(): return onnx.load('models/m.onnx')"
 
@@ -105,7 +107,7 @@ def test_keys_are_the_same_in_another_folder_with_other_line_endings(project, tm
 
 def test_an_edit_that_keeps_size_and_mtime_is_seen_and_an_idle_file_is_not_read(project, monkeypatch):
     monkeypatch.setattr(memo, "_SETTLED_NS", 0)
-    path, remembered = project.write("w.bin", "a"), memo.Memo(Layout(project.root))
+    path, remembered = project.write("w.bin", "a"), Layout(project.root).memo
     first, stat = remembered.digest(path), path.stat()
     assert remembered.of_file("bytes", path, lambda _: "read again") == first
     while path.stat().st_ctime_ns == stat.st_ctime_ns:

@@ -20,9 +20,9 @@ from pipeline.data import holdout
 from pipeline.data.store import Reference
 from pipeline.errors import PipelineError
 from pipeline.graph import cpu
-from pipeline.plan import host
 from pipeline.precision import conversion, overflow, quantize, repair
 from pipeline.runtime.manifest import Gpu
+from pipeline.workflow import host
 
 X = normal(64, 32)
 WEIGHTS = {f"w{n}": normal(32, 32, seed=n) / np.float32(6) for n in range(4)}

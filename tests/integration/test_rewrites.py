@@ -9,9 +9,9 @@ import pytest
 import torch
 from support import BACKEND, GOOD, graph, normal
 
-from pipeline.config.engine import BuildSettings
-from pipeline.engine import parser
-from pipeline.engine.builder import Builder
+from pipeline.building import parser
+from pipeline.building.builder import Builder
+from pipeline.config.build import BuildSettings
 from pipeline.errors import PipelineError
 from pipeline.graph import cpu
 from pipeline.runtime import trt

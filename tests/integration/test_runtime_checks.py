@@ -11,7 +11,7 @@ from support import HAS_GPU, Project, graph, normal
 
 from pipeline.runtime import Engine, EngineError, InputError, Manifest, compatibility, kernel_cache
 from pipeline.runtime.cuda import Gpu
-from pipeline.runtime.manifest import Target
+from pipeline.runtime.manifest import BuiltFor
 from pipeline.runtime.signature import Signature
 
 
@@ -58,7 +58,7 @@ def test_a_missing_gpu_is_named(folder):
 
 
 def test_an_engine_for_one_gpu_is_refused_on_another(built):
-    target = Target(compatibility.this_platform(), "NVIDIA L4", "8.9")
+    target = BuiltFor(compatibility.this_platform(), "NVIDIA L4", "8.9")
     manifest = dataclasses.replace(Manifest.load(built), target=target)
     with pytest.raises(EngineError, match=r"built for NVIDIA L4 .* not NVIDIA A10"):
         compatibility.check_target(manifest, Gpu("NVIDIA A10", "8.6"))

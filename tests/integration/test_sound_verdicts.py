@@ -8,7 +8,7 @@ from support import GOOD, HAS_GPU, dense, graph, normal
 import pipeline
 from pipeline import tasks
 from pipeline.errors import BadSetting, EngineError, PipelineError, SettingsError
-from pipeline.plan import params
+from pipeline.project import params
 from pipeline.runtime import Engine
 
 X = normal(8, 8)

@@ -6,10 +6,11 @@ from contextlib import contextmanager
 import pytest
 from support import GOOD, HAS_GPU, dense, normal, stages_run
 
-from pipeline.checks import verdict
 from pipeline.errors import PipelineError
-from pipeline.plan import host, params, targets
+from pipeline.project import params, targets
 from pipeline.runtime import cuda
+from pipeline.validation import verdict
+from pipeline.workflow import host
 
 OWN = cuda.find_gpu().name if HAS_GPU else "NVIDIA L4"
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}

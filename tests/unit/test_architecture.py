@@ -3,37 +3,19 @@ import graphlib
 import itertools
 import re
 import sys
+from collections import Counter
 
 import pytest
 from support import REPOSITORY, shell
 
 from pipeline import backends, paths, registry, sources
 
-LAYERS = [
-    "__main__",
-    "cli",
-    "backend",
-    "doctor",
-    "fleet",
-    "api",
-    "stages",
-    "plan",
-    "report",
-    "steps",
-    "paths",
-    "precision",
-    "checks",
-    "sources",
-    "tasks",
-    "data",
-    "engine",
-    "graph",
-    "user",
-    "config",
-    "runtime",
-    "backends",
-]
-SHARED = ["results", "git", "console", "files", "errors", "registry", "renamed"]
+LAYERS = """
+__main__ __init__ cli backend doctor fleet api stages project report workflow dependencies validation paths speed
+precision checks sources tasks detection data building graph user config runtime backends
+results git console files errors registry version
+"""
+SOURCES = sorted((REPOSITORY / "pipeline").rglob("*.py"))
 
 
 def imports(file):
@@ -45,8 +27,8 @@ def imports(file):
 
 
 def test_imports_point_down_the_layers():
-    order = ["__init__", *LAYERS, *SHARED, "__version__"]
-    for file in (REPOSITORY / "pipeline").rglob("*.py"):
+    order = LAYERS.split()
+    for file in SOURCES:
         own = order.index(file.relative_to(REPOSITORY / "pipeline").parts[0].removesuffix(".py"))
         for name in imports(file):
             assert not name.startswith("tensorrt"), f"{file} must get TensorRT from runtime/trt.py"
@@ -55,14 +37,19 @@ def test_imports_point_down_the_layers():
 
 
 def test_no_modules_import_each_other_in_a_cycle():
-    files = {
-        ".".join(f.relative_to(REPOSITORY).with_suffix("").parts): f for f in (REPOSITORY / "pipeline").rglob("*.py")
-    }
+    files = {".".join(f.relative_to(REPOSITORY).with_suffix("").parts).removesuffix(".__init__"): f for f in SOURCES}
     homes = {
         module: {name if name in files else name.rpartition(".")[0] for name in imports(f)}
         for module, f in files.items()
     }
-    assert len(list(graphlib.TopologicalSorter(homes).static_order())) >= len(files)
+    assert "pipeline.paths" in homes["pipeline.workflow.job"] and homes["pipeline.paths"]
+    graphlib.TopologicalSorter(homes).prepare()
+
+
+def test_each_class_name_means_one_thing():
+    trees = (ast.parse(file.read_text(encoding="utf-8")) for file in SOURCES)
+    names = Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1 and not name.startswith("_")] == []
 
 
 def compared_texts(tree):
@@ -81,7 +68,7 @@ def test_only_its_own_package_compares_the_name_of_a_backend_a_path_or_a_source(
     seams = {"backends": registry.BACKENDS, "paths": registry.PATHS, "sources": registry.SOURCES}
     titles = {backend.title for backend in backends.every()}
     found = set()
-    for file in (REPOSITORY / "pipeline").rglob("*.py"):
+    for file in SOURCES:
         place = file.relative_to(REPOSITORY / "pipeline")
         own = {name for name in seams.get(place.parts[0], ()) if name.replace("-", "_") in place.with_suffix("").parts}
         names = {*itertools.chain(*seams.values()), *titles} - own
@@ -142,13 +129,13 @@ def test_the_docs_show_the_benchmarks_results():
 def test_help_imports_nothing_heavy_for_any_command():
     script = (
         "import sys, contextlib, pipeline.cli\n"
-        "for name in 'init status bisect fleet doctor convert infer inspect'.split():\n"
+        "for name in 'init status bisect fleet doctor convert infer inspect cache'.split():\n"
         "    sys.argv = ['trt-pipeline', name, '--help']\n"
         "    with contextlib.suppress(SystemExit): pipeline.cli.main()\n"
         "print('\\n', *sys.modules)"
     )
     *text, loaded = shell(sys.executable, "-c", script, cwd=REPOSITORY).splitlines()
-    assert sum(line.startswith("usage: trt-pipeline") for line in text) == 8
+    assert sum(line.startswith("usage: trt-pipeline") for line in text) == 9
     assert not {"numpy", "onnx", "pydantic", "rich", "dvc", "ray"} & set(loaded.split())
 
 
@@ -157,8 +144,10 @@ def test_nothing_needs_posix_or_a_shell():
         r"\b(fcntl|termios|pwd|grp|preexec_fn|pass_fds|import resource)\b|signal\.SIG(KILL|ALRM|HUP|USR)"
         r"|os\.(fork|wait\d|get[eup]*[ug]id|setsid|killpg|mkfifo|uname|symlink|sched_\w+|O_NONBLOCK)\b|[\"']/(tmp|dev|proc)"
     )
-    only_names_them = REPOSITORY / "pipeline/user/tracer.py"  # to know them when the user's code calls or reads them
-    for file in set((REPOSITORY / "pipeline").rglob("*.py")) - {only_names_them}:
+    only_names_them = (
+        REPOSITORY / "pipeline/dependencies/tracer.py"
+    )  # to know them when the user's code calls or reads them
+    for file in set(SOURCES) - {only_names_them}:
         for line in file.read_text(encoding="utf-8").splitlines():
             assert not re.search(posix, line) or "hasattr(os, " in line, f"{file}: {line}"
     commands = re.findall("cmd: (.+)", (REPOSITORY / "pipeline/cli/template/dvc.yaml").read_text())
@@ -167,5 +156,5 @@ def test_nothing_needs_posix_or_a_shell():
 
 
 def test_a_console_without_unicode_gets_a_message_and_no_traceback():
-    script = "from pipeline.errors import run_command; run_command(lambda: print('1 \\u2192 2'))"
+    script = "from pipeline.console import run_command; run_command(lambda: print('1 \\u2192 2'))"
     assert shell(sys.executable, "-c", script, cwd=REPOSITORY, PYTHONIOENCODING="cp1252") == "1 \\u2192 2\n"

@@ -9,7 +9,7 @@ import pytest
 from support import HAS_GPU, REPOSITORY, dense, graph, normal
 
 from pipeline import backend
-from pipeline.config.engine import BuildSettings
+from pipeline.config.build import BuildSettings
 from pipeline.errors import EngineError, InputError, PipelineError, SettingsError
 from pipeline.paths.onnx import static_shapes
 from pipeline.runtime import Manifest

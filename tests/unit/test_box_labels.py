@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from pipeline.config.model import DataSettings
-from pipeline.data import box_labels
+from pipeline.detection import box_labels
 from pipeline.errors import BadSetting
 
 IMAGES = {"size": [20, 40], "resize": "stretch", "layout": "nchw", "scale": 1}

@@ -2,8 +2,8 @@
 
 import pytest
 
-from pipeline.config.engine import Build
-from pipeline.engine import options, timing_cache
+from pipeline.building import options, timing_cache
+from pipeline.config.build import Build
 from pipeline.errors import PipelineError
 from pipeline.files import read_checked
 from pipeline.runtime import trt

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from pipeline.errors import EngineError, QueueFull
 from pipeline.runtime import call_queue
-from pipeline.runtime.call_queue import Call, CallQueue
+from pipeline.runtime.call_queue import CallQueue, QueuedCall
 
 HOUR, PATIENCE = 3600, 30
 
@@ -36,10 +36,10 @@ class Server:
             assert started.wait(PATIENCE)
 
     def put(self, feed):
-        return self.queue.submit(Call(feed, 1, None))
+        return self.queue.submit(QueuedCall(feed, 1, None))
 
     def call(self, feed, rows, kind, blocking):
-        call = Call(feed, rows, kind)
+        call = QueuedCall(feed, rows, kind)
         return self.queue.run(call) if blocking else self.queue.submit(call).result(PATIENCE)
 
     def finish(self):

@@ -3,8 +3,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pipeline.building import timing_cache
 from pipeline.cli import trtexec, trtexec_options
-from pipeline.engine import timing_cache
 from pipeline.runtime import trt
 
 NAMES = st.text("ab:/._0", min_size=1)

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from pipeline.config.engine import Build
+from pipeline.config.build import Build
 from pipeline.doctor import checkup, facts, rules
-from pipeline.doctor.facts import Facts, Library
+from pipeline.doctor.facts import Library, MachineFacts
 
 RTX = {"TensorRT-RTX": Library("tensorrt-rtx", "engines", True, "1.7.1")}
-SOUND = Facts(
+SOUND = MachineFacts(
     python="3.12.1",
     platform="linux-x86_64",
     prefix="/env",

@@ -1,4 +1,4 @@
-"""Each rewrite of the catalogue, on seeded random nodes, against ONNX Runtime's own operators."""
+"""Each rewrite of the on seeded random nodes, against ONNX Runtime's own operators."""
 
 import numpy as np
 import onnx
@@ -13,7 +13,8 @@ from ort_quantizer import quantize
 from support import graph, normal
 
 from pipeline import registry
-from pipeline.graph import catalogue, cpu, known_issues, simplify
+from pipeline.graph import cpu, known_issues, simplify
+from pipeline.graph.rewrites.base import rewrite_named
 
 quick = settings(max_examples=25, derandomize=True, deadline=None, database=None)
 sizes, seeds = st.integers(1, 4), st.integers(0, 99)
@@ -51,8 +52,8 @@ def check(rewrite, proto, feed, gone, limit=1e-4, evaluator=False):
         )
 
 
-def test_the_settings_name_every_rewrite_in_its_order():
-    assert (*catalogue.LOWERINGS, *catalogue.PASSES) == registry.REWRITES
+def test_every_registered_rewrite_exists():
+    assert len({type(rewrite_named(name)) for name in registry.REWRITES}) == len(registry.REWRITES)
 
 
 FUSED = [

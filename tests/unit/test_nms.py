@@ -12,11 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import graph
 
-from pipeline.checks import nms
 from pipeline.config.engine import Nms
 from pipeline.data.interface import Interface
-from pipeline.graph import catalogue, cpu, simplify, upcast
-from pipeline.precision.postprocess import AppendNms
+from pipeline.detection import nms
+from pipeline.detection.postprocess import AppendNms
+from pipeline.graph import cpu, simplify, upcast
+from pipeline.graph.rewrites.base import rewrite_named
 from pipeline.runtime.manifest import Tensor
 
 
@@ -143,7 +144,7 @@ def exported(module):
 def test_a_tail_of_filter_nms_and_padding_gets_a_fixed_size():
     model = exported(Padded(lambda boxes: boxes / 64))
     before = cpu.Runner(model.clone())
-    assert len(catalogue.PASSES["fixed-nms"]().apply(model).changed) >= 3
+    assert len(rewrite_named("fixed-nms").apply(model).changed) >= 3
     assert not {"NonZero", "NonMaxSuppression"} & {node.op_type for node in model.graph}
     after, counts = cpu.Runner(model), set()
     for seed, gain in enumerate(np.linspace(0.4, 1, 25)):
@@ -157,7 +158,7 @@ def test_a_tail_of_filter_nms_and_padding_gets_a_fixed_size():
 def test_a_weakly_typed_build_is_told_to_keep_the_fixed_nms_in_fp32():
     model = exported(Padded())
     model.graph.inputs.append(ir.val("half", ir.DataType.FLOAT16, [1]))
-    catalogue.PASSES["fixed-nms"]().apply(model)
+    rewrite_named("fixed-nms").apply(model)
     (to_float := upcast.UpcastGraph()).apply(model)
     overlaps = {node.outputs[0].name for node in model.graph if node.op_type in ("Div", "Relu")}
     assert overlaps and overlaps <= to_float.kept
@@ -172,7 +173,7 @@ def test_a_weakly_typed_build_is_told_to_keep_the_fixed_nms_in_fp32():
     ],
 )
 def test_a_tail_that_would_see_the_other_rows_is_left_alone(module):
-    assert not catalogue.PASSES["fixed-nms"]().apply(exported(module)).changed
+    assert not rewrite_named("fixed-nms").apply(exported(module)).changed
 
 
 def test_an_engine_must_say_when_its_list_is_cut_and_only_then():

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from support import graph, normal
 
 from pipeline import backends
-from pipeline.engine import parser
-from pipeline.graph import catalogue, cpu, edit, upcast
+from pipeline.building import parser
+from pipeline.graph import cpu, edit, upcast
+from pipeline.graph.rewrites.base import rewrite_named
 from pipeline.precision.half import ConvertToHalf
 
 NEEDS = backends.named("tensorrt").parser("8.6.1")
@@ -34,7 +35,7 @@ def adapted(body, opset):
     proto.graph.output[0].type.tensor_type.ClearField("shape")
     edit.infer_types(model := ir.from_proto(proto))
     before = cpu.Runner(model.clone())
-    changed = [name for rewrite in NEEDS.rewrites for name in catalogue.PASSES[rewrite]().apply(model).changed]
+    changed = [name for rewrite in NEEDS.rewrites for name in rewrite_named(rewrite).apply(model).changed]
     return before, model, changed
 
 

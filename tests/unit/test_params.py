@@ -12,7 +12,7 @@ from support import REPOSITORY
 from pipeline.config import schema
 from pipeline.config.fields import name_problem
 from pipeline.errors import SettingsError
-from pipeline.plan import params
+from pipeline.project import params
 
 
 @given(st.text(max_size=12) | st.text("aZ0._- /;$", max_size=6))

@@ -7,8 +7,6 @@ import sys
 import pytest
 from support import REPOSITORY, shell
 
-from pipeline import renamed
-
 PUBLIC = {
     "pipeline": "Result Verdict __version__ optimize",
     "pipeline.runtime": "Batcher Buckets DeviceArray Engine EngineError InputError Manifest QueueFull",
@@ -64,15 +62,6 @@ def test_public_signatures_stay_as_released(name):
         found = getattr(found, part)
     parameters = [p.replace(annotation=p.empty) for p in inspect.signature(found).parameters.values()]
     assert str(inspect.Signature(parameters)) == SIGNATURES[name]
-
-
-def test_every_old_name_imports_what_took_its_place():
-    for old, (new, members) in renamed.RENAMED.items():
-        module = importlib.import_module(f"pipeline.{old}")
-        assert module is importlib.import_module(f"pipeline.{new}")
-        assert all(getattr(module, before) is getattr(module, after) for before, after in members.items())
-    script = "from pipeline.runtime import slot; from pipeline.checks.judge import Judge; print(slot.Slot, Judge)"
-    assert "ExecutionContext" in shell(sys.executable, "-c", script, cwd=REPOSITORY)
 
 
 def test_importing_the_package_imports_no_framework_and_no_onnx():

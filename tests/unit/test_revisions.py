@@ -7,23 +7,11 @@ from pathlib import Path
 import pytest
 from support import REPOSITORY
 
-from pipeline.plan import python_hash
-from pipeline.plan.python_hash import hash_source
+from pipeline.dependencies import python_hash
+from pipeline.dependencies.python_hash import hash_source
 from scripts import revisions
 
-DRIVERS = (
-    "api/",
-    "cli/",
-    "doctor/",
-    "fleet/",
-    "plan/",
-    "user/",
-    "stages/",
-    "config/",
-    "backend.py",
-    "__",
-    "renamed.py",
-)
+DRIVERS = ("api/", "cli/", "doctor/", "fleet/", "project/", "stages/", "config/", "backend.py", "version.py", "__")
 ONLY_IN_COMMANDS = {"git.py", "graph/text.py", "paths/onnx/static_shapes.py", "precision/layer_bisect.py"}
 
 
@@ -43,10 +31,11 @@ def test_a_changed_comment_needs_no_declaration_and_a_changed_manifest_does(tmp_
     before = revisions.undeclared(root)
     (root / "files.py").write_text("# A comment.\n" + (root / "files.py").read_text("utf-8"), "utf-8")
     assert revisions.undeclared(root) == before
-    file = root / "plan/provenance.py"
+    file = root / "workflow/provenance.py"
     file.write_text(file.read_text("utf-8").replace('"toolchain"', '"tools"'), "utf-8")
-    assert [p for p, files in revisions.undeclared(root).items() if "plan/provenance.py" in files] == [
-        "pipeline.stages.build"
+    assert [p for p, files in revisions.undeclared(root).items() if "workflow/provenance.py" in files] == [
+        "pipeline.workflow.steps.build",
+        "pipeline.workflow.steps.validate",
     ]
 
 

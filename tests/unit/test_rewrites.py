@@ -14,7 +14,9 @@ from hypothesis import strategies as st
 from integration.test_rewrites import ATTENTION
 from support import assert_close, graph, normal
 
-from pipeline.graph import attention, catalogue, cpu, simplify, stem, transformer
+from pipeline.graph import cpu, simplify
+from pipeline.graph.rewrites import attention, stem, transformer
+from pipeline.graph.rewrites.base import rewrite_named
 
 
 def test_the_nan_guard_moves_behind_the_product():
@@ -92,7 +94,7 @@ def test_a_transposed_convolution_of_whole_blocks_becomes_a_convolution(block, s
     text = f"""(float[b, 3, d, h, w] x) => (float[b, 2, e, i, j] y) {{
         y = ConvTranspose<strides={block}>(x, k{", c" * biased}) }}"""
     proto, feed = graph(text, k=normal(3, 2, *block), c=normal(2)), {"x": normal(sizes[0], 3, *sizes[1:])}
-    result = catalogue.PASSES["conv-transpose-3d"]().apply(ir.from_proto(proto))
+    result = rewrite_named("conv-transpose-3d").apply(ir.from_proto(proto))
     assert result.changed == ["ConvTranspose_0"]
     assert_close(cpu.Runner(result.model)(feed)["y"], cpu.Runner(ir.from_proto(proto))(feed)["y"], 1e-5)
 
@@ -104,7 +106,7 @@ def test_two_pointwise_convolutions_become_one(channels, biased, strides):
         m = Conv{strides}(x, a{", b" * biased}) y = Conv(m, c, d) }}"""
     weights = {"a": normal(*channels[1::-1], 1, 1), "b": normal(channels[1]), "c": normal(*channels[:0:-1], 1, 1)}
     proto, feed = graph(text, **weights, d=normal(channels[2], seed=1)), {"x": normal(2, channels[0], 4, 4)}
-    merged = catalogue.PASSES["conv-pairs"]().apply(ir.from_proto(proto)).model
+    merged = rewrite_named("conv-pairs").apply(ir.from_proto(proto)).model
     assert len(merged.graph) == (2 if strides else 1)
     assert_close(cpu.Runner(merged)(feed)["y"], cpu.Runner(ir.from_proto(proto))(feed)["y"], 1e-5)
 
@@ -118,7 +120,7 @@ def test_two_pointwise_convolutions_become_one(channels, biased, strides):
 def test_a_router_ranks_the_tokens_of_a_batch_in_three_axes(ranking, rows, sizes):
     text = f"(float[batch, n, 8] x) => (int64[] y) {{ {rows} m = MatMul(r, w) s = Softmax(m) {ranking} }}"
     proto, feed = graph(text, rows=[-1, 8], w=normal(8, 4), k=[2]), {"x": normal(*sizes, 8)}
-    result = catalogue.PASSES["routers"]().apply(ir.from_proto(proto))
+    result = rewrite_named("routers").apply(ir.from_proto(proto))
     assert len(result.changed) == ("Reshape" in rows)
     got, want = (cpu.Runner(model)(feed)["y"] for model in (result.model, ir.from_proto(proto)))
     np.testing.assert_array_equal(got, want, strict=True)
@@ -138,7 +140,7 @@ def test_a_small_gru_is_widened(direction, results, form, units, sizes):
     weights = {"w": normal(sides, 3 * units, 2), "r": normal(sides, 3 * units, units), "bias": normal(sides, 6 * units)}
     weights |= {"first": normal(sides, sizes[1], units), "lengths": np.int32([sizes[0], 1, 1][: sizes[1]])}
     proto, feed = graph(text, **weights), {"x": normal(*sizes, 2)}
-    result = catalogue.PASSES["small-gru"]().apply(ir.from_proto(proto))
+    result = rewrite_named("small-gru").apply(ir.from_proto(proto))
     assert len(result.changed) == changes * (units < 8)
     got, want = (cpu.Runner(model)(feed) for model in (result.model, ir.from_proto(proto)))
     for name in want:
@@ -149,7 +151,7 @@ def test_a_small_gru_is_widened(direction, results, form, units, sizes):
 def test_a_small_gru_is_widened_only_in_an_opset_that_has_the_form_of_pad_for_it(opset, changes):
     text = "(float[3, 1, 2] x) => (float[] y) { y = GRU<hidden_size=5>(x, w, r) }"
     model = ir.from_proto(graph(text, opset, w=normal(1, 15, 2), r=normal(1, 15, 5)))
-    assert len(catalogue.PASSES["small-gru"]().apply(model).changed) == changes
+    assert len(rewrite_named("small-gru").apply(model).changed) == changes
 
 
 @settings(max_examples=60)
@@ -170,7 +172,7 @@ def test_roi_align_as_a_gather(version, sizes, shape, count, seed):
     starts = draw.uniform(-5, 2 * max(shape), (count, 2))
     boxes = np.hstack([starts, starts + draw.exponential(6, (count, 2))]).astype(np.float32)
     feed = {"x": normal(*shape), "boxes": boxes, "images": draw.integers(0, shape[0], count)}
-    result = catalogue.PASSES["roi-align"]().apply(ir.from_proto(proto))
+    result = rewrite_named("roi-align").apply(ir.from_proto(proto))
     assert result.changed == ["RoiAlign_0"]
     got, want = (cpu.Runner(model)(feed)["y"] for model in (result.model, ir.from_proto(proto)))
     np.testing.assert_allclose(got, want, rtol=0, atol=1e-5, strict=True)
@@ -201,7 +203,7 @@ def test_each_box_keeps_the_features_of_its_own_level(sides, seed):
     starts = np.random.default_rng(seed).uniform(0, 30, (len(sides), 2))
     feed = {"x": normal(1, 2, 32, 32), "boxes": np.hstack([starts, starts + np.c_[sides]]).astype(np.float32)}
     model = ir.from_proto(simplified_pyramid())
-    assert len(catalogue.PASSES["roi-levels"]().apply(model).changed) == 3
+    assert len(rewrite_named("roi-levels").apply(model).changed) == 3
     assert "NonZero" not in {node.op_type for node in model.graph}
     (got,) = cpu.Runner(model)(feed).values()
     np.testing.assert_allclose(got, Pyramid()(*map(torch.from_numpy, feed.values())).numpy(), atol=1e-5, strict=True)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from pipeline.config.engine import Build, BuildSettings, Engine
-from pipeline.config.model import Model
+from pipeline.config.build import Build, BuildSettings
+from pipeline.config.engine import EngineSettings
+from pipeline.config.model import ModelSettings
 from pipeline.errors import BadSetting
 from pipeline.paths.base import PathSpec
 
@@ -17,7 +18,7 @@ class Network(PathSpec):
     takes_plugins = True
     own_settings = ("network",)
 
-    def check(self, engine: Engine, model: Model) -> None:
+    def check(self, engine: EngineSettings, model: ModelSettings) -> None:
         if not engine.network:
             raise BadSetting(("path",), "name the function that adds the layers, as in `network: models/net.py:fill`.")
         super().check(engine, model)

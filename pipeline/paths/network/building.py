@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.engine.builder import Builder
+from pipeline.building.builder import Builder
 from pipeline.errors import BadSetting
 from pipeline.paths import native
 from pipeline.paths.base import BuildInputs

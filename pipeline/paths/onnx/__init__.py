@@ -5,7 +5,7 @@ from __future__ import annotations
 from pipeline.paths.base import PathSpec
 
 
-class Onnx(PathSpec):
+class OnnxPath(PathSpec):
     name = "onnx"
     uses_onnx = True
     portable = True
@@ -13,4 +13,4 @@ class Onnx(PathSpec):
     takes_plugins = True
 
 
-SPEC = Onnx()
+SPEC = OnnxPath()

@@ -7,11 +7,12 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from pipeline.config.engine import Build
-from pipeline.engine import parser
-from pipeline.engine.builder import Builder
+from pipeline.building import parser
+from pipeline.building.builder import Builder
+from pipeline.config.build import Build
 from pipeline.files import hash_file
-from pipeline.graph import catalogue, files
+from pipeline.graph import files
+from pipeline.graph.rewrites.base import rewrite_named
 from pipeline.paths import native
 from pipeline.paths.base import BuildInputs
 from pipeline.paths.build_spec import BuildSpec
@@ -37,7 +38,7 @@ def write(spec: BuildSpec, graph: Path, options: Build, folder: Path, title: str
     holds_weights = parser.parse(builder, graph, spec.skip_rewrites)
     built = native.finish(builder, spec.interface, spec.ranges, options, spec.title if title is None else title)
     result = BuildResult(parsed_shapes=built.parsed_shapes, rewrites=builder.rewrites)
-    if warnings := [text for name in builder.rewrites if (text := catalogue.PASSES[name].warning)]:
+    if warnings := [text for name in builder.rewrites if (text := rewrite_named(name).warning)]:
         result = result.model_copy(update={"warnings": warnings})
     del holds_weights, builder
     if options.strip_weights:

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from pipeline.config.engine import BuildSettings
+from pipeline.building import parser
+from pipeline.building.builder import Builder
+from pipeline.config.build import BuildSettings
 from pipeline.data.interface import Interface
-from pipeline.engine import parser
-from pipeline.engine.builder import Builder
 from pipeline.graph import edit, files, simplify
 from pipeline.paths import native
 from pipeline.paths.build_spec import BuildSpec

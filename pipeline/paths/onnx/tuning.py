@@ -10,15 +10,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pipeline.checks import benchmark
 from pipeline.checks.comparator import Comparator
-from pipeline.config.engine import Build
+from pipeline.config.build import Build
 from pipeline.console import say
 from pipeline.errors import PipelineError
-from pipeline.graph import files, stem, transformer
-from pipeline.graph.passes import Rewrite
+from pipeline.graph import files
+from pipeline.graph.rewrites import stem, transformer
+from pipeline.graph.rewrites.base import Rewrite
 from pipeline.results import BuildResult, TuningTrial
 from pipeline.runtime import Engine, Manifest
+from pipeline.speed import benchmark
 
 Make = Callable[[Path, Build, Path], BuildResult]  # builds a graph, with options, into a folder
 _LEAST_GAIN = 0.02  # less than this is within the noise of the timing

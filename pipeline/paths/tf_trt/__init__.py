@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from pipeline import backends
-from pipeline.config.engine import BuildSettings, Engine
-from pipeline.config.model import Model
+from pipeline.config.build import BuildSettings
+from pipeline.config.engine import EngineSettings
+from pipeline.config.model import ModelSettings
 from pipeline.errors import BadSetting
 from pipeline.paths.base import Machine, PathSpec
 
@@ -17,7 +18,7 @@ class TfTrt(PathSpec):
     precisions = ("fp32", "fp16")
     options = frozenset(("workspace",))
 
-    def check(self, engine: Engine, model: Model) -> None:
+    def check(self, engine: EngineSettings, model: ModelSettings) -> None:
         super().check(engine, model)
         if model.nchw or model.source.endswith(".tflite"):
             raise BadSetting(("path",), "tf-trt takes neither a TFLite file nor `nchw`. Use onnx.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pipeline import backends, registry
-from pipeline.config.engine import BuildSettings
+from pipeline.config.build import BuildSettings
 from pipeline.paths.base import Machine, PathSpec
 
 

@@ -20,7 +20,7 @@ from pipeline.runtime import torch_runner, trt
 from pipeline.runtime.manifest import Arrays, Range
 from pipeline.sources.torch import exporting
 from pipeline.sources.torch.calling import Flat, inference
-from pipeline.sources.torch.source import Snapshot
+from pipeline.sources.torch.source import TorchSnapshot
 from pipeline.user import code
 
 FILE = "model.pt2"
@@ -47,7 +47,7 @@ def _cast(tensor: torch.Tensor, floats: torch.dtype) -> torch.Tensor:
 
 
 def build(spec: BuildSpec, earlier: BuildInputs, folder: Path) -> BuildResult:
-    flat, example = cast(Snapshot, earlier.model()).flat, store.load_arrays(earlier.saved / store.EXAMPLE)
+    flat, example = cast(TorchSnapshot, earlier.model()).flat, store.load_arrays(earlier.saved / store.EXAMPLE)
     library, options = torch_runner.library(), spec.settings.build
     inputs = tuple(map(torch_runner.narrowed, spec.interface.inputs))
     outputs = tuple(map(torch_runner.narrowed, spec.interface.outputs))

@@ -14,7 +14,7 @@ from pipeline.data import batches
 from pipeline.data.interface import Interface
 from pipeline.errors import BadSetting
 from pipeline.graph import canonical, cpu, files
-from pipeline.graph.fixed_batch import FreeBatchSize
+from pipeline.graph.rewrites.fixed_batch import FreeBatchSize
 from pipeline.runtime.manifest import Array, Arrays, Tensor
 
 _ROUNDING = {False: 1e-4, True: 1e-2}  # by whether the file is in half precision

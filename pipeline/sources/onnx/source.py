@@ -24,19 +24,18 @@ from pipeline.user import code
 
 
 @contextmanager
-def reproducible() -> Iterator[None]:
-    common.seed()
+def reproducible(own_process: bool) -> Iterator[None]:
     yield
 
 
-def adopt(model: object, settings: SourceSettings) -> Source:
+def adopt(model: object, settings: SourceSettings) -> OnnxSource:
     if not isinstance(model, onnx.ModelProto):
         raise BadSetting(("source",), f"it returned a {type(model).__name__}. Return an onnx.ModelProto.")
     (copy := onnx.ModelProto()).CopyFrom(model)  # onnx_ir renames tensors inside the message that it is given
-    return Source(ir.from_proto(copy), settings)
+    return OnnxSource(ir.from_proto(copy), settings)
 
 
-def load(settings: SourceSettings) -> Source:
+def load(settings: SourceSettings) -> OnnxSource:
     if locations.function(settings.source):
         return adopt(code.call(settings.source, settings.args), settings)
     path = common.model_path(settings)
@@ -45,7 +44,7 @@ def load(settings: SourceSettings) -> Source:
     if hub := locations.hub_model(settings.source):
         for name in files.external_files(path):
             common.hub_file(settings, Path(str(hub.file)).with_name(name).as_posix())
-    return Source(files.load(path), settings)
+    return OnnxSource(files.load(path), settings)
 
 
 def declared(value: ir.Value) -> Declared:
@@ -70,7 +69,7 @@ def _fixed_batch(model: ir.Model, interface: Interface) -> int | None:
     return size if len(sizes) == 1 and isinstance(size := sizes.pop(), int) else None
 
 
-class Source:
+class OnnxSource:
     fallback = Declared("input")
 
     def __init__(self, model: ir.Model, settings: SourceSettings) -> None:
@@ -100,19 +99,19 @@ class Source:
             available[name].shape = None
         files.save(self._model, folder / files.MODEL)
         if unranked:
-            ran = common.described(Snapshot(folder, interface).run(example))
+            ran = common.described(OnnxSnapshot(folder, interface).run(example))
             outputs = [seen if seen.name in unranked else known for known, seen in zip(outputs, ran, strict=True)]
         return outputs
 
-    def restore(self, folder: Path, interface: Interface) -> Snapshot:
-        return Snapshot(folder, interface)
+    def restore(self, folder: Path, interface: Interface) -> OnnxSnapshot:
+        return OnnxSnapshot(folder, interface)
 
 
-def restore(settings: SourceSettings, folder: Path, interface: Interface) -> Snapshot:
-    return Snapshot(folder, interface)
+def restore(settings: SourceSettings, folder: Path, interface: Interface) -> OnnxSnapshot:
+    return OnnxSnapshot(folder, interface)
 
 
-class Snapshot(base.Snapshot):
+class OnnxSnapshot(base.Snapshot):
     def __init__(self, folder: Path, interface: Interface) -> None:
         self._path, self._interface = folder / files.MODEL, interface
 

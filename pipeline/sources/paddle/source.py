@@ -32,10 +32,9 @@ _OUTPUTS = "outputs.json"  # the place of each kept output among the program's
 
 
 @contextlib.contextmanager
-def reproducible() -> Iterator[None]:
-    common.seed()
-    paddle.set_device("cpu")
-    paddle.seed(0)
+def reproducible(own_process: bool) -> Iterator[None]:
+    if own_process:
+        paddle.set_device("cpu")
     with paddle.utils.unique_name.guard():
         yield
 
@@ -62,8 +61,8 @@ def adopt(model: object, settings: SourceSettings) -> base.Source:
     return Layer(copy.deepcopy(model), settings)
 
 
-def restore(settings: SourceSettings, folder: Path, interface: Interface) -> Snapshot:
-    return Snapshot(folder, interface)
+def restore(settings: SourceSettings, folder: Path, interface: Interface) -> PaddleSnapshot:
+    return PaddleSnapshot(folder, interface)
 
 
 class InferenceModel:
@@ -87,8 +86,8 @@ class InferenceModel:
         write_json(folder / _OUTPUTS, list(common.named_outputs(places, np.isscalar, self._keep, names).items()))
         return common.described(self.restore(folder, interface).run(example))
 
-    def restore(self, folder: Path, interface: Interface) -> Snapshot:
-        return Snapshot(folder, interface)
+    def restore(self, folder: Path, interface: Interface) -> PaddleSnapshot:
+        return PaddleSnapshot(folder, interface)
 
 
 class Layer:
@@ -118,11 +117,11 @@ class Layer:
         write_json(folder / _OUTPUTS, [(name, places.index(id(tensor))) for name, tensor in kept.items()])
         return common.described(self.restore(folder, interface).run(example))
 
-    def restore(self, folder: Path, interface: Interface) -> Snapshot:
-        return Snapshot(folder, interface)
+    def restore(self, folder: Path, interface: Interface) -> PaddleSnapshot:
+        return PaddleSnapshot(folder, interface)
 
 
-class Snapshot(base.Snapshot):
+class PaddleSnapshot(base.Snapshot):
     def __init__(self, folder: Path, interface: Interface) -> None:
         (self._program,) = (file for file in (folder / _FOLDER).glob("model.*") if file.suffix in (".json", ".pdmodel"))
         self._places: dict[str, int] = dict(read_json(folder / _OUTPUTS))

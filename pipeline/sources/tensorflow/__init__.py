@@ -6,7 +6,7 @@ import os
 import sys
 from pathlib import Path
 
-from pipeline.config.model import Model
+from pipeline.config.model import ModelSettings
 from pipeline.errors import BadSetting
 from pipeline.sources.base import Framework, SourceSpec
 
@@ -25,7 +25,7 @@ class TensorFlow(SourceSpec):
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # no start-up notices, unless the user has asked for them
         return super().framework()
 
-    def check(self, model: Model) -> None:
+    def check(self, model: ModelSettings) -> None:
         if (model.opset or 0) > _LAST_TF2ONNX_OPSET:
             raise BadSetting(("opset",), f"tf2onnx stops at opset {_LAST_TF2ONNX_OPSET}. Lower it.")
 
@@ -37,6 +37,9 @@ class TensorFlow(SourceSpec):
             )
             or hasattr(model, "signatures")  # a loaded SavedModel
         )
+
+    def may_be_quantized(self, model: object) -> bool:
+        return isinstance(model, Path) and model.suffix == ".tflite"
 
     def owns_file(self, path: Path) -> bool:
         return super().owns_file(path) or (path / "saved_model.pb").is_file()

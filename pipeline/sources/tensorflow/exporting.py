@@ -5,15 +5,15 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
 from pipeline.config.model import ExportSettings
 from pipeline.errors import PipelineError, require
 from pipeline.graph import canonical, edit
-from pipeline.graph.passes import Rewrite
-from pipeline.graph.rewrite import MOVES_DATA
+from pipeline.graph.ops import Ops
+from pipeline.graph.rewrites.base import Rewrite
+from pipeline.graph.rewrites.preparing import MOVES_DATA
 
 DEFAULT_OPSET = 17  # gives cleaner graphs than 18
 # tf2onnx adds and merges nodes of these kinds, and which one's name survives changes from run to run.
@@ -67,13 +67,8 @@ class ErfcAsErf(Rewrite):
 
     def rewrite(self, model: ir.Model) -> Iterator[str | None]:
         for node in [node for node in model.graph.all_nodes() if node.op_type == "Erfc"]:
-            (source,), tape = node.inputs, ir.tape.Tape()
-            assert source is not None and isinstance(node.graph, ir.Graph)
-            one = tape.op(
-                "Constant", [], {"value": ir.tensor(np.ones((), (source.dtype or ir.DataType.FLOAT).numpy()))}
-            )
-            difference = tape.op("Sub", [one, tape.op("Erf", [source], name=f"{node.name}_erf")], name=node.name)
-            ir.convenience.replace_nodes_and_values(node.graph, node, [node], tape.nodes, node.outputs, [difference])
+            op = Ops(node)
+            op.replace(node, [op.Sub(1.0, op.Erf(*node.inputs))])
             yield node.name
 
 

@@ -7,13 +7,13 @@ import tensorflow as tf
 
 from pipeline.config.model import SourceSettings
 from pipeline.errors import BadSetting, suggest
-from pipeline.sources.tensorflow.loaded import Loaded, declared
+from pipeline.sources.tensorflow.loaded import LoadedGraph, declared
 from pipeline.user import code
 
 _NEVER_OUTPUTS = ("Const", "Placeholder", "NoOp", "Assert")
 
 
-def load(path: Path, settings: SourceSettings) -> Loaded:
+def load(path: Path, settings: SourceSettings) -> LoadedGraph:
     with code.blaming(f"Loading {path}"):
         graph = _from_checkpoint(path, settings) if path.suffix == ".meta" else _from_frozen(path, settings)
         wrapped = tf.compat.v1.wrap_function(lambda: tf.graph_util.import_graph_def(graph, name=""), [])
@@ -30,7 +30,7 @@ def load(path: Path, settings: SourceSettings) -> Loaded:
     def call(feed: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(outputs, function(*(feed[name] for name in inputs)), strict=True))
 
-    return Loaded(call, [declared(name, tensor) for name, tensor in inputs.items()], list)
+    return LoadedGraph(call, [declared(name, tensor) for name, tensor in inputs.items()], list)
 
 
 def _from_frozen(path: Path, settings: SourceSettings) -> Any:

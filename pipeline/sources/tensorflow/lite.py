@@ -53,7 +53,7 @@ class _Model:
         return {name: np.asarray(self.interpreter.get_tensor(detail["index"])) for name, detail in self.outputs.items()}
 
 
-class Source:
+class LiteSource:
     mixes_samples = False
     fallback = Declared("input")
 
@@ -70,11 +70,11 @@ class Source:
         shutil.copyfile(self._model.path, folder / _FILE)
         return common.described(self._model.run(in_own_layout(example, interface)))
 
-    def restore(self, folder: Path, interface: Interface) -> Snapshot:
-        return Snapshot(folder, self._settings, interface)
+    def restore(self, folder: Path, interface: Interface) -> LiteSnapshot:
+        return LiteSnapshot(folder, self._settings, interface)
 
 
-class Snapshot(base.Snapshot):
+class LiteSnapshot(base.Snapshot):
     def __init__(self, folder: Path, settings: SourceSettings, interface: Interface) -> None:
         self._model = _Model(folder / _FILE, settings)
         self._interface = interface

@@ -15,7 +15,7 @@ DEFAULT_SIGNATURE = "serving_default"
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedGraph:
     call: Callable[[dict[str, Any]], Any]
     inputs: list[Declared] | None
     variables: Callable[[], Any]  # what a SavedModel must track to hold the weights, once the model has run

@@ -12,11 +12,11 @@ from pipeline.config.model import SourceSettings
 from pipeline.errors import BadSetting
 from pipeline.sources import common
 from pipeline.sources.tensorflow import graphs, keras_file
-from pipeline.sources.tensorflow.loaded import Loaded, chosen_signature, declared
+from pipeline.sources.tensorflow.loaded import LoadedGraph, chosen_signature, declared
 from pipeline.user import code
 
 
-def load(settings: SourceSettings) -> Loaded:
+def load(settings: SourceSettings) -> LoadedGraph:
     if locations.function(settings.source):
         return _from_object(code.call(settings.source, settings.args), settings)
     path = common.model_path(settings)
@@ -36,13 +36,13 @@ def load(settings: SourceSettings) -> Loaded:
     )
 
 
-def adopt(model: Any, settings: SourceSettings) -> Loaded:
+def adopt(model: Any, settings: SourceSettings) -> LoadedGraph:
     if settings.weights:
         raise BadSetting(("weights",), "these would be loaded into your own model. Call model.load_weights() first.")
     return _from_object(model, settings)
 
 
-def _from_object(model: Any, settings: SourceSettings) -> Loaded:
+def _from_object(model: Any, settings: SourceSettings) -> LoadedGraph:
     is_keras = hasattr(model, "load_weights")
     if settings.weights:
         if not is_keras:
@@ -52,7 +52,7 @@ def _from_object(model: Any, settings: SourceSettings) -> Loaded:
     if hasattr(model, "signatures") and not is_keras:
         function = model.signatures[chosen_signature(model.signatures, settings.signature)]
         inputs = [declared(name, spec) for name, spec in sorted(function.structured_input_signature[1].items())]
-        return Loaded(lambda feed: dict(sorted(function(**feed).items())), inputs, lambda: model)
+        return LoadedGraph(lambda feed: dict(sorted(function(**feed).items())), inputs, lambda: model)
     if settings.signature:
         raise BadSetting(("signature",), "only a SavedModel or a TFLite file has signatures. Remove this.")
     if is_keras:
@@ -62,12 +62,12 @@ def _from_object(model: Any, settings: SourceSettings) -> Loaded:
     return _from_callable(model)
 
 
-def _from_keras(model: Any) -> Loaded:
+def _from_keras(model: Any) -> LoadedGraph:
     def variables() -> list[Any]:
         return [v if isinstance(v, tf.Variable) else v.value for v in model.variables]
 
     if not getattr(model, "inputs", None):  # a subclassed model
-        return Loaded(
+        return LoadedGraph(
             lambda feed: model(feed if len(feed) > 1 else next(iter(feed.values())), training=False), None, variables
         )
     structure = (
@@ -85,10 +85,10 @@ def _from_keras(model: Any) -> Loaded:
             return result
         return dict(zip(named, outputs, strict=True))
 
-    return Loaded(call, inputs, variables)
+    return LoadedGraph(call, inputs, variables)
 
 
-def _from_callable(function: Any) -> Loaded:
+def _from_callable(function: Any) -> LoadedGraph:
     target = function if not isinstance(function, tf.Module) else function.__call__
     names = list(inspect.signature(getattr(target, "python_function", target)).parameters)
     specs = getattr(target, "input_signature", None)
@@ -97,4 +97,4 @@ def _from_callable(function: Any) -> Loaded:
     def call(feed: dict[str, Any]) -> Any:
         return function(*feed.values()) if inputs or len(feed) == 1 else function(**feed)
 
-    return Loaded(call, inputs or None, list)
+    return LoadedGraph(call, inputs or None, list)

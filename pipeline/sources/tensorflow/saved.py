@@ -16,7 +16,7 @@ from pipeline.data.pixels import TO_NHWC
 from pipeline.runtime.manifest import Arrays, Tensor
 from pipeline.sources import base, common
 from pipeline.sources.tensorflow import exporting
-from pipeline.sources.tensorflow.loaded import Loaded, in_own_layout
+from pipeline.sources.tensorflow.loaded import LoadedGraph, in_own_layout
 
 _FOLDER = "saved_model"
 _CPU = "/CPU:0"  # on a GPU the reference would be computed in TF32
@@ -32,11 +32,11 @@ def _specs(interface: Interface) -> list[Any]:
     return specs
 
 
-class Source:
+class SavedModelSource:
     mixes_samples = False
     fallback = Declared("input", "float32")
 
-    def __init__(self, loaded: Loaded, settings: SourceSettings) -> None:
+    def __init__(self, loaded: LoadedGraph, settings: SourceSettings) -> None:
         self._loaded, self._keep = loaded, settings.outputs
         self.inputs = loaded.inputs
 
@@ -65,11 +65,11 @@ class Source:
         (folder / _FOLDER / "fingerprint.pb").unlink(missing_ok=True)  # it holds a random id
         return common.described({name: np.asarray(tensor) for name, tensor in outputs.items()})
 
-    def restore(self, folder: Path, interface: Interface) -> Snapshot:
-        return Snapshot(folder, interface)
+    def restore(self, folder: Path, interface: Interface) -> SavedModelSnapshot:
+        return SavedModelSnapshot(folder, interface)
 
 
-class Snapshot(base.Snapshot):
+class SavedModelSnapshot(base.Snapshot):
     def __init__(self, folder: Path, interface: Interface) -> None:
         with tf.device(_CPU):
             self._module = tf.saved_model.load(str(folder / _FOLDER))

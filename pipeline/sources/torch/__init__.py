@@ -35,6 +35,7 @@ class Torch(SourceSpec):
     run_libraries = ("torch",)
     export_libraries = ("onnxscript",)
     hub_library = "transformers"
+    snapshot_needs_code = True
     timed_on_gpu = True
 
     def owns_object(self, model: object) -> bool:

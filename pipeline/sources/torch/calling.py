@@ -15,7 +15,7 @@ from pipeline.config.model import SourceSettings
 from pipeline.errors import BadSetting
 from pipeline.runtime.manifest import Arrays
 from pipeline.sources import common
-from pipeline.sources.torch.loading import Loaded
+from pipeline.sources.torch.loading import LoadedModule
 from pipeline.sources.torch.substitutes import Substituting
 
 
@@ -60,7 +60,7 @@ def _takes_a_list(module: torch.nn.Module, name: str) -> bool:
 class Flat(torch.nn.Module):
     """The reference and the export both go through this, so they call the model in the same way."""
 
-    def __init__(self, loaded: Loaded, names: list[str], settings: SourceSettings) -> None:
+    def __init__(self, loaded: LoadedModule, names: list[str], settings: SourceSettings) -> None:
         super().__init__()
         self.training = False
         self.model = loaded.module

@@ -18,7 +18,8 @@ from pipeline.console import warn
 from pipeline.data import batches
 from pipeline.data.interface import Interface
 from pipeline.errors import BadSetting, PipelineError, summary
-from pipeline.graph import attention, canonical, files
+from pipeline.graph import canonical, files
+from pipeline.graph.rewrites import attention
 from pipeline.runtime.manifest import Arrays, related
 from pipeline.sources.torch.calling import Flat, inference
 from pipeline.sources.torch.experts import dense_experts

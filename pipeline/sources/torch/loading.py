@@ -26,35 +26,35 @@ Arguments = tuple[Sequence[Any], dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedModule:
     module: torch.nn.Module
     inputs: list[Declared] | None = None
     arrange: Callable[[dict[str, torch.Tensor]], Arguments] | None = None  # where the model fixes how it is called
 
 
-def load(settings: SourceSettings) -> Loaded:
+def load(settings: SourceSettings) -> LoadedModule:
     if locations.function(settings.source):
         module = code.call(settings.source, settings.args)
     elif locations.is_pretrained(settings.source) or (
         settings.task == "detection" and is_ultralytics(Path(settings.source))
     ):
         module, inputs = tasks.named(settings.task).model(settings)
-        return Loaded(_for_inference(module), inputs)
+        return LoadedModule(_for_inference(module), inputs)
     else:
         path = common.model_path(settings)
         if path.suffix == ".pt2":
             with code.blaming(f"Loading {path}", "A .pt2 file may need the PyTorch version that wrote it."):
                 return _from_export(torch.export.load(path))
         module = _from_script(path)
-    return Loaded(_for_inference(_unwrapped(module)))
+    return LoadedModule(_for_inference(_unwrapped(module)))
 
 
-def adopt(model: Any) -> Loaded:
+def adopt(model: Any) -> LoadedModule:
     """Work on a copy, so that the caller's model keeps its mode, device, dtype and buffers."""
     if isinstance(model, torch.export.ExportedProgram):
         loaded = _from_export(model)
         return replace(loaded, module=_copy_on_cpu(loaded.module))
-    return Loaded(_for_inference(_copy_on_cpu(_unwrapped(model))))
+    return LoadedModule(_for_inference(_copy_on_cpu(_unwrapped(model))))
 
 
 def _copy_on_cpu(module: torch.nn.Module) -> torch.nn.Module:
@@ -101,7 +101,7 @@ def _from_script(path: Path) -> Any:
         return torch.jit.load(path, map_location="cpu")  # type: ignore[no-untyped-call]
 
 
-def _from_export(program: torch.export.ExportedProgram) -> Loaded:
+def _from_export(program: torch.export.ExportedProgram) -> LoadedModule:
     examples = {node.name: node.meta.get("val") for node in program.graph.nodes if node.op == "placeholder"}
     specs: list[Any] = [spec.arg for spec in program.graph_signature.input_specs if spec.kind.name == "USER_INPUT"]
     inputs = [_declared(s.name, example) for s in specs if isinstance(example := examples[s.name], torch.Tensor)]
@@ -111,7 +111,7 @@ def _from_export(program: torch.export.ExportedProgram) -> Loaded:
         arguments: Arguments = _pytree.tree_unflatten(flat, program.call_spec.in_spec)
         return arguments
 
-    return Loaded(program.module(), inputs, arrange)
+    return LoadedModule(program.module(), inputs, arrange)
 
 
 def _declared(name: str, example: torch.Tensor) -> Declared:

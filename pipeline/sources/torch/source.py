@@ -24,20 +24,18 @@ _THREADS = 4  # fixed, so that sums are made in one order on every machine
 
 
 @contextmanager
-def reproducible() -> Iterator[None]:
-    common.seed()
-    torch.manual_seed(0)
+def reproducible(own_process: bool) -> Iterator[None]:
     torch.set_num_threads(1)  # weights that the user's function trains depend on the thread count
     yield
     torch.set_num_threads(_THREADS)
 
 
-def load(settings: SourceSettings) -> Source:
-    return Source(loading.load(settings), settings, in_files=_is_in_files(settings))
+def load(settings: SourceSettings) -> TorchSource:
+    return TorchSource(loading.load(settings), settings, in_files=_is_in_files(settings))
 
 
-def adopt(model: object, settings: SourceSettings) -> Source:
-    return Source(loading.adopt(model), settings, in_files=False)
+def adopt(model: object, settings: SourceSettings) -> TorchSource:
+    return TorchSource(loading.adopt(model), settings, in_files=False)
 
 
 def _is_in_files(settings: SourceSettings) -> bool:
@@ -45,10 +43,10 @@ def _is_in_files(settings: SourceSettings) -> bool:
     return bool(settings.weights) or not locations.function(settings.source)
 
 
-class Source:
+class TorchSource:
     mixes_samples = False
 
-    def __init__(self, loaded: loading.Loaded, settings: SourceSettings, in_files: bool) -> None:
+    def __init__(self, loaded: loading.LoadedModule, settings: SourceSettings, in_files: bool) -> None:
         """With `in_files`, loading again gives the same weights, so the snapshot holds only their hash."""
         if settings.weights:
             weights.load_into(loaded.module, Path(settings.weights), settings.trust_code)
@@ -64,25 +62,25 @@ class Source:
             torch.save(dict(self._loaded.module.state_dict()), file)
         if self._in_files:
             replace_with_hash(folder / _WEIGHTS)
-        return common.described(Snapshot(self._loaded, self._settings, interface).run(example))
+        return common.described(TorchSnapshot(self._loaded, self._settings, interface).run(example))
 
-    def restore(self, folder: Path, interface: Interface) -> Snapshot:
+    def restore(self, folder: Path, interface: Interface) -> TorchSnapshot:
         if self._in_files:
             return restore(self._settings, folder, interface)
         weights.load_into(self._loaded.module, folder / _WEIGHTS)
-        return Snapshot(self._loaded, self._settings, interface)
+        return TorchSnapshot(self._loaded, self._settings, interface)
 
 
-def restore(settings: SourceSettings, folder: Path, interface: Interface) -> Snapshot:
+def restore(settings: SourceSettings, folder: Path, interface: Interface) -> TorchSnapshot:
     """Build the architecture again, and lay the saved weights over it."""
     loaded = loading.load(settings)
     if file := folder / _WEIGHTS if (folder / _WEIGHTS).exists() else settings.weights:
         weights.load_into(loaded.module, Path(file), settings.trust_code)
-    return Snapshot(loaded, settings, interface)
+    return TorchSnapshot(loaded, settings, interface)
 
 
-class Snapshot(base.Snapshot):
-    def __init__(self, loaded: loading.Loaded, settings: SourceSettings, interface: Interface) -> None:
+class TorchSnapshot(base.Snapshot):
+    def __init__(self, loaded: loading.LoadedModule, settings: SourceSettings, interface: Interface) -> None:
         self._interface = interface
         self.flat = Flat(loaded, [tensor.name for tensor in interface.inputs], settings)
 

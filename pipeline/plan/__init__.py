@@ -1,1 +1,0 @@
-"""Keys, stamps, and why something is stale. Nothing here imports a framework."""

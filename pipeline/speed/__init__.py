@@ -1,0 +1,1 @@
+"""Time an engine, and find what the runtime may do to make its calls faster."""

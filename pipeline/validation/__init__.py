@@ -1,0 +1,1 @@
+"""Give an engine its verdict, and advise on one that has failed."""

@@ -1,0 +1,56 @@
+"""Learn a model's inputs and outputs, and save a snapshot that all later steps start from."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from pipeline import tasks
+from pipeline.console import say
+from pipeline.data import batches, probing, sequences, store
+from pipeline.data.infer_signature import infer_signature
+from pipeline.data.interface import Interface
+from pipeline.sources import common
+from pipeline.tasks.kinds import PROCESSOR
+from pipeline.user import code
+from pipeline.workflow.job import Job
+from pipeline.workflow.key import planned
+
+_ADVICE = "Check the data against what the model takes. If axis 0 is not a batch, give the shapes under `inputs`."
+
+
+def _may_pair_samples(interface: Interface) -> bool:
+    """Whether inputs of several kinds have the batch axis, and an output could hold a score for each pair."""
+    batched = (tensor for tensor in interface.inputs if interface.batch in tensor.shape)
+    kinds = {t.name if t.dtype.startswith("float") else t.shape for t in batched}  # tokens and their mask are one
+    return len(kinds) > 1 and any(len(tensor.shape) == 2 for tensor in interface.outputs)
+
+
+def run(job: Job) -> None:
+    settings, folder = planned(job.key.settings.source), job.output
+    source, data = job.source(), job.dataset()
+    state = dict(data.task.get("state", settings.state))
+    data = sequences.starts(data, state, source.inputs or (), settings) if state and data.settings.data else data
+    interface = infer_signature(source.inputs, source.fallback, settings, data)
+    takes = "; ".join(map(str, interface.inputs))
+    with code.blaming(f"Running the model on {takes}", _ADVICE):
+        try:  # two samples, since a squeeze() in the model drops the batch axis of one
+            example = next(batches.samples(data, interface, interface.ranges, limit=2)).inputs
+            outputs = tuple(source.save(folder, interface, example))
+        except Exception:
+            example = next(batches.samples(data, interface, interface.ranges, limit=1)).inputs
+            outputs = tuple(source.save(folder, interface, example))
+    interface = replace(interface, outputs=outputs, mixes_samples=source.mixes_samples)
+    task, images = {key: value for key, value in data.task.items() if key != "state"}, data.settings.images
+    interface = replace(interface, state=state, task=task, images=images.model_dump(mode="json") if images else {})
+    sequences.check_names(interface)
+    if task:
+        tasks.named(None).save_processor(settings, data, folder / PROCESSOR)
+    if interface.batch and batches.row_count(example, interface) == 2 and common.may_be_one_per_sample(outputs, 2):
+        interface = probing.with_one_sample_at_a_time(source.restore(folder, interface).run, example, interface)
+        example = next(batches.samples(data, interface, interface.ranges, limit=2)).inputs
+    if _may_pair_samples(interface):
+        interface = probing.with_batches_apart(source.restore(folder, interface).run, example, interface)
+    interface.save(folder)
+    store.save_arrays(folder / store.EXAMPLE, example)
+    takes = "; ".join(map(str, interface.inputs))
+    say(f"{job.name} takes {takes}, and gives {', '.join(tensor.name for tensor in interface.outputs)}.")
