@@ -12,7 +12,7 @@ PIP ?= $(UV) pip
 export VIRTUAL_ENV := $(CURDIR)/$(VENV)
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: repro test test-python-310 test-gpu test-slow lint install generated tf-trt
+.PHONY: repro test test-python-310 test-installs test-gpu test-slow lint install generated tf-trt
 
 # Planning first gives our message for a fault in params.yaml that would stop DVC's own parser.
 # A ZIP download has no git repository, and DVC needs one.
@@ -29,6 +29,10 @@ test-python-310: | $(UV)
 	$(UV) venv --allow-existing --python $(PYTHON_310) .venv-310
 	$(PIP) install --python .venv-310 --editable . pytest hypothesis psutil
 	.venv-310/bin/python -m pytest tests/end_to_end/test_oldest_python.py tests/unit/test_opset17.py
+
+# The plain install must stay light, and a server needs only the runtime.
+test-installs: $(INSTALLED)
+	$(VENV)/bin/python -m pytest -m slow tests/end_to_end/test_install.py
 
 test-gpu: $(INSTALLED)
 	$(VENV)/bin/python -m pytest -m gpu

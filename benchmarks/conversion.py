@@ -53,6 +53,20 @@ def resnet50(folder: Path, release: Path | None) -> Iterator[tuple[str, Command]
     yield "pipeline.optimize", (["nets.py", "optimize"], {})
 
 
+def again(folder: Path, release: Path | None) -> Iterator[tuple[str, Command]]:
+    """ResNet-50 as an ONNX file, twice with one cache."""
+    import torch
+
+    from benchmarks import resnet50_conversion as resnet
+
+    feed, batch = next(resnet.samples()), {0: torch.export.Dim.DYNAMIC}
+    torch.onnx.export(resnet.build(), (feed["x"][:2],), folder / "m.onnx", dynamic_shapes=(batch,), verbose=False)
+    np.save(folder / "x.npy", feed["x"].numpy())
+    call = "import pipeline; pipeline.optimize('m.onnx', 'x.npy', precision='fp16', output_dir='net')"
+    for title in ("the first call", "the same call again"):
+        yield title, (["-c", call], {"TRT_PIPELINE_CACHE": str(folder / "shared")})
+
+
 def convert(folder: Path, release: Path | None) -> Iterator[tuple[str, Command]]:
     _layers(folder / "m.onnx", 1, batch=1)
     polygraphy = "import sys; from polygraphy.tools import main; sys.exit(main())"
@@ -81,11 +95,11 @@ def chain(folder: Path, release: Path | None) -> Iterator[tuple[str, Command]]:
         yield f"{count} nodes", (["-m", "pipeline", "convert", f"{count}.onnx", "--fp16"], {})
 
 
-CASES: dict[str, Case] = {case.__name__: case for case in (resnet50, convert, dvc, chain)}
+CASES: dict[str, Case] = {case.__name__: case for case in (resnet50, again, convert, dvc, chain)}
 
 
 def _round(case: Case, release: Path | None) -> dict[str, float]:
-    """Every round starts from an empty folder, so nothing is restored from an earlier one."""
+    """Every round starts from an empty folder and empty caches, so nothing is restored from an earlier one."""
     seconds = {}
     with tempfile.TemporaryDirectory() as folder:
         for title, (arguments, variables) in case(Path(folder), release):
@@ -93,7 +107,7 @@ def _round(case: Case, release: Path | None) -> dict[str, float]:
             done = subprocess.run(
                 [sys.executable, *arguments],
                 cwd=folder,
-                env=os.environ | variables,
+                env=os.environ | {"TRT_PIPELINE_CACHE": str(Path(folder, "caches", title))} | variables,
                 capture_output=True,
                 text=True,
                 check=False,

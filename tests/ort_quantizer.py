@@ -1,6 +1,5 @@
 """ONNX Runtime's quantizers, in a process of their own: ModelOpt patches them in one that has calibrated."""
 
-import functools
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
@@ -22,11 +21,7 @@ def _quantize(path, feed, options):
         quantization.quantize_static(path, path, _Reader(feed), **options)
 
 
-@functools.cache
-def _process():
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-
-
 def quantize(path, feed=None, **options):
     """Replace a file: statically on a feed, and without one dynamically."""
-    _process().submit(_quantize, path.absolute(), feed, options).result()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        process.submit(_quantize, path.absolute(), feed, options).result()

@@ -15,7 +15,7 @@ from pipeline.api import step_cache
 from pipeline.api.request import NAME, Request
 from pipeline.api.step_cache import StepCache
 from pipeline.config import locations
-from pipeline.console import say, warn
+from pipeline.console import is_verbose, say, warn
 from pipeline.dependencies.finder import Dependencies, Finder
 from pipeline.dependencies.memo import Memo
 from pipeline.errors import PipelineError
@@ -43,9 +43,12 @@ def convert(request: Request, scratch: Path, reuse: bool = True) -> Converted:
     """`scratch` is an empty folder. Without `reuse`, every step runs, and the user's cache is left as it is."""
     most_bytes, cache = step_cache.limit(), StepCache(None if reuse else scratch / "cache")
     workspace = _Call(request, scratch, cache)
+    variables = set(os.environ)
     try:
         return workspace.convert()
     finally:
+        for name in os.environ.keys() - variables:  # as PyTorch notes its temporary folder there
+            del os.environ[name]
         cache.prune(most_bytes, kept=workspace.graph_entries())
 
 
@@ -83,7 +86,8 @@ class _Call(Workspace):
         self._spool_samples()
         for key in running.in_order(self._plan, [("validate", NAME)]):
             self._update(key)
-        self._fetch("validate")
+        for stage in ("precision", "validate"):  # which checks the files that the caller gets
+            self._fetch(stage)
         folder, graphs = self.output("validate", NAME), (f"{stamps.REPAIRED}/{_GRAPH}", _GRAPH)
         graph = next((file for e in self.graph_entries() for name in graphs if (file := e / name).is_file()), None)
         return Converted(folder, Verdict.load(folder / VERDICT), graph)
@@ -154,7 +158,8 @@ class _Call(Workspace):
 
     def _update(self, key: Key) -> None:
         entry = (address := self._address(key)) and self._cache.entry(key.stage, address)
-        if entry and (files := self._cache.look_up(entry)):
+        shows_log = key.stage == "build" and is_verbose()
+        if entry and not shows_log and (files := self._cache.look_up(entry)):
             self._entries[key.stage], self._digests[key.stage] = entry, hash_json(files)
             if not key.skip:
                 say(f"{key.stage}: unchanged, and taken from the cache.")
@@ -191,7 +196,7 @@ class _Call(Workspace):
 
 @contextmanager
 def _process_state_kept() -> Iterator[None]:
-    """Restore the random generators, PyTorch's thread count and the environment afterwards."""
+    """Restore the random generators and PyTorch's thread count afterwards."""
     import numpy as np
 
     with ExitStack() as afterwards:
@@ -200,10 +205,4 @@ def _process_state_kept() -> Iterator[None]:
         if torch := sys.modules.get("torch"):
             afterwards.enter_context(torch.random.fork_rng(devices=[]))
             afterwards.callback(torch.set_num_threads, torch.get_num_threads())
-        afterwards.callback(_forget_variables, set(os.environ))  # as PyTorch notes its temporary folder there
         yield
-
-
-def _forget_variables(kept: set[str]) -> None:
-    for name in os.environ.keys() - kept:
-        del os.environ[name]

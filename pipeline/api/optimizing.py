@@ -62,6 +62,8 @@ def optimize(
         result = pipeline.optimize(net, [{"image": batch}], precision="fp16", output_dir="engines/net")
         engine = result.load()
 
+    Each step that is unchanged since an earlier call is taken from the cache.
+
     Args:
         model: A PyTorch module, a Keras model, an `onnx.ModelProto`, the path of a model file, or `hf://owner/name`.
             It is left as it is.
@@ -70,7 +72,7 @@ def optimize(
             A path is read as `data` is in params.yaml. Without samples, the inputs are random.
         output_dir: The folder for the engine, its manifest and its verdict. An engine that is there is replaced,
             unless the new one has failed. Other files stay. By default it is a folder in the cache.
-        verbose: Print TensorRT's log.
+        verbose: Print each step, and TensorRT's log.
         **settings: The keys of a model and of an engine in params.yaml, such as `precision`, `dims` or `validate`.
 
     Returns:

@@ -20,7 +20,7 @@ from pipeline.data import holdout, preprocess
 from pipeline.errors import PipelineError, SettingsError, printable, suggest
 from pipeline.graph import cpu, files
 from pipeline.graph.rewrites import attention
-from pipeline.paths.onnx import trial
+from pipeline.paths.onnx import building
 from pipeline.precision import layer_bisect, repair
 from pipeline.project import params as settings
 from pipeline.project import planner
@@ -91,7 +91,7 @@ def _examine(job: Job, build: Key, on_gpu: bool) -> dict[str, Any]:
     preprocess.FoldPreprocessing(reference.interface).apply(exact)
     if build.settings.precision != "fp32":
         attention.ClampMaskConstants().apply(exact)
-    opener: repair.Opener = functools.partial(trial.engine_of, job.build_spec(build)) if on_gpu else repair.on_cpu
+    opener: repair.Opener = functools.partial(building.trial_engine, job.build_spec(build)) if on_gpu else repair.on_cpu
     # Where the tolerance is not on the error, a layer is wrong once it has half of the output's error.
     threshold = min(1, worst / 2)
     bisection = layer_bisect.Bisection(

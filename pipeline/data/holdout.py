@@ -36,18 +36,18 @@ def load_seen(folder: Path) -> frozenset[int]:
     return frozenset(read_json_object(folder / _SEEN).get("samples", ()))
 
 
-def samples(reference: Reference, chosen: frozenset[int]) -> Iterator[Batch]:
+def samples(reference: Reference, chosen: frozenset[int], rows: int = _ROWS) -> Iterator[Batch]:
     """Yield the chosen samples in small batches, without outputs."""
     interface, first = reference.interface, 0
     sizes = reference.ranges[interface.batch] if interface.batch else None
-    most = sizes.nearest(_ROWS) if sizes else interface.fixed_batch or 1
+    most = sizes.nearest(rows) if sizes else interface.fixed_batch or 1
     for batch in reference.batches():
         if batch.role != SAMPLES:
             continue
-        rows = [row for row in range(batch.rows) if first + row in chosen]
+        own = [row for row in range(batch.rows) if first + row in chosen]
         first += batch.rows
-        for start in range(0, len(rows), most):
-            part = rows[start : start + most]
+        for start in range(0, len(own), most):
+            part = own[start : start + most]
             point = {str(interface.batch): sizes.nearest(len(part))} if sizes else {}
             inputs = batches.resize(batches.take_rows(batch.inputs, interface, part), interface, point)
             yield Batch(SAMPLES, inputs, len(part), None if batch.labels is None else batch.labels[part])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import onnx_ir as ir
 import onnxruntime
 
 from pipeline.errors import PipelineError
+from pipeline.files import BackingFolder
 from pipeline.graph import edit, files, upcast
 from pipeline.runtime.manifest import Array, Arrays
 
@@ -48,8 +48,8 @@ class Runner:
                 # On an x86 CPU without VNNI, products of uint8 and int8 saturate. These make the weights uint8.
                 options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
                 options.add_session_config_entry("session.x64quantprecision", "1")
-            self._folder = tempfile.TemporaryDirectory()
-            files.save(model, path := Path(self._folder.name, files.MODEL))
+            self._folder = BackingFolder()
+            files.save(model, path := self._folder.path / files.MODEL)
             model = path
         try:
             self._session = onnxruntime.InferenceSession(str(model), options, providers=["CPUExecutionProvider"])

@@ -129,7 +129,7 @@ def convert(
     calibration_samples = holdout.choose(reference.facts.samples, settings.calibration)
     pinned = keep_fp32.find(source, settings.keep_fp32)
     edit.infer_types(source)
-    costs = _costs(source, settings, next(holdout.samples(reference, calibration_samples)).inputs)
+    costs = _costs(source, settings, next(holdout.samples(reference, calibration_samples, rows=1)).inputs)
     if quantized and (trained_in := quantize.own_precision(source)):
         if pinned:
             raise BadSetting(("keep_fp32",), "the model is quantized already, and is taken as it is. Remove this.")

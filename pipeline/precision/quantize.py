@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import io
+import logging
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from pipeline.config.precision import Pins
-from pipeline.errors import BadSetting
+from pipeline.errors import BadSetting, PipelineError, import_without, install_extra, summary
 from pipeline.graph import edit, files
-from pipeline.precision import keep_fp32, modelopt
+from pipeline.precision import keep_fp32
 from pipeline.runtime.manifest import Arrays
 from pipeline.user import code
 
@@ -59,7 +64,7 @@ def refuse_int8_convolutions(model: ir.Model, pinned: Pins, reason: str) -> None
 
 def calibrate(source: ir.Model, precision: str, method: str, feeds: Callable[[], Iterator[Arrays]]) -> ir.Model:
     """Return the quantized graph, which is float32 otherwise."""
-    with tempfile.TemporaryDirectory() as folder, modelopt.quietly("quantization", precision) as library:
+    with tempfile.TemporaryDirectory() as folder, _modelopt("quantization", precision) as library:
         files.save(source, path := Path(folder, files.MODEL))
         with code.blaming("ModelOpt's calibration", "Use `precision: fp16` for this model."):
             library.quantize(
@@ -81,3 +86,25 @@ def calibrate(source: ir.Model, precision: str, method: str, feeds: Callable[[],
             scale.const_value = ir.tensor(np.asarray(floored, np.float32), name=scale.name)
     edit.infer_types(model)
     return model
+
+
+@contextmanager
+def _modelopt(part: str, precision: str) -> Iterator[Any]:
+    """Yield `modelopt.onnx.<part>`. It logs a missing GPU as an error, and each integer operator as a warning."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        try:
+            # With TensorRT, it takes the operators that are plugins there, such as RoiAlign, for custom ones.
+            library = import_without(f"modelopt.onnx.{part}", hidden="tensorrt")
+        except ImportError as error:
+            raise PipelineError(
+                f"{precision} needs ModelOpt, which cannot be imported ({summary(error)}). "
+                f"It needs Python 3.11 to 3.14. {install_extra('quantize')}"
+            ) from None
+        if lief := sys.modules.get("lief"):  # it would list its objects at exit, where we skip the last collection
+            lief.disable_leak_warning()
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            yield library
+    finally:
+        logging.disable(before)

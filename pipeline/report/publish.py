@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from pipeline.files import write_bytes
-from pipeline.report import metrics, plots, summary
+from pipeline.files import write_bytes, write_json
+from pipeline.report import metrics, summary
 from pipeline.report.metrics import Entries
-from pipeline.results import Baseline
+from pipeline.results import FAILED, Baseline
 
 TEMPLATE = Path(__file__).with_name("page.html")
 _PAGE, _SUMMARY = "index.html", "summary.md"
@@ -21,7 +21,7 @@ def write(
 
     write_bytes(folder / _PAGE, page.render(TEMPLATE, engines, stale, baseline, refusal).encode())
     write_bytes(folder / _SUMMARY, summary.render(engines, stale, baseline, refusal).encode())
-    plots.write(folder / "plots", engines, stale)
+    _write_plots(folder / "plots", engines, stale)
 
 
 def outdate(path: Path, plan: str | None = None) -> None:
@@ -37,3 +37,15 @@ def outdate(path: Path, plan: str | None = None) -> None:
             file.unlink()
     if found:  # last, so that a run which is killed here repeats the rest
         found.model_copy(update={"stale": True}).save(path)
+
+
+def _write_plots(folder: Path, engines: Entries, stale: bool) -> None:
+    """Write the data of `dvc plots show` and `dvc plots diff`. dvc.yaml says how it is drawn."""
+    errors, latencies = [], []
+    for name, entry in engines.items():
+        label = name + " (failed)" * (entry.status == FAILED) + " (stale)" * stale
+        errors.append({"engine": label + " (CPU)" * (entry.checked_on == "cpu"), "error": entry.error})
+        times = {shape: timing.p50_ms for shape, timing in entry.timings.items()}
+        latencies += [{"engine": f"{label}, {shape}", "p50_ms": times.get(shape)} for shape in times or ["not timed"]]
+    write_json(folder / "error.json", errors)
+    write_json(folder / "latency.json", latencies)

@@ -274,7 +274,7 @@ def test_each_target_is_planned_for_its_worker_and_only_timing_has_a_whole_gpu(p
     plan = planned_for_two_gpus(project, build={"tune": True})
     assert [plan["validate", name].gpu.name for name in "ab"] == ["L4", "A10"]
     whole = {job for job, key in plan.items() if dispatch.gpu_share(key) == 1}
-    assert whole == {("benchmark", "a"), ("benchmark", "b"), ("build", "b")}
+    assert whole == {("benchmark", "a"), ("benchmark", "b"), ("build", "b"), ("validate", "b")}  # it may build again
     assert not dispatch.gpu_share(plan["export", "m"])
 
 

@@ -57,18 +57,6 @@ def test_a_model_proto_gives_a_folder_that_inspect_takes_and_is_left_as_it_is(ru
     assert (found["name"], found["dims"]["batch"]["max"], found["provenance"]["verdict"]["status"]) == ("net", 16, GOOD)
 
 
-def test_the_engine_is_the_one_that_a_project_builds(project):
-    project.single("onnx", dense(), {"x": X}, {"precision": "fp16"})
-    entry = project.entry()
-    result = pipeline.optimize(project.root / "models/m.onnx", project.root / "models/data.npz", precision="fp16")
-    assert result.verdict.hashes.keys() == entry["hashes"].keys()
-    assert [result.verdict.hashes[part] for part in ("engine", "onnx", "data", "weights")] == [
-        entry["hashes"][part] for part in ("engine", "onnx", "data", "weights")
-    ]
-    assert result.folder.is_relative_to(os.environ["TRT_PIPELINE_CACHE"])
-    assert str(project.root) not in (result.folder / "manifest.json").read_text()
-
-
 class Net(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -122,7 +110,7 @@ print(pipeline.optimize(torch.nn.Linear(8, 4), torch.randn(4, 8), precision="fp1
     environment = {variable: str(tmp_path / name) for variable, name in places.items()}
     assert shell(sys.executable, "-c", script, cwd=tmp_path / "work", **environment).split()[-1] == GOOD
     assert (names("home"), names("temp"), names("work")) == ([], [], ["net"])
-    assert not list(tmp_path.glob("cache/**/*.onnx"))
+    assert {file.relative_to(tmp_path / "cache").parts[0] for file in tmp_path.glob("cache/**/*.onnx")} == {"steps"}
 
 
 def test_a_function_a_loader_that_refills_its_buffer_and_an_endless_stream_are_samples():

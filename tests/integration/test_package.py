@@ -13,6 +13,7 @@ from google.protobuf import text_format
 from support import GOOD, HAS_GPU, dense, graph, normal
 
 from pipeline.errors import PipelineError
+from pipeline.project.layout import Layout
 from pipeline.report import triton
 from pipeline.runtime.manifest import Manifest
 
@@ -92,7 +93,7 @@ def test_an_engine_that_was_swapped_after_validation_is_not_packaged(project):
     project.single("onnx", dense(), {"x": X}, top=ALLOWED)
     project.update("gate")
     for name, message in (("model.engine", "does not match the hash"), ("manifest.json", "not the engine that was")):
-        shutil.copy(other / name, project.engine_folder())
+        shutil.copy(other / name, Layout.of(project.params).output("validate", "e"))
         assert message in project.stage("package", "--planned", ok=False)
 
 

@@ -145,8 +145,8 @@ def test_a_comment_in_the_users_model_or_in_our_code_changes_no_key(project, tmp
     with_source(project, "'A docstring.'  # and a comment")
     path = os.pathsep.join(filter(None, [str(ours.parent), os.environ.get("PYTHONPATH")]))
     assert "new or changed: none" in project.stage("plan", PYTHONPATH=path)
-    revisions = json.loads((ours / "plan/revisions.json").read_text())
-    (ours / "plan/revisions.json").write_text(json.dumps(revisions | {"pipeline.stages.build": "next"}))
+    revisions = json.loads((ours / "workflow/revisions.json").read_text())
+    (ours / "workflow/revisions.json").write_text(json.dumps(revisions | {"pipeline.workflow.steps.build": "next"}))
     assert "new or changed: 4." in project.stage("plan", PYTHONPATH=path), "build, report, gate and package"
 
 

@@ -151,14 +151,17 @@ def test_imports_and_the_codes_own_scratch_files_are_not_recorded(project, capsy
     project.write("models/helper.py", "")
     scratch = """import helper, sklearn, tempfile, pathlib
 with tempfile.TemporaryDirectory() as d: (p := pathlib.Path(d, 'x')).write_text(''); p.read_text(); p.exists()
-open('log.txt', 'a').write('ran'); open('log.txt').close()"""
+with open('log.txt', 'a') as log: log.write('ran')
+open('log.txt').close()"""
     with_source(project, scratch)
     project.update("save")
     assert traced(project) == {} and "warning" not in capsys.readouterr().err
 
 
 def test_a_file_that_the_comparison_reads(project):
-    project.write("check.py", "def compare(outputs, reference): return float(open('error.txt').read())")
+    project.write(
+        "check.py", "def compare(outputs, reference):\n    with open('error.txt') as f: return float(f.read())"
+    )
     project.write("error.txt", "0")
     project.single("onnx", dense(), engine={"validate": {"compare": "check.py:compare"}})
     assert project.entry()["status"] != "failed"

@@ -4,8 +4,13 @@ from __future__ import annotations
 
 import functools
 import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+
+import onnx_ir as ir
 
 from pipeline.building import parser
 from pipeline.building.builder import Builder
@@ -18,7 +23,8 @@ from pipeline.paths.base import BuildInputs
 from pipeline.paths.build_spec import BuildSpec
 from pipeline.paths.onnx import tuning
 from pipeline.results import BuildResult
-from pipeline.runtime import refit
+from pipeline.runtime import Engine, refit
+from pipeline.runtime.manifest import Tensor
 
 
 def build(spec: BuildSpec, inputs: BuildInputs, folder: Path) -> BuildResult:
@@ -47,3 +53,17 @@ def write(spec: BuildSpec, graph: Path, options: Build, folder: Path, title: str
             shutil.copyfile(graph.with_name(name), folder / name)
     native.save(built, replace(spec, settings=spec.settings.model_copy(update={"build": options})), backend, folder)
     return result
+
+
+@contextmanager
+def trial_engine(spec: BuildSpec, model: ir.Model) -> Iterator[Engine]:
+    """Build a graph, and load it for the block. It may have float32 outputs after the model's own."""
+    known = spec.interface.outputs
+    marked = (Tensor(str(value.name), "float32", ()) for value in list(model.graph.outputs)[len(known) :])
+    spec = replace(spec, interface=replace(spec.interface, outputs=(*known, *marked)))
+    with tempfile.TemporaryDirectory() as scratch:
+        files.save(model, graph := Path(scratch, files.MODEL))
+        (folder := Path(scratch, "engine")).mkdir()
+        write(spec, graph, spec.settings.build, folder, title="")
+        with Engine.load(folder, graphs=False, cache=False) as engine:
+            yield engine

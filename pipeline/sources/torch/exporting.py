@@ -4,7 +4,6 @@ import ast
 import contextlib
 import io
 import logging
-import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,11 +17,12 @@ from pipeline.console import warn
 from pipeline.data import batches
 from pipeline.data.interface import Interface
 from pipeline.errors import BadSetting, PipelineError, summary
+from pipeline.files import BackingFolder
 from pipeline.graph import canonical, files
 from pipeline.graph.rewrites import attention
 from pipeline.runtime.manifest import Arrays, related
 from pipeline.sources.torch.calling import Flat, inference
-from pipeline.sources.torch.experts import dense_experts
+from pipeline.sources.torch.substitutes import dense_experts
 
 DEFAULT_OPSET = 18
 _OLDEST_DYNAMO_OPSET = 18
@@ -138,9 +138,9 @@ def _module_of(node: ir.Node) -> str:
 
 def _torchscript(flat: Flat, interface: Interface, tensors: tuple[torch.Tensor, ...], opset: int) -> ir.Model:
     dynamic = {t.name: {i: axis for i, axis in enumerate(t.shape) if isinstance(axis, str)} for t in interface.inputs}
-    folder = tempfile.TemporaryDirectory()
+    folder = BackingFolder()
     torch._C._jit_set_onnx_log_enabled(False)  # or a failure prints the whole graph
-    path = Path(folder.name, files.MODEL)
+    path = folder.path / files.MODEL
     scripted = any(isinstance(module, torch.jit.ScriptModule) for module in flat.modules())
     torch.onnx.export(
         # The exporter's own tracer cannot enter a scripted submodule.

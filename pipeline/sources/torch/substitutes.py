@@ -1,9 +1,11 @@
-"""While a model is exported, replace the functions that PyTorch's exporters write in a form that TensorRT lacks."""
+"""While a model is exported, replace the functions and layers that PyTorch's exporters write badly for TensorRT."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -52,3 +54,34 @@ class Substituting(TorchFunctionMode):
             # The tracer's own notice of a branch would name this line, and not the model's.
             warnings.warn("Converting a tensor to a Python boolean", TracerWarning, stacklevel=2)
         return _SUBSTITUTES.get(func, func)(*args, **(kwargs or {}))
+
+
+def _all_experts(
+    layer: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+) -> Any:
+    """Every expert takes every token, and those that the router did not choose get a weight of 0."""
+
+    def project(x: torch.Tensor, name: str) -> Any:
+        weights = getattr(layer, name)
+        y = x @ (weights if layer.is_transposed else weights.transpose(1, 2))
+        return y + getattr(layer, f"{name}_bias").unsqueeze(1) if layer.has_bias else y
+
+    if getattr(layer, "has_gate", True):
+        inner = layer._apply_gate(project(hidden_states, "gate_up_proj"))
+    else:
+        inner = layer.act_fn(project(hidden_states, "up_proj"))
+    chosen = top_k_index == torch.arange(len(layer.down_proj))[:, None, None]
+    shares = (chosen * top_k_weights).sum(-1, keepdim=True)
+    return (project(inner, "down_proj") * shares).sum(0)
+
+
+@contextlib.contextmanager
+def dense_experts(model: torch.nn.Module) -> Iterator[None]:
+    """Their own forms sort the tokens by expert, which gives shapes that depend on the data."""
+    with contextlib.ExitStack() as afterwards:
+        for layer in model.modules():
+            is_experts = all(hasattr(layer, name) for name in ("_apply_gate", "down_proj", "is_transposed"))
+            if is_experts and not getattr(layer, "has_post_expert_norm", False) and "forward" not in vars(layer):
+                layer.forward = functools.partial(_all_experts, layer)
+                afterwards.callback(delattr, layer, "forward")
+        yield

@@ -17,7 +17,7 @@ from pipeline.detection import postprocess
 from pipeline.graph import files
 from pipeline.graph.rewrites.base import rewrite_named
 from pipeline.paths.build_spec import BuildSpec
-from pipeline.paths.onnx import trial
+from pipeline.paths.onnx import building
 from pipeline.precision import conversion, quantize, repair
 from pipeline.results import PrecisionResult
 from pipeline.runtime import trt
@@ -49,7 +49,7 @@ def write(job: Job, folder: Path) -> PrecisionResult:
     runners: dict[str, repair.Opener] = {} if settings.repair == "engine" else {"cpu": repair.on_cpu}
     if settings.repair in ("engine", "auto"):
         assert build
-        runners["engine"] = functools.partial(trial.engine_of, build)
+        runners["engine"] = functools.partial(building.trial_engine, build)
     runners = {where: functools.partial(_ending, append_nms, opener) for where, opener in runners.items()}
     converted = conversion.convert(model, settings, reference, comparator, runners)
     result = converted.result()
