@@ -340,8 +340,8 @@ def test_an_engine_from_a_damaged_graph_fails_on_the_gpu_alone(project):
         runner.run_planned(project.params, stage, name)
     entry = project.metrics["engines"]["e"]
     assert (entry["status"], entry["first_difference"]) == ("failed", "engine")
-    with pytest.raises(AssertionError):
-        assert_close(project.outputs({"x": normal(8, 8)})["y"], np.tanh(normal(8, 8) @ normal(8, 4)))
+    with Engine.load(project.engine_folder(), allow_failed=True) as engine, pytest.raises(AssertionError):
+        assert_close(engine({"x": normal(8, 8)})["y"], np.tanh(normal(8, 8) @ normal(8, 4)))
 
 
 @pytest.mark.parametrize("batches", [(1, 8, 2, 32), (8, 1, 3, 1, 32), (2, 1, 17), (*[1] * 20, 5, *[5] * 20, 1, 9)])

@@ -27,7 +27,7 @@ def test_trtexecs_flags_give_a_real_fp16_engine_with_one_profile(run):
     onnx.save(dense(), "m.onnx")
     flags = ["--memPoolSize=workspace:64", "--builderOptimizationLevel=0", "--noTF32", "--timingCacheFile=t.cache"]
     result = run("convert", "--onnx=m.onnx", "--saveEngine=out/m.trt", "--fp16", *RANGE, *flags, "--json")
-    assert (result["status"], result["low_precision_share"]) == (GOOD, 1)
+    assert (result["status"], result["needs_samples"], result["low_precision_share"]) == ("unverified", True, 1)
     found = manifest("out/m.trt")
     assert found.options == {"workspace": 64 << 20, "optimization_level": 0, "tf32": False}
     assert [tuple(vars(profile.shapes["x"]).values()) for profile in found.profiles] == [((1, 8), (4, 8), (16, 8))]

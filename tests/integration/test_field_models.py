@@ -48,7 +48,7 @@ def write(body, opset=18, batch="batch", **more):
 
 def convert(run, *flags):
     result = run("convert", "m.onnx", "-o", "m.trt", "--json", *flags)
-    assert result["status"] == GOOD, result["reason"]
+    assert result["status"] == ("unverified" if result["needs_samples"] else GOOD), result["reason"]
     return result, Manifest.read(Path("m.trt.manifest.json"))
 
 
