@@ -26,7 +26,7 @@ def peer(facts: dict[str, Any], sample: str, **options: Any) -> Callable[[], str
     model = found.load("AutoModelForSpeechSeq2Seq" if is_speech else "AutoModelForCausalLM", "model").half().cuda()
 
     def call() -> str:
-        given = found.features(Path(sample)) if is_speech else found.tokens([sample], facts["max_length"])
+        given = found.features(Path(sample)) if is_speech else found.tokenizer([sample], return_tensors="np")
         inputs = {name: torch.from_numpy(array).cuda() for name, array in given.items()}
         inputs = {name: tensor.half() if tensor.is_floating_point() else tensor for name, tensor in inputs.items()}
         tokens = model.generate(**inputs, do_sample=False, max_new_tokens=NEW_TOKENS, **options)[0]

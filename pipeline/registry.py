@@ -44,12 +44,13 @@ LOWERINGS = {
     "dft": "graph.rewrites.linear:DftAsMatMul",
     "col2im": "graph.rewrites.linear:Col2ImAsConvolution",
     "deform-conv": "graph.rewrites.deformable:DeformConvAsGridSample",
-    "antialias": "graph.rewrites.linear:AntialiasAsMatMul",
+    "antialias": "graph.rewrites.linear:AntialiasAsSums",
     "tf-nearest": "graph.rewrites.misread:NearestAsHalfPixel",
     "einsum": "graph.rewrites.misread:EinsumInLowerCase",
     "bits": "graph.rewrites.bits:BitsAsArithmetic",
     "ceil-mode": "graph.rewrites.misread:PoolWithoutCeilMode",
     "rnn-layout": "graph.rewrites.misread:SequenceAxisFirst",
+    "uint8": "graph.rewrites.unsigned:Uint8AsInt32",
 }
 REWRITES = LOWERINGS | {  # `build` runs those of these that the backend's `Parser` names
     "conv-transpose-3d": "graph.rewrites.convolutions:UpsamplingAsConvolution",

@@ -34,6 +34,7 @@ _ALSO_LOADS = {
     "sources/__init__.py": ["sources/*/__init__.py"],
     "tasks/__init__.py": ["tasks/*.py"],
     "runtime/framework_engine.py": [f"runtime/{runner}.py" for runner in FRAMEWORK_RUNNERS.values()],
+    "runtime/engine.py": ["graph/stand_in.py"],
     "report/page.py": ["report/page.html"],
 }
 

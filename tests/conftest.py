@@ -7,11 +7,11 @@ from pathlib import Path
 import onnx
 import psutil
 import pytest
-from graph_engine import stand_in
 from hypothesis import settings
 from support import HAS_GPU, Project, cli, graph
 
 from pipeline import console
+from pipeline.runtime import Engine
 
 settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -54,8 +54,10 @@ def project(tmp_path):
 
 @pytest.fixture
 def loadable(monkeypatch):
-    """Let `Engine.load` work on a project's engines. Mark the test `engine_or_graph`."""
-    stand_in(monkeypatch)
+    """With no GPU, load every engine with `device="cpu"`, also for a command. Mark the test `engine_or_graph`."""
+    if not HAS_GPU:
+        load = Engine.load
+        monkeypatch.setattr(Engine, "load", lambda path, device=0, **options: load(path, "cpu", **options))
 
 
 @pytest.fixture

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from ruamel.yaml import YAML
 
@@ -25,6 +24,7 @@ from pipeline.workflow.host import Host
 REPOSITORY = Path(__file__).parents[1]
 DATA = Path(__file__).parent / "data"
 HAS_GPU = cuda.find_gpu() is not None
+DEVICE = 0 if HAS_GPU else "cpu"
 GOOD = "passed" if HAS_GPU else "unverified"
 BACKEND = backends.named(Host.without_project().backend("auto"))
 RELEASE = trt.release(Host.without_project().version(BACKEND.module) or "0")
@@ -154,13 +154,9 @@ class Project:
 
     def outputs(self, feed, name="e"):
         """Run the engine, or with no GPU the graph that it was built from."""
-        if HAS_GPU:
-            with Engine.load(self.engine_folder(name)) as engine:
-                return engine(feed)
-        assert "graph_on_cpu" in os.environ["PYTEST_CURRENT_TEST"], "mark this test `engine_or_graph`"
-        session = onnxruntime.InferenceSession(self.root / f"artifacts/precision/{name}/model.onnx")
-        typed = {tensor.name: np.asarray(feed[tensor.name], tensor.dtype) for tensor in self.manifest(name).inputs}
-        return dict(zip([output.name for output in session.get_outputs()], session.run(None, typed), strict=True))
+        assert HAS_GPU or "graph_on_cpu" in os.environ["PYTEST_CURRENT_TEST"], "mark this test `engine_or_graph`"
+        with Engine.load(self.engine_folder(name), DEVICE) as engine:
+            return engine(feed)
 
     def expect(self, feed, limit=5e-3, **wanted):
         """Build the engine, and compare it with outputs that the test worked out without the pipeline."""

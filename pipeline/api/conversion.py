@@ -138,7 +138,7 @@ class _Call(Workspace):
                     samples = samples()
             spooled = Dataset.spool(model, code.call(function, {}) if function else samples, self._scratch / "samples")
         self.objects.samples = spooled
-        self._samples_hash = hash_json([(names, hash_file(file)) for _, names, file in spooled.spooled or ()])
+        self._samples_hash = hash_json([(f.names, f.values, hash_file(f.file)) for f in spooled.spooled or ()])
 
     def _address(self, key: Key) -> str | None:
         """Hash all that a job depends on. None stands for a job that runs code which no hash covers."""

@@ -15,6 +15,7 @@ from pipeline.results import FAILED, Status, Verdict
 
 if TYPE_CHECKING:
     from pipeline.runtime import Engine
+    from pipeline.runtime.engine import Where
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Result:
     def reason(self) -> str:
         return self.verdict.reason
 
-    def load(self, device: int = 0, **options: Any) -> Engine:
+    def load(self, device: Where = 0, **options: Any) -> Engine:
         """Load the engine. This takes the options of `Engine.load`."""
         from pipeline.runtime import Engine
 

@@ -26,6 +26,10 @@ _PARSER_OF_8 = Parser(
 )
 
 
+# pip's TensorRT lacks the plugin library of RoiAlign, and builds a cubic GridSample as nearest.
+_LATER_PARSER = Parser(rewrites=("roi-align", "bicubic"))
+
+
 def _is_8(version: str) -> bool:
     return release(version) < (10, 0)
 
@@ -54,7 +58,7 @@ class TensorRT(BackendSpec):
         return {name: first for name, first in _FIRST_WITH.items() if release(version) < release(first)}
 
     def parser(self, version: str) -> Parser:
-        return _PARSER_OF_8 if _is_8(version) else Parser()
+        return _PARSER_OF_8 if _is_8(version) else _LATER_PARSER
 
     def why_gpu(self, precision: str, options: Mapping[str, object], version: str | None) -> str | None:
         return "TensorRT, unlike `backend: rtx`, builds only on a GPU"

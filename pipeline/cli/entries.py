@@ -21,7 +21,6 @@ from pipeline.data.interface import BATCH, Declared
 from pipeline.detection.box_labels import yolo_file
 from pipeline.errors import BadSetting, PipelineError
 from pipeline.files import absolute, visible_files
-from pipeline.sources.torch import is_ultralytics
 
 _BATCH_RANGE = "{min: 1, opt: 1, max: 32}"
 _GUESSED_RANGE = "{min: 128, opt: 128, max: 128}  # a guess: set the sizes that you serve"
@@ -109,7 +108,7 @@ def _of_yolo(model: Path, root: Path, data: Path | None) -> Entries:
 
 
 def _of_file(model: Path, root: Path, data: Path | None) -> Entries:
-    if is_ultralytics(model):
+    if locations.is_ultralytics(model):
         return _of_yolo(model, root, data)
     if not model.exists():
         raise PipelineError(f"{model} does not exist.")

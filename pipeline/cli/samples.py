@@ -19,7 +19,7 @@ from pipeline.data.interface import BATCH
 from pipeline.errors import BadSetting, SettingsError
 from pipeline.runtime.manifest import Array, Arrays, Manifest, Range, Shape, Tensor
 from pipeline.runtime.signature import Signature
-from pipeline.tasks import processors, serving
+from pipeline.tasks import serving, text
 
 _CHANNELS = (1, 3)
 _IMAGE_FLAGS = ("resize", "scale", "mean", "std")
@@ -75,7 +75,7 @@ def texts_or_files(options: Namespace) -> list[str | Path]:
     kind, files = folders.by_kind(options.input) or (None, [])
     if len(files) < len(options.input) or (options.text and options.input):
         raise SettingsError("Give one kind of sample: --text, or under --input text files, images or audio.")
-    if not (found := [*options.text, *(processors.lines(files) if kind == "text" else files)]):
+    if not (found := [*options.text, *(text.lines(files) if kind == "text" else files)]):
         raise SettingsError("There are no samples. Give --text, or under --input a text file or audio.")
     return found
 

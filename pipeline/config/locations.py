@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,3 +53,13 @@ def is_pretrained(text: str, root: Path = Path()) -> bool:
 def hub_model(text: str) -> HubModel | None:
     found = _HUB.fullmatch(text)
     return HubModel(found["repo"], found["file"]) if found else None
+
+
+def is_ultralytics(path: Path) -> bool:
+    """Whether a file is a checkpoint that holds one of Ultralytics' models. Nothing of it is run."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            pickles = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+            return any(b"cultralytics.nn.tasks\n" in archive.read(name) for name in pickles)
+    except (OSError, zipfile.BadZipFile):
+        return False

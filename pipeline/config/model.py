@@ -86,13 +86,18 @@ class Images(Section):
     std: Annotated[tuple[Positive, ...], listed(float)] = (1.0,)
     dtype: Annotated[Literal["float32", "uint8"], spelled(fp32="float32")] = "float32"
     color: Annotated[Literal["rgb", "bgr", "gray"], spelled(grey="gray")] = "rgb"
-    interpolation: Annotated[Literal["bilinear", "bicubic", "nearest"], spelled()] = "bilinear"
+    interpolation: Annotated[Literal["bilinear", "bicubic", "nearest", "opencv"], spelled()] | None = None
+    """Pillow's, or `opencv`: bilinear with no antialiasing. The default is that for `letterbox`, else `bilinear`."""
     crop_fraction: Annotated[Positive, Field(le=1)] = 1.0
     """With `resize: crop`, the share of the shorter side that is kept."""
     pad: Annotated[Integer, Field(ge=0, le=255)] = 114
     """With `resize: letterbox`, the pixel value of the bars."""
 
     NEEDED: ClassVar[tuple[str, ...]] = ("size", "resize", "layout", "scale")
+
+    @property
+    def sampling(self) -> str:
+        return self.interpolation or ("opencv" if self.resize == "letterbox" else "bilinear")
 
     @classmethod
     def described(cls, keys: Iterable[str]) -> str:
@@ -143,6 +148,8 @@ class SourceSettings(Section):
     deps: Annotated[tuple[FilePath, ...], listed(str)] = ()
     """Other files and folders that the functions read."""
     inputs: dict[str, Input] = Field(default_factory=dict)
+    constants: Names = ()
+    """Python numbers and flags in a PyTorch model's feeds that are built into the engine."""
     outputs: Names = ()
     """Keep only these outputs. For a model whose outputs have no names, their names in order."""
     signature: str | None = None

@@ -56,7 +56,21 @@ def resize(inputs: Mapping[str, Array], interface: Interface, point: Mapping[str
             elif size != array.shape[position]:
                 array = np.take(array, np.arange(size) % array.shape[position], position)
         resized[tensor.name] = array
+    for axis, before in point_of(inputs, interface).items():
+        if axis != interface.batch and 0 < (size := point.get(axis, before)) < before:
+            for tensor in (tensor for tensor in interface.inputs if axis not in tensor.shape):
+                is_a_shape = tensor.name in interface.values
+                resized[tensor.name] = (
+                    resized[tensor.name] if is_a_shape else _within(resized[tensor.name], before, size)
+                )
     return resized
+
+
+def _within(array: Array, before: int, size: int) -> Array:
+    """Integers that fit an axis may be its lengths or indices, so they are kept within it when it is cropped."""
+    if array.dtype.kind != "i" or not array.size or not size <= array.max() <= before:
+        return array
+    return np.asarray(np.minimum(array, size if array.max() == before or size == 1 <= array.min() else size - 1))
 
 
 def take_rows(inputs: Mapping[str, Array], interface: Interface, rows: list[int]) -> Arrays:

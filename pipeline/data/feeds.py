@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from pipeline.data import arrays, folders, images
 from pipeline.data.arrays import UNNAMED, StoredArray
 from pipeline.errors import BadSetting
 from pipeline.runtime.manifest import Array, Range
+from pipeline.runtime.signature import flattened, is_same_value
 from pipeline.user import code
 
 LABELS = "labels"
@@ -26,6 +27,14 @@ class Feed(NamedTuple):
 
     origin: str
     arrays: Mapping[str, Array | StoredArray]
+    values: Mapping[str, Any] = {}  # those of them that were written as Python values, such as None or 3
+
+
+class Spooled(NamedTuple):
+    origin: str
+    names: list[str]  # of the arrays in the file
+    values: Mapping[str, Any]
+    file: Path
 
 
 @dataclass(frozen=True)
@@ -33,20 +42,34 @@ class Dataset:
     """A model's samples, which can be read any number of times."""
 
     settings: DataSettings
-    spooled: list[tuple[str, list[str], Path]] | None = None  # each feed's origin, the names of its arrays, its file
+    spooled: list[Spooled] | None = None
     reader: Callable[[], Iterator[Feed]] | None = None  # takes the place of `data`, as a task's tokenizer does
     limits: Mapping[str, Range] = field(default_factory=dict)  # the model's own, in place of the samples' ranges
     task: Mapping[str, Any] = field(default_factory=dict)  # for the manifest
+    processor: Any = None  # of Transformers: what a task prepares its samples with, to be saved beside the engine
 
     @classmethod
     def spool(cls, settings: DataSettings, samples: object, folder: Path) -> Dataset:
         """Write feeds from memory to a folder, as an iterator can be read only once and a loader may shuffle."""
         folder.mkdir()
-        spooled: list[tuple[str, list[str], Path]] = []
+        spooled: list[Spooled] = []
         for feed in itertools.islice(_feeds_in(samples, str(settings.data)), settings.max_samples):
-            spooled.append((feed.origin, list(feed.arrays), file := folder / f"{len(spooled)}.npz"))
+            spooled.append(Spooled(feed.origin, list(feed.arrays), feed.values, file := folder / f"{len(spooled)}.npz"))
             np.savez(file, *map(np.asarray, feed.arrays.values()))
         return cls(settings, spooled)
+
+    def without(self, constants: Mapping[str, Any]) -> Dataset:
+        """Leave out the constants, after checking that every feed has the same."""
+
+        def read() -> Iterator[Feed]:
+            for feed in self.feeds():
+                for name, value in constants.items():
+                    if name not in feed.values or not is_same_value(feed.values[name], value):
+                        problem = f"'{name}' is a Python value, and so a constant of the engine, but {feed.origin} does"
+                        raise BadSetting(("data",), f"{problem} not have {name}={value!r}. Build an engine for each.")
+                yield Feed(feed.origin, {name: a for name, a in feed.arrays.items() if name not in constants})
+
+        return replace(self, reader=read) if constants else self
 
     def feeds(self) -> Iterator[Feed]:
         if self.reader:
@@ -54,9 +77,9 @@ class Dataset:
             return
         assert self.settings.data
         if self.spooled is not None:
-            for origin, names, file in self.spooled:
+            for origin, names, values, file in self.spooled:
                 with arrays.opened(file) as stored:
-                    yield Feed(origin, dict(zip(names, stored.values(), strict=True)))
+                    yield Feed(origin, dict(zip(names, stored.values(), strict=True)), values)
         elif locations.function(self.settings.data):
             yield from _feeds_in(code.call(self.settings.data, {}), self.settings.data)
         elif self.settings.images:
@@ -86,8 +109,16 @@ def _feeds_in(result: object, name: str) -> Iterator[Feed]:
                     f"{origin} is a {type(item).__name__}. Yield a dict of arrays by input name, "
                     f"with any targets under '{LABELS}'.",
                 )
-            for part in _one_by_one(named):
-                yield Feed(origin, {str(key): _to_array(value) for key, value in part.items()})
+            for part in _one_by_one(flattened(named)):
+                values = {key: value for key, value in part.items() if _is_python_value(value) and key != LABELS}
+                yield Feed(origin, {key: _to_array(value) for key, value in part.items()}, values)
+
+
+def _is_python_value(value: object) -> bool:
+    """A list of numbers is an array."""
+    if isinstance(value, list | tuple):
+        return all(item is None or isinstance(item, str) for item in value)
+    return value is None or type(value) in (bool, int, float, str) or (type(value) is dict and not value)
 
 
 def _one_by_one(named: Mapping[Any, Any]) -> list[Mapping[Any, Any]]:

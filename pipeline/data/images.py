@@ -64,7 +64,16 @@ def load(file: Path, settings: Images) -> Array:
 
 def _resize(image: Image.Image, settings: Images) -> Image.Image:
     size = settings.size[1], settings.size[0]
-    method = Image.Resampling[settings.interpolation.upper()]
+    if settings.sampling == "opencv":
+        gain, offset = placement(image.size, settings)
+        width, height = np.maximum(np.round(image.size * gain), 1).astype(int).tolist()
+        scaled = Image.fromarray(_as_opencv_resizes(np.asarray(image), height, width))
+        canvas = Image.new(
+            image.mode, scaled.size if settings.resize == "fit" else size, (settings.pad,) * len(image.getbands())
+        )
+        canvas.paste(scaled, (int(offset[0]), int(offset[1])))
+        return canvas
+    method = Image.Resampling[settings.sampling.upper()]
     if settings.resize == "crop":
         return ImageOps.fit(image, size, method, bleed=(1 - settings.crop_fraction) / 2)
     if settings.resize == "letterbox":
@@ -72,6 +81,21 @@ def _resize(image: Image.Image, settings: Images) -> Image.Image:
     if settings.resize == "fit":
         return ImageOps.contain(image, size, method)
     return image.resize(size, method)
+
+
+def _as_opencv_resizes(pixels: Array, height: int, width: int) -> Array:
+    """Bilinear between two neighbours, in OpenCV's fixed point. Pillow would average all the pixels under each one."""
+
+    def neighbours(axis: int, wanted: int) -> tuple[Array, Array, Array]:
+        own = pixels.shape[axis]
+        places = ((np.arange(wanted) + 0.5) * (own / wanted) - 0.5).astype(np.float32)
+        before = np.floor(places).astype(int)
+        share = np.round((places - before) * 2048).astype(np.int32).reshape(-1, *[1] * (pixels.ndim - axis - 1))
+        return before.clip(0, own - 1), (before + 1).clip(0, own - 1), share
+
+    (top, bottom, down), (left, right, across) = neighbours(0, height), neighbours(1, width)
+    upper, lower = (rows[:, left] * (2048 - across) + rows[:, right] * across for rows in (pixels[top], pixels[bottom]))
+    return np.asarray(((((2048 - down) * (upper >> 4)) >> 16) + ((down * (lower >> 4)) >> 16) + 2) >> 2, np.uint8)
 
 
 def placement(size: tuple[int, int], settings: Images) -> tuple[Array, Array]:
@@ -82,4 +106,5 @@ def placement(size: tuple[int, int], settings: Images) -> tuple[Array, Array]:
         gain = np.full(2, gain.max() / settings.crop_fraction)
     elif settings.resize != "stretch":
         gain = np.round(own * gain.min()) / own
-    return gain, np.zeros(2) if settings.resize == "fit" else np.round((wanted - own * gain) / 2)
+    margin = (wanted - own * gain) / 2 - 0.1 * (settings.sampling == "opencv")  # Ultralytics rounds a half down
+    return gain, np.zeros(2) if settings.resize == "fit" else np.round(margin)

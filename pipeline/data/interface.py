@@ -50,6 +50,7 @@ class Interface:
     task: dict[str, Any] = field(default_factory=dict)  # what a server must know of the model's task
     images: dict[str, Any] = field(default_factory=dict)  # how an image file becomes the input
     nms: dict[str, Any] = field(default_factory=dict)  # the settings of the NMS that ends the engine
+    constants: dict[str, Any] = field(default_factory=dict)  # the Python values in every feed
 
     def batch_axis(self, tensor: Tensor) -> int | None:
         """Return the axis of an input along which its samples lie."""
@@ -75,5 +76,5 @@ class Interface:
             stated_values=tuple(record["stated_values"]),
             pixels={name: Pixels(**steps) for name, steps in record["pixels"].items()},
             mixes_samples=record.get("mixes_samples", False),
-            **{key: record.get(key, {}) for key in ("state", "task", "images", "nms")},
+            **{key: record.get(key, {}) for key in ("state", "task", "images", "nms", "constants")},
         )

@@ -67,6 +67,7 @@ class BuildSpec:
             provenance=dict(self.provenance),
             state=self.interface.state,
             task=self.interface.task,
+            constants=self.interface.constants,
             preprocessing=self.interface.images,
             postprocessing={"nms": self.interface.nms} if self.interface.nms else {},
         )

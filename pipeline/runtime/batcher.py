@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from pipeline.errors import EngineError, InputError
-from pipeline.runtime import copy_threads, cuda, device_arrays, rows
+from pipeline.runtime import copy_threads, device_arrays, rows
 from pipeline.runtime.call_queue import CallQueue, QueuedCall
-from pipeline.runtime.engine import Engine
+from pipeline.runtime.engine import Engine, pinned_zeros
 from pipeline.runtime.manifest import Array, Arrays, Shape
 from pipeline.runtime.padding import Lengths
 from pipeline.runtime.signature import Signature
@@ -63,7 +63,7 @@ class Batcher:
 
     def _checked(self, feed: Mapping[str, Any]) -> tuple[QueuedCall, Lengths]:
         """This runs on the caller's thread, so a bad input never reaches a batch."""
-        self._signature.check_names(feed)
+        feed = self._signature.inputs(feed)
         if any(map(device_arrays.kind_of, feed.values())):
             raise InputError("A Batcher takes arrays on the host. Pass those on the GPU to the engine itself.")
         arrays, padding = self._signature.host_arrays(feed), self._engine.padding
@@ -99,8 +99,7 @@ class Batcher:
         """The rows that only fill a batch hold zeros or earlier inputs, which no other row's result depends on."""
         held, size = vars(self._own), math.prod(shape)
         if name not in held or held[name].size < size:
-            with self._engine.device:
-                held[name] = cuda.pinned_zeros(self._engine.device, (size,), self._signature.dtypes[name])
+            held[name] = pinned_zeros(self._engine.device, (size,), self._signature.dtypes[name])
         return np.reshape(held[name][:size], shape)
 
     def _own_copy(self, result: tuple[Arrays, bool], lengths: Lengths) -> Arrays:

@@ -63,7 +63,7 @@ def share(work: Callable[[int], None], pieces: int, device: cuda.Device) -> None
         raise error
 
 
-def copy_each(targets: Sequence[Array], sources: Sequence[Array], device: cuda.Device) -> None:
+def copy_each(targets: Sequence[Array], sources: Sequence[Array], device: cuda.Device | None) -> None:
     """Copy each array to its target, on as many threads as their size repays."""
     count = max(1, min(THREADS, len(targets), sum(target.nbytes for target in targets) // PIECE_BYTES))
 
@@ -71,4 +71,7 @@ def copy_each(targets: Sequence[Array], sources: Sequence[Array], device: cuda.D
         for target, source in zip(targets[piece::count], sources[piece::count], strict=True):
             np.copyto(target, source)
 
-    share(work, count, device)
+    if device:
+        share(work, count, device)
+    else:
+        list(map(work, range(count)))

@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from pipeline.errors import EngineError, InputError, suggest
 from pipeline.files import read_json_object
 from pipeline.runtime import cuda, introspect, native_engine
-from pipeline.runtime.device_arrays import DeviceArray, from_host
+from pipeline.runtime.device_arrays import from_host
 from pipeline.runtime.framework_engine import FrameworkEngine
-from pipeline.runtime.manifest import FILE_NAME, Arrays, Manifest, related, sidecar
+from pipeline.runtime.host_engine import HostEngine
+from pipeline.runtime.manifest import FILE_NAME, Array, Arrays, Manifest, related, sidecar
 from pipeline.runtime.native_engine import NativeEngine
 from pipeline.runtime.session import Session
 from pipeline.runtime.signature import Signature
+
+CPU = "cpu"
+Where = int | Literal["cpu"]
+
+
+def pinned_zeros(device: cuda.Device | None, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    if device is None:
+        return np.zeros(shape, dtype)
+    with device:
+        return cuda.pinned_zeros(device, shape, dtype)
 
 
 def locate(path: str | Path, device: int = 0, allow_host_code: bool = False) -> tuple[Path, Manifest]:
@@ -73,7 +85,7 @@ def _check_verdict(folder: Path, manifest: Manifest, require_passed: bool, allow
 class Engine:
     """An engine on one GPU. Create it with `Engine.load`. Calls from several threads take turns."""
 
-    def __init__(self, implementation: NativeEngine | FrameworkEngine) -> None:
+    def __init__(self, implementation: NativeEngine | FrameworkEngine | HostEngine) -> None:
         self.manifest = implementation.manifest
         self.padding, self.device = implementation.padding, implementation.device
         self._implementation = implementation
@@ -82,7 +94,7 @@ class Engine:
     def load(
         cls,
         path: str | Path,
-        device: int = 0,
+        device: Where = 0,
         *,
         graphs: bool = True,
         max_graphs: int = 4,
@@ -104,13 +116,25 @@ class Engine:
 
         Where validation has found it harmless and faster, host arrays are padded to the next `opt` size, and the
         results cut back. `pad=False` turns that off.
+
+        `device="cpu"` runs the graph that the engine was built from in its place, for tests with no GPU.
         """
-        folder, manifest = locate(path, device, allow_host_code)
+        if isinstance(device, str) and device != CPU:
+            raise EngineError(f'`device` is a GPU\'s number or "cpu", and not {device!r}.')
+        folder, manifest = locate(path, 0 if isinstance(device, str) else device, allow_host_code)
         _check_verdict(folder, manifest, require_passed, allow_failed)
         if weights and not manifest.options.get("refit"):
             raise EngineError(
                 f"Engine '{manifest.name}' takes no other weights. Build it with `build: {{refit: true}}`."
             )
+        if isinstance(device, str):
+            if weights:
+                raise EngineError('With device="cpu" the graph runs with its own weights. Remove `weights`.')
+            try:
+                stand_in = importlib.import_module("pipeline.graph.stand_in")
+            except ImportError as error:  # a server's install has only the runtime
+                raise EngineError(f'device="cpu" needs the full install ({error}). Run `pip install .`.') from None
+            return cls(HostEngine(manifest, stand_in.runner(folder, manifest)))
         if manifest.hosted:
             return cls(FrameworkEngine(folder, manifest, device))
         loaded = native_engine.deserialize(folder, manifest, device, graphs, cache, Path(weights) if weights else None)
@@ -133,7 +157,7 @@ class Engine:
 
     def session(self) -> Session:
         """Return a fresh state for one caller of an engine that has `state`. Call that in the engine's place."""
-        if not (self.manifest.state and isinstance(self._implementation, NativeEngine)):
+        if not (self.manifest.state and isinstance(self._implementation, NativeEngine | HostEngine)):
             raise EngineError(f"Engine '{self.manifest.name}' has no state. Add `state` to its model, on `path: onnx`.")
         return Session(self.manifest, self._implementation.step)
 
@@ -149,15 +173,13 @@ class Engine:
             if size not in dims[axis]:
                 raise InputError(f"Axis '{axis}' is {size}; the engine takes {dims[axis]}.")
         point = related(dims, {axis: sizes.get(axis, allowed.opt[0]) for axis, allowed in dims.items()})
-        with self.device:
-            return {
-                t.name: cuda.pinned_zeros(self.device, t.at(point), np.dtype(t.dtype)) for t in self.manifest.inputs
-            }
+        return {t.name: pinned_zeros(self.device, t.at(point), np.dtype(t.dtype)) for t in self.manifest.inputs}
 
-    def to_device(self, feed: Mapping[str, Any]) -> dict[str, DeviceArray]:
+    def to_device(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """Copy inputs to the GPU, for a program that has no array library there."""
-        (signature := Signature(self.manifest)).check_names(feed)
-        return {t.name: from_host(signature.host_array(t, feed[t.name]), self.device) for t in self.manifest.inputs}
+        feed = (signature := Signature(self.manifest)).inputs(feed)
+        arrays = {tensor.name: signature.host_array(tensor, feed[tensor.name]) for tensor in self.manifest.inputs}
+        return {name: from_host(array, self.device) if self.device else array for name, array in arrays.items()}
 
     def warm_up(self) -> None:
         """Compile and capture every `opt` shape now, and not on its first call."""

@@ -52,7 +52,7 @@ class FrameworkEngine:
     def _prepare(self, feed: Mapping[str, Any]) -> tuple[FrameworkRunner, list[Any]]:
         if self._runner is None:
             raise closed(self.manifest)
-        self._signature.check_names(feed)
+        feed = self._signature.inputs(feed)
         arrays = [
             self._runner.accept(t.name, feed[t.name])
             if device_arrays.kind_of(feed[t.name])

@@ -35,14 +35,40 @@ def generate(
     for position, token in enumerate(prompt[:-1]):
         _logits(step, token, position, others)
     made: list[int] = []
-    never, not_first = np.array(task.get("suppressed", ()), int), task.get("suppressed_first", [])
+    last = None if most is None else len(prompt) + most - 1
     for position in range(len(prompt) - 1, task["max_length"])[:most]:
         logits = _logits(step, made[-1] if made else prompt[-1], position, others)
-        logits[never] = logits[[] if made else not_first] = -np.inf
-        if (token := int(logits.argmax())) in task["end"]:
+        if (token := _choice(logits, task, [*prompt, *made], len(made), position + 1 == last)) in task["end"]:
             break
         made.append(token)
     return made
+
+
+def _choice(logits: Array, task: Mapping[str, Any], tokens: list[int], count: int, is_last: bool) -> int:
+    """Apply the model's generation config, in the order of Transformers. The last `count` of the tokens are new."""
+    first, end = task.get("forced_bos_token_id"), task.get("forced_eos_token_id")
+    if is_last and end is not None:
+        return int(np.min(end))
+    if len(tokens) == 1 and first is not None:
+        return int(first)
+
+    def goes_on(words: Sequence[int]) -> bool:
+        return len(words) <= len(tokens) and tokens[len(tokens) - len(words) + 1 :] == list(words[:-1])
+
+    for words, bias in task.get("sequence_bias", ()):
+        logits[words[-1]] += bias * goes_on(words)
+    if penalty := task.get("repetition_penalty"):
+        logits[tokens] = np.where(logits[tokens] < 0, logits[tokens] * penalty, logits[tokens] / penalty)
+    banned = [words for words in task.get("bad_words_ids", ()) if len(words) > 1 or words[0] not in task["end"]]
+    if size := task.get("no_repeat_ngram_size"):
+        banned += [tokens[start : start + size] for start in range(len(tokens) - size + 1)]
+    never = [*(words[-1] for words in banned if goes_on(words)), *task.get("suppressed", ())]
+    if count < task.get("min_new_tokens", 0) or len(tokens) < task.get("min_length", 0):
+        never += task["end"]
+    if count == (first is not None and len(tokens) - count == 1):
+        never += task.get("suppressed_first", ())
+    logits[[token for token in never if token < len(logits)]] = -np.inf
+    return int(logits.argmax())
 
 
 def speech_prompt(step: Step, task: Mapping[str, Any], language: str | None, **others: Any) -> list[int]:
@@ -52,7 +78,9 @@ def speech_prompt(step: Step, task: Mapping[str, Any], language: str | None, **o
         raise InputError(f"The model has no language '{language}'. Choose from: {', '.join(languages or ['en'])}.")
     if not languages:
         return list(start)
-    if not language:
+    if language and "start_with_language" in task:
+        start = task["start_with_language"]
+    if not (language := language or task.get("language")):
         logits = _logits(step, start[0], 0, others)
         language = max(languages, key=lambda code: logits[languages[code]])
     return [start[0], languages[language], *start[1:]]

@@ -13,6 +13,7 @@ from pipeline.files import read_json, write_json
 
 FORMAT_VERSION = 2
 _READ_ON_LOAD = {"strip_weights", "weight_streaming", "dla", "version_compatible"}
+_MAPPINGS = ("state", "task", "preprocessing", "postprocessing", "constants")
 FILE_NAME = "manifest.json"
 UNKNOWN = "unknown"
 # The paths whose engines run inside a framework, each with the module of this package that holds its `RUNNER`.
@@ -191,6 +192,7 @@ class Manifest:
     task: dict[str, Any] = field(default_factory=dict)
     preprocessing: dict[str, Any] = field(default_factory=dict)  # how an image file becomes the input
     postprocessing: dict[str, Any] = field(default_factory=dict)  # what the engine does to the model's outputs
+    constants: dict[str, Any] = field(default_factory=dict)  # the Python values in the model's feeds, built in
 
     @property
     def hosted(self) -> bool:
@@ -264,7 +266,7 @@ class Manifest:
                 provenance=dict(record.get("provenance", {})),
                 network=dict(record.get("network", {})),
                 findings=Shortcuts.from_json(record.get("findings", {})),
-                **{key: dict(record.get(key, {})) for key in ("state", "task", "preprocessing", "postprocessing")},
+                **{key: dict(record.get(key, {})) for key in _MAPPINGS},
             )
         except (FileNotFoundError, NotADirectoryError):
             raise EngineError(

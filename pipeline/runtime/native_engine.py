@@ -65,7 +65,7 @@ class NativeEngine:
         return self._open
 
     def run(self, feed: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        self._signature.check_names(feed)
+        feed = self._signature.inputs(feed)
         kinds = set(map(device_arrays.kind_of, feed.values()))
         if not out and kinds <= _HOST_ONLY:
             feed, lengths = self._padded(feed)
@@ -108,7 +108,7 @@ class NativeEngine:
         try:
             try:
                 for feed in feeds:
-                    self._signature.check_names(feed)
+                    feed = self._signature.inputs(feed)
                     if set(map(device_arrays.kind_of, feed.values())) - _HOST_ONLY:
                         yield from self._collect(pending, keep=0)
                         yield self.run(feed)
@@ -150,12 +150,12 @@ class NativeEngine:
             return self.executor.step(inputs, state)
 
     def device_time(self, feed: Mapping[str, Any], runs: int) -> float:
-        self._signature.check_names(feed)
+        feed = self._signature.inputs(feed)
         with self._lock, self.device:
             return profiling.device_time(self.executor, feed, runs)
 
     def layer_times(self, feed: Mapping[str, Any], runs: int) -> dict[str, float]:
-        self._signature.check_names(feed)
+        feed = self._signature.inputs(feed)
         with self._lock, self.device:
             return profiling.layer_times(self.executor, feed, runs)
 

@@ -11,7 +11,7 @@ from pipeline.errors import InputError
 from pipeline.runtime import device_arrays
 from pipeline.runtime.device_arrays import DeviceArray
 from pipeline.runtime.manifest import Arrays, Manifest, Tensor
-from pipeline.runtime.signature import Signature, wrong_dtype
+from pipeline.runtime.signature import Signature, flattened, wrong_dtype
 
 Step = Callable[[Mapping[str, Any], dict[str, Any]], Arrays]
 
@@ -29,7 +29,8 @@ class Session:
 
     def __call__(self, feed: Mapping[str, Any]) -> Arrays:
         names = self._manifest.state
-        self._signature.check_names({**dict.fromkeys(names), **feed} if isinstance(feed, Mapping) else feed)
+        feed = flattened(feed) if isinstance(feed, Mapping) else self._signature.inputs(feed)
+        self._signature.inputs({**dict.fromkeys(names), **feed})
         given = {t.name: self._input(t, feed[t.name]) for t in self._manifest.inputs if t.name in feed}
         state = self._state if names.keys().isdisjoint(feed) else {}
         outputs = self._step({**(state or self._zeros(given)), **given}, state)

@@ -22,16 +22,23 @@ class Signature:
         self.dtypes = {tensor.name: np.dtype(tensor.dtype) for tensor in manifest.inputs}
         self.shape_inputs = tuple(manifest.profiles[0].values)
 
-    def check_names(self, feed: Mapping[str, Any]) -> None:
+    def inputs(self, feed: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Return a feed's inputs by name, after checking that it has each, and no other value for a constant."""
         if isinstance(feed, Mapping) and feed.keys() == self.dtypes.keys():
-            return
+            return feed
         takes = f"Engine '{self._manifest.name}' takes {'; '.join(map(str, self._manifest.inputs))}."
         if not isinstance(feed, Mapping):
             raise InputError(f"Pass a dict of arrays by input name, not a {type(feed).__name__}. {takes}")
-        for name in feed:
-            if name not in self.dtypes:
-                raise InputError(f"Unknown input '{name}'. {suggest(str(name), self.dtypes)} {takes}")
-        raise InputError(f"Missing input: {', '.join(name for name in self.dtypes if name not in feed)}. {takes}")
+        feed, constants = flattened(feed), self._manifest.constants
+        for name, value in feed.items():
+            if name in constants and not is_same_value(value, constants[name]):
+                built = f"Engine '{self._manifest.name}' was built for {name}={constants[name]!r}"
+                raise InputError(f"{built}, and this call has {value!r:.80}. Build another engine for that.")
+            if name not in self.dtypes and name not in constants:
+                raise InputError(f"Unknown input '{name}'. {suggest(name, self.dtypes)} {takes}")
+        if missing := [name for name in self.dtypes if name not in feed]:
+            raise InputError(f"Missing input: {', '.join(missing)}. {takes}")
+        return {name: feed[name] for name in self.dtypes}
 
     def host_arrays(self, feed: Mapping[str, Any]) -> Arrays:
         """Return the inputs for an upload, which narrows floats as it copies them."""
@@ -109,6 +116,22 @@ class Signature:
                     f"Axis '{axis}' is {seen[axis][0]} in input '{seen[axis][1]}'; it must be {dims[axis].equals}, "
                     f"which is {needed}."
                 )
+
+
+def flattened(feed: Mapping[Any, Any]) -> dict[str, Any]:
+    """Name the entries of nested dicts by their paths, as in `options.scale`."""
+    flat: dict[str, Any] = {}
+    for name, value in feed.items():
+        if isinstance(value, Mapping) and value:
+            flat |= {f"{name}.{inner}": item for inner, item in flattened(value).items()}
+        else:
+            flat[str(name)] = value
+    return flat
+
+
+def is_same_value(given: object, constant: object) -> bool:
+    given, constant = (list(value) if isinstance(value, tuple) else value for value in (given, constant))
+    return type(given) is type(constant) and given == constant
 
 
 def closed(manifest: Manifest) -> EngineError:

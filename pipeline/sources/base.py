@@ -6,7 +6,7 @@ import importlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast, runtime_checkable
 
 from pipeline.config.model import ExportSettings, ModelSettings, SourceSettings
 from pipeline.data.interface import Declared, Interface
@@ -15,6 +15,8 @@ from pipeline.runtime.manifest import Arrays, Tensor
 
 if TYPE_CHECKING:
     import onnx_ir as ir
+
+    from pipeline.data.feeds import Feed
 
 
 class Snapshot(Protocol):
@@ -51,6 +53,12 @@ class Source(Protocol):
 
     def restore(self, folder: Path, interface: Interface) -> Snapshot:
         """Open the snapshot that `save` wrote, reusing what is in memory."""
+
+
+@runtime_checkable
+class TakesPythonValues(Protocol):
+    def constants(self, feed: Feed) -> dict[str, Any]:
+        """Return the Python values of a feed that cannot be an engine's inputs."""
 
 
 class Framework(Protocol):

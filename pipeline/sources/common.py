@@ -36,7 +36,12 @@ def named_outputs(
     result: Any, is_tensor: Callable[[Any], bool], keep: Sequence[str], inputs: Sequence[str]
 ) -> dict[str, Any]:
     """Name the tensors in whatever a model returns, and keep those asked for."""
-    found = dict(_leaves(result, is_tensor, ""))
+    leaves = dict(_leaves(result, is_tensor, ""))
+    found = {name: value for name, value in leaves.items() if is_tensor(value)}
+    others = [name for name in leaves if name not in found]
+    if found and others and not keep:
+        problem = f"the model's result '{others[0]}' is a {type(leaves[others[0]]).__name__}, and an engine gives only"
+        raise BadSetting(("outputs",), f"{problem} tensors. Return it as one, or list here the outputs to keep.")
     if not found:
         raise PipelineError(f"The model returned a {type(result).__name__} with no tensor in it. Return tensors.")
     if is_tensor(result) or (isinstance(result, tuple | list) and not hasattr(result, "_fields")):
@@ -53,15 +58,19 @@ def may_be_one_per_sample(outputs: Sequence[Tensor], rows: int) -> bool:
 
 
 def _leaves(value: Any, is_tensor: Callable[[Any], bool], path: str) -> Iterator[tuple[str, Any]]:
-    if is_tensor(value):
-        yield path, value
+    """Yield the tensors, and whatever holds none. A KV cache of Transformers is the model's state, and no result."""
+    if value is None or any(kind.__module__ == "transformers.cache_utils" for kind in type(value).__mro__):
         return
     if hasattr(value, "_asdict"):
         value = value._asdict()
     elif dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    items = value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, tuple | list) else ()
-    for key, item in items:
+    elif not is_tensor(value) and not isinstance(value, Mapping) and hasattr(value, "__dict__"):  # as a distribution
+        value = {name: item for name, item in vars(value).items() if is_tensor(item) and name[0] != "_"} or value
+    if not isinstance(value, Mapping | tuple | list):
+        yield path, value
+        return
+    for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
         yield from _leaves(item, is_tensor, f"{path}.{key}" if path else str(key))
 
 

@@ -6,6 +6,7 @@ This module is light, as `plan` reads it. `load` serves the engine of a task.
 from __future__ import annotations
 
 import importlib
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,18 +16,19 @@ from pipeline.tasks.kinds import NEED_TRANSFORMERS
 
 if TYPE_CHECKING:
     from pipeline.data.feeds import Dataset
+    from pipeline.runtime.engine import Where
     from pipeline.tasks.serving import Task
 
 __all__ = ["load"]
 
 
-def load(path: str | Path, device: int = 0, **options: Any) -> Task:
+def load(path: str | Path, device: Where = 0, **options: Any) -> Task:
     """Load a hub model's engine with its tokenizer or processor. This takes the options of `Engine.load`."""
     return importlib.import_module(f"{__name__}.serving").Task.load(Path(path), device, **options)  # type: ignore[no-any-return]
 
 
 def named(task: str | None) -> Any:
-    """Return the module with a task's `model` and `dataset`. A hub model with no task is taken as it is."""
+    """Return the module with a task's `model`, `dataset` and `own_answers`. With no task, a model is as it is."""
     name = "pretrained" if task in (None, "classification") else str(task).replace("-", "_")
     return importlib.import_module(f"{__name__}.{name}")
 
@@ -50,4 +52,6 @@ def dataset(source: SourceSettings, settings: DataSettings) -> Dataset:
 
     if locations.is_pretrained(source.source) and (source.task or folders.for_a_processor(settings)):
         return named(source.task).dataset(source, settings)  # type: ignore[no-any-return]
-    return box_labels.dataset(settings) if settings.labels else Dataset(settings)
+    is_a_checkpoint = source.task == "detection" and locations.is_ultralytics(Path(source.source))
+    data = box_labels.dataset(settings) if settings.labels else Dataset(settings)
+    return replace(data, task=named(source.task).described(source)) if is_a_checkpoint else data

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,11 @@ import torch
 
 from pipeline.config import locations
 from pipeline.config.model import SourceSettings
+from pipeline.data import images
+from pipeline.data.interface import Interface
 from pipeline.detection import yolo_checkpoint
 from pipeline.errors import BadSetting
-from pipeline.tasks import pretrained
+from pipeline.tasks import own_call, pretrained
 from pipeline.tasks.pretrained import dataset as dataset
 from pipeline.user import code
 
@@ -32,6 +35,10 @@ class Yolo(torch.nn.Module):
 def model(settings: SourceSettings) -> pretrained.Model:
     if locations.is_pretrained(settings.source):
         return pretrained.model(settings)
+    return Yolo(_network(settings)), None
+
+
+def _network(settings: SourceSettings) -> Any:
     try:
         library = importlib.import_module("ultralytics")
     except ImportError:
@@ -43,4 +50,26 @@ def model(settings: SourceSettings) -> pretrained.Model:
         task = importlib.import_module("ultralytics.nn.tasks").guess_model_task(network)
     if task != "detect":
         raise BadSetting(("task",), f"the model is for '{task}'. Export it to ONNX with Ultralytics, and give that.")
-    return Yolo(network), None
+    return network
+
+
+def described(settings: SourceSettings) -> dict[str, Any]:
+    """Return the manifest's `task` for a checkpoint."""
+    names = _network(settings).names
+    return {"name": settings.task, "labels": [names[number] for number in range(len(names))]}
+
+
+def own_answers(settings: SourceSettings, interface: Interface, samples: Sequence[Any]) -> tuple[str, list[Any]]:
+    if locations.is_pretrained(settings.source):
+        return pretrained.own_answers(settings, interface, samples)
+    # `YOLO(file).predict` runs this predictor, but would unpickle the file first.
+    options = {"imgsz": interface.images["size"], "rect": False, "conf": own_call.LEAST_SCORE, "device": None}
+    options |= {"mode": "predict", "save": False, "verbose": False}
+    predictor = importlib.import_module("ultralytics.models.yolo.detect").DetectionPredictor(overrides=options)
+    predictor.args.device = torch.device("cpu")  # given a name, it would hide the GPUs from this process
+    predictor.setup_model(_network(settings).float().eval(), verbose=False)
+    results = (predictor(images.opened(file, "RGB"))[0] for file in samples)
+    return "Ultralytics' `predict`", [
+        [{"label": own.names[int(row[5])], "score": row[4], "box": row[:4]} for row in own.boxes.data.tolist()]
+        for own in results
+    ]

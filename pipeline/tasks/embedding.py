@@ -2,41 +2,100 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from pipeline.config.model import DataSettings, SourceSettings
-from pipeline.console import warn
+from pipeline.data import images
 from pipeline.data.feeds import Dataset
-from pipeline.errors import TRUST_CODE, require
-from pipeline.tasks import pretrained
+from pipeline.data.interface import Interface
+from pipeline.errors import TRUST_CODE, BadSetting, require
+from pipeline.tasks import pretrained, text
 from pipeline.tasks.processors import Pretrained
+
+_NOT_DENSE = {  # by a word in the model's files
+    "SparseEncoder": "a sparse encoder, such as SPLADE",
+    "Splade": "a sparse encoder, such as SPLADE",
+    "ColBERT": "a ColBERT, with a vector for each token",
+    "pylate": "a ColBERT, with a vector for each token",
+    "MultiVector": "a ColBERT, with a vector for each token",
+    "CrossEncoder": "a reranker, which scores pairs of texts",
+    "LogitScore": "a reranker, which scores pairs of texts",
+}
 
 
 class Embedding(torch.nn.Module):
-    def __init__(self, encoder: torch.nn.Module) -> None:
+    def __init__(self, encoder: Any) -> None:
         super().__init__()
         self.encoder = encoder
+        features = encoder.preprocess(["a"], prompt=_prompt(encoder))
+        self._others = {name: value for name, value in features.items() if isinstance(value, str | int)}
+        for layer in (layer for layer in encoder if not getattr(layer, "include_prompt", True)):
+            layer._exclude_prompt_from_mask = _without_prompt
 
     def forward(self, **tokens: torch.Tensor) -> dict[str, torch.Tensor]:
-        return {"embedding": self.encoder(tokens)["sentence_embedding"]}
+        features = self.encoder({**tokens, **self._others})
+        vectors, size = features["sentence_embedding"], self.encoder.truncate_dim
+        return {"embedding": vectors[:, :size] if size else vectors}
+
+
+def _without_prompt(mask: torch.Tensor, prompt_length: int) -> torch.Tensor:
+    """The library's own way branches on the padding, which no export can follow."""
+    return mask * (mask.cumsum(1) > prompt_length)
+
+
+def _prompt(encoder: Any) -> str | None:
+    return encoder.prompts.get(encoder.default_prompt_name) or None
+
+
+def _refuse_other_kinds(found: Pretrained) -> None:
+    """sentence-transformers would load these too, and pool them into vectors that mean nothing."""
+    kind = found.json("config_sentence_transformers.json").get("model_type")
+    layers = [layer.get("type") for layer in found.json("modules.json")]
+    said = str([kind, layers, found.json("config.json").get("architectures")])
+    for word in (word for word in _NOT_DENSE if word in said):
+        problem = f"{found.location} is {_NOT_DENSE[word]}, and has no dense embedding."
+        raise BadSetting(("task",), f"{problem} Give `source` a function that builds it, with the outputs you need.")
 
 
 def _encoder(settings: SourceSettings) -> Any:
     found, named = Pretrained.of(settings), pretrained.arguments(settings)
     library = found.library and require("sentence_transformers", extra="embedding")
+    _refuse_other_kinds(found)
     with found.loading(advice=f"If it has code of its own, that is not run. {TRUST_CODE}"):
         options = {"device": "cpu", "model_kwargs": named, "trust_remote_code": settings.trust_code}
         return library.SentenceTransformer(found.location, revision=found.revision, **options)
 
 
 def model(settings: SourceSettings) -> pretrained.Model:
-    if prompt := (encoder := _encoder(settings)).prompts.get(encoder.default_prompt_name):
-        warn(f"sentence-transformers puts {prompt!r} before each text of this model. The engine does not: add it.")
-    return Embedding(encoder), pretrained.text_inputs(Pretrained.of(settings))
+    encoder = _encoder(settings)
+    return Embedding(encoder), pretrained.text_inputs(encoder.tokenizer)
+
+
+def _text_facts(encoder: Any) -> dict[str, Any]:
+    first, prompt = encoder[0], _prompt(encoder)
+    facts = {"lower_case": getattr(first, "do_lower_case", False), "padding_side": encoder.tokenizer.padding_side}
+    if "message" not in getattr(first, "modality_config", ()):
+        return facts | ({"prompt": prompt} if prompt else {})
+    talks = first.input_formatter.batch_to_message("text", {"text": [text.PLACEHOLDER]})[1]["message"]
+    (messages,) = first.input_formatter.prepend_prompt_to_messages(talks, prompt) if prompt else talks
+    options = dict(first.processing_kwargs.get("chat_template", {}))
+    keeps_ending = options.pop("restore_suffix", True)
+    return facts | {"chat": {"messages": messages, "options": options, "keeps_ending": keeps_ending}}
 
 
 def dataset(source: SourceSettings, settings: DataSettings) -> Dataset:
-    encoder = _encoder(source)
-    return pretrained.dataset(source, settings, encoder.max_seq_length, getattr(encoder[0], "do_lower_case", False))
+    encoder, found = _encoder(source), Pretrained.of(source)
+    found.tokenizer = encoder.tokenizer
+    return pretrained.dataset(source, settings, found, encoder.max_seq_length, _text_facts(encoder))
+
+
+def own_answers(settings: SourceSettings, interface: Interface, samples: Sequence[Any]) -> tuple[str, list[Any]]:
+    encoder = _encoder(settings).float()
+    encoder.max_seq_length = interface.task.get("max_length", encoder.max_seq_length)
+    given = [images.opened(sample, "RGB") if isinstance(sample, Path) else sample for sample in samples]
+    # One by one, as a long text would make the others slow.
+    return "sentence-transformers' `encode`", list(encoder.encode(given, batch_size=1, show_progress_bar=False))

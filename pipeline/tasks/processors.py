@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +13,7 @@ from pipeline.config import locations
 from pipeline.config.model import SourceSettings
 from pipeline.data import images
 from pipeline.errors import PipelineError, require
+from pipeline.files import read_json
 from pipeline.runtime.manifest import Array, Arrays
 from pipeline.user import code
 
@@ -24,7 +24,6 @@ class Pretrained:
 
     location: str
     revision: str | None = None
-    lower_case: bool = False  # texts are made so first, whatever the tokenizer does
 
     @classmethod
     def of(cls, settings: SourceSettings) -> Pretrained:
@@ -49,15 +48,28 @@ class Pretrained:
                 self.location, revision=self.revision, trust_remote_code=False
             )
 
-    def has_file(self, name: str) -> bool:
+    def file(self, name: str) -> Path | None:
+        """Return None only where the model is known to lack the file."""
         if Path(self.location).is_dir():
-            return Path(self.location, name).is_file()
+            return path if (path := Path(self.location, name)).is_file() else None
         client = require("huggingface_hub", extra="hub")
-        with self.loading():
+        with self.loading(f"{name} of ", "The hub's cache does not say whether the model has that file."):
             try:
-                return bool(client.hf_hub_download(self.location, name, revision=self.revision))
+                return Path(client.hf_hub_download(self.location, name, revision=self.revision))
+            except client.errors.LocalEntryNotFoundError:  # the hub did not answer
+                if client.try_to_load_from_cache(self.location, name, revision=self.revision) is None:
+                    raise
             except client.errors.EntryNotFoundError:
-                return False
+                pass
+        return None
+
+    def json(self, name: str) -> Any:
+        with self.loading(f"{name} of "):
+            return read_json(path) if (path := self.file(name)) else {}
+
+    @property
+    def is_timm(self) -> bool:
+        return bool(self.config.model_type == "timm_wrapper")
 
     @cached_property
     def config(self) -> Any:
@@ -75,22 +87,10 @@ class Pretrained:
     def of_audio(self) -> Any:
         return self.load("AutoFeatureExtractor", "audio processor")
 
-    def tokens(self, texts: Sequence[str], max_length: int, padded: Callable[[int], int] = int) -> Arrays:
-        """Texts are cut at `max_length`. `padded` gives the batch's length from that of its longest text."""
-        found = self.tokenizer(
-            [text.lower() if self.lower_case else text for text in texts], truncation=True, max_length=max_length
-        )
-        length = padded(max(map(len, found["input_ids"])))
-        if all(len(own) == length for own in found["input_ids"]):
-            return {name: np.array(rows, np.int64) for name, rows in found.items()}
-        if self.tokenizer.pad_token is None:
-            raise PipelineError("The model's tokenizer has no padding token. Prepare the samples in a `data` function.")
-        return dict(self.tokenizer.pad(found, padding="max_length", max_length=length, return_tensors="np"))
-
     def pixels(self, file: Path) -> Arrays:
-        return {
-            name: np.asarray(a) for name, a in self.of_images(images.opened(file, "RGB"), return_tensors="np").items()
-        }
+        kind = "pt" if type(self.of_images).__name__.startswith("Timm") else "np"
+        found = self.of_images(images.opened(file, "RGB"), return_tensors=kind)
+        return {name: np.asarray(array) for name, array in found.items()}
 
     def features(self, file: Path) -> Arrays:
         extractor, wave = self.of_audio, sound(file, self.of_audio.sampling_rate)
@@ -98,20 +98,6 @@ class Pretrained:
             seconds = [round(count / extractor.sampling_rate, 1) for count in (len(wave), most)]
             raise PipelineError(f"{file} lasts {seconds[0]} s, and the model takes {seconds[1]} s. Cut it into pieces.")
         return dict(extractor(wave, sampling_rate=extractor.sampling_rate, return_tensors="np"))
-
-
-def lines(files: Sequence[Path]) -> Iterator[str]:
-    """Yield each line that is not blank."""
-    for file in files:
-        try:
-            text = file.read_text(encoding="utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise PipelineError(f"{file} is not UTF-8 text ({error}). Save it as UTF-8.") from None
-        if "\0" in text:
-            raise PipelineError(f"{file} is not UTF-8 text, but likely UTF-16. Save it as UTF-8.")
-        if not text.strip() and len(files) == 1:
-            raise PipelineError(f"{file} has no text. Write one sample on each line.")
-        yield from filter(None, map(str.strip, text.split("\n")))
 
 
 def sound(file: Path, rate: int) -> Array:

@@ -55,8 +55,11 @@ def reach(
                 call_order.check(folder, engine, comparator, findings)
         names.append("engine")
     elif (findings := _misread_shapes(parsed, comparator)).problems:
-        reason = f"{'; '.join(findings.problems)}. The difference first appears at: engine."
-        return _verdict(FAILED, reason, first_difference="engine").model_copy(update={"failed_checks": ["shape"]})
+        stage = graphs.first_difference(stages, comparator, "engine")
+        problems = "; ".join(findings.problems)
+        problems = problems if stage == "engine" else problems.replace("TensorRT gives", "The graph gives")
+        reason = f"{problems}. The difference first appears at: {stage}."
+        return _verdict(FAILED, reason, first_difference=stage).model_copy(update={"failed_checks": ["shape"]})
     elif not names:
         reason = f"It is built, and nothing has checked it: {manifest.path} has no graph for the CPU."
         return _verdict(UNVERIFIED, reason)

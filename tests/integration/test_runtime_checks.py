@@ -69,7 +69,7 @@ def test_an_engine_for_one_gpu_is_refused_on_another(built):
 def profile_for(folder, feed):
     manifest = Manifest.load(folder)
     signature = Signature(manifest)
-    signature.check_names(feed)
+    feed = signature.inputs(feed)
     return signature.profile(signature.call({t.name: signature.host_array(t, feed[t.name]) for t in manifest.inputs}))
 
 

@@ -1,4 +1,6 @@
-"""Each rewrite of the on seeded random nodes, against ONNX Runtime's own operators."""
+"""Each rewrite on seeded random nodes, against ONNX Runtime's own operators."""
+
+import functools
 
 import numpy as np
 import onnx
@@ -33,6 +35,32 @@ def model_of(body, feed, opset=18, outputs="y", fixed=(), **weights):
     return proto
 
 
+# These have only a batch to be empty, and an engine takes no empty batch.
+OF_BATCHES = ("ort-fused", "quantized", "functions", "deform-conv", "col2im", "einsum", "rnn-layout")
+
+
+def check_extremes(original, rewritten, feed, rewrite, limit):
+    """An infinity must spoil no result that was finite, and an input may be empty."""
+    floats = [name for name, array in feed.items() if array.dtype.kind == "f" and array.size]
+    floats = [] if rewrite == "quantized" else floats  # a scale that is infinite gives no defined integers
+    emptied = [name for name in feed if rewrite not in OF_BATCHES and (rewrite != "scatter" or name != "x")]
+    feeds = [feed | {name: feed[name].copy()} for name in floats]
+    for name, own in zip(floats, feeds, strict=True):
+        own[name].flat[0] = -np.inf
+    for own in (*feeds, feed | {name: feed[name][:0] for name in emptied}):
+        try:
+            with np.errstate(all="ignore"):
+                wanted = original(own)
+        except Exception:  # the operator itself does not take this
+            continue
+        for got, want in zip(rewritten(own).values(), wanted, strict=True):
+            assert got.shape == want.shape
+            is_finite = np.isfinite(want)
+            np.testing.assert_allclose(
+                got[is_finite], want[is_finite], atol=limit * np.abs(want[is_finite]).max(initial=1)
+            )
+
+
 def check(rewrite, proto, feed, gone, limit=1e-4, evaluator=False):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -45,7 +73,8 @@ def check(rewrite, proto, feed, gone, limit=1e-4, evaluator=False):
     assert not {node.op_type for node in model.graph.all_nodes()} & set(gone.split())
     assert not {node.domain for node in model.graph.all_nodes()} - {""}
     assert not known_issues.find(model)
-    for got, want in zip(cpu.Runner(model)(feed).values(), wanted, strict=True):
+    check_extremes(functools.partial(original.run, None), run := cpu.Runner(model), feed, rewrite, limit)
+    for got, want in zip(run(feed).values(), wanted, strict=True):
         assert got.dtype == want.dtype
         np.testing.assert_allclose(
             got, want, rtol=0, atol=limit * max(1, np.abs(want).max()) * (want.dtype.kind == "f"), strict=True
@@ -348,3 +377,18 @@ def test_nms_is_taken_out_of_its_guard(count):
     assert simplify.lower(model := ir.from_proto(proto)) == {"nms-guard": 1}
     assert "If" not in [node.op_type for node in model.graph]
     assert np.array_equal(cpu.Runner(model)(feed)["kept"], cpu.Runner(ir.from_proto(proto))(feed)["kept"])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "a = Add(x, k) b = Mul(a, x) y = Sub(b, k)",
+        "a = Div(x, k) b = Max(a, k) y = Cast<to=1>(b)",
+        "a = Greater(x, k) b = Where(a, x, k) y = MaxPool<kernel_shape=[2, 2]>(b)",
+        "a = Cast<to=1>(x) b = Sqrt(a) c = Cast<to=2>(b) d = Transpose(c) y = Cast<to=7>(d)",
+        "a = Cast<to=6>(x) b = Mul(a, a) c = Cast<to=2>(b) y = Concat<axis=1>(c, x)",
+    ],
+)
+def test_uint8_arithmetic_wraps_as_it_did(body):
+    feed = {"x": np.random.default_rng(0).integers(0, 256, (1, 2, 4, 4), np.uint8)}
+    check("uint8", model_of(body, feed, k=np.uint8(77)), feed, "")

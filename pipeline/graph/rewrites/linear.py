@@ -55,7 +55,15 @@ def _col2im(node: ir.Node, op: Ops) -> ir.Value | None:
     blocks = op.Add(op.Div(op.Add(image, begins + ends - dilations * (kernel - 1) - 1), strides), 1)
     settings = {"strides": strides.tolist(), "dilations": dilations.tolist()}
     columns = op.Reshape(x, op.Concat([-1, places], blocks, axis=0))  # each channel of each sample is a row
-    whole = op.ConvTranspose(columns, np.eye(places).reshape(places, 1, *kernel), **settings)
+
+    def folded(values: ir.Value) -> ir.Value:
+        return op.ConvTranspose(values, np.eye(places).reshape(places, 1, *kernel), **settings)
+
+    # The kernel's zeros would turn an infinity into NaN in the places around it, so those are added by themselves.
+    below, above = op.Less(columns, np.inf), op.Greater(columns, -np.inf)
+    whole = folded(op.Where(op.And(below, above), columns, 0.0))
+    for is_short, end in ((below, np.inf), (above, -np.inf)):
+        whole = op.Add(whole, op.Where(op.Greater(folded(op.Where(is_short, 0.0, 1.0)), 0.5), end, 0.0))
     whole = op.Pad(whole, [0] * (spatial + 4) + strides.tolist())  # what no block reaches
     images = op.Slice(whole, begins, op.Add(image, begins), list(range(2, spatial + 2)))
     return op.Reshape(images, op.Concat(op.slice(op.Shape(x), 0, 0, 1), [-1], image, axis=0))
@@ -63,6 +71,17 @@ def _col2im(node: ir.Node, op: Ops) -> ir.Value | None:
 
 class Col2ImAsConvolution(Lowering):
     rules: ClassVar[dict[str, Rule]] = {"Col2Im": _col2im}
+
+
+def _banded(op: Ops, x: ir.Value, axes: int, axis: int, matrix: Any) -> ir.Value:
+    """Multiply by a matrix whose columns each have one run of weights. A matmul would spread an infinity as NaN."""
+    is_used = matrix != 0
+    first, last = is_used.argmax(0), len(matrix) - 1 - is_used[::-1].argmax(0)
+    taps = first[:, None] + np.arange((last - first).max() + 1)
+    places = np.minimum(taps, last[:, None])
+    weights = matrix[places, np.arange(len(first))[:, None]] * (taps == places)
+    picked = op.Gather(x, places.astype(np.int64), axis=axis)
+    return op.reduce("Sum", op.Mul(picked, weights.reshape(*weights.shape, *[1] * (axes - axis - 1))), axis + 1)
 
 
 def _antialiased(node: ir.Node, op: Ops) -> ir.Value | None:
@@ -80,7 +99,7 @@ def _antialiased(node: ir.Node, op: Ops) -> ir.Value | None:
             continue
         if not size or size > _LONGEST:
             return None
-        x = _along(op, x, axes, axis, _resized_identity(node, op.opset, size, target, sizes is None))
+        x = _banded(op, x, axes, axis, _resized_identity(node, op.opset, size, target, sizes is None))
     return x  # type: ignore[no-any-return]
 
 
@@ -104,5 +123,5 @@ def _resized_identity(node: ir.Node, opset: int, size: int, target: Any, is_scal
     return matrix.astype(np.float64)
 
 
-class AntialiasAsMatMul(Lowering):
+class AntialiasAsSums(Lowering):
     rules: ClassVar[dict[str, Rule]] = {"Resize": _antialiased}

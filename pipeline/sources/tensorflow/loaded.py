@@ -39,3 +39,12 @@ def chosen_signature(available: Iterable[str], wanted: str | None) -> str:
 def in_own_layout(feed: Arrays, interface: Interface) -> Arrays:
     """Turn the inputs that the engine takes as NCHW back into what the model takes."""
     return {name: array.transpose(TO_NHWC) if name in interface.nhwc else array for name, array in feed.items()}
+
+
+def refuse_state(names: list[str]) -> None:
+    if names:
+        raise BadSetting(
+            ("state",),
+            f"the model is stateful, in {', '.join(names)}, and an engine keeps no state between calls. Give "
+            "the layer `initial_state` and `return_state=True` in place of `stateful=True`, and name the pair here.",
+        )

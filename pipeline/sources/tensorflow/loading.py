@@ -12,7 +12,7 @@ from pipeline.config.model import SourceSettings
 from pipeline.errors import BadSetting
 from pipeline.sources import common
 from pipeline.sources.tensorflow import graphs, keras_file
-from pipeline.sources.tensorflow.loaded import LoadedGraph, chosen_signature, declared
+from pipeline.sources.tensorflow.loaded import LoadedGraph, chosen_signature, declared, refuse_state
 from pipeline.user import code
 
 
@@ -63,6 +63,8 @@ def _from_object(model: Any, settings: SourceSettings) -> LoadedGraph:
 
 
 def _from_keras(model: Any) -> LoadedGraph:
+    refuse_state([layer.name for layer in getattr(model, "layers", ()) if getattr(layer, "stateful", False)])
+
     def variables() -> list[Any]:
         return [v if isinstance(v, tf.Variable) else v.value for v in model.variables]
 

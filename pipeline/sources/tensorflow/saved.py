@@ -16,7 +16,7 @@ from pipeline.data.pixels import TO_NHWC
 from pipeline.runtime.manifest import Arrays, Tensor
 from pipeline.sources import base, common
 from pipeline.sources.tensorflow import exporting
-from pipeline.sources.tensorflow.loaded import LoadedGraph, in_own_layout
+from pipeline.sources.tensorflow.loaded import LoadedGraph, in_own_layout, refuse_state
 
 _FOLDER = "saved_model"
 _CPU = "/CPU:0"  # on a GPU the reference would be computed in TF32
@@ -30,6 +30,15 @@ def _specs(interface: Interface) -> list[Any]:
         shape = [shape[axis] for axis in TO_NHWC] if tensor.name in interface.nhwc else shape
         specs.append(tf.TensorSpec(shape, tensor.dtype, name=f"input_{index}"))
     return specs
+
+
+def _refuse_state(function: Any, arrays: list[Any]) -> None:
+    variables = [v for v in function.variables if not v.trainable and v.dtype.is_floating]
+    before = [variable.numpy() for variable in variables]
+    with tf.device(_CPU):
+        _ = variables and function(*map(tf.constant, arrays))
+    pairs = zip(variables, before, strict=True)
+    refuse_state([v.name.removesuffix(":0") for v, old in pairs if not np.array_equal(v.numpy(), old, equal_nan=True)])
 
 
 class SavedModelSource:
@@ -50,11 +59,12 @@ class SavedModelSource:
             return common.named_outputs(result, tf.is_tensor, self._keep, names)
 
         feed = in_own_layout(example, interface)
+        module = tf.Module()
         with tf.device(_CPU):
             outputs = named(*(tf.constant(feed[name]) for name in names))
-        module = tf.Module()
         module.serve = tf.function(lambda *tensors: list(named(*tensors).values()), input_signature=_specs(interface))
         traced = module.serve.get_concrete_function()
+        _refuse_state(traced, [feed[name] for name in names])
         # `variables` has no steady order, and the captured handles have.
         handles = [id(handle) for handle in traced.captured_inputs]
         used = sorted(

@@ -17,21 +17,11 @@ def is_torchscript(path: Path) -> bool:
         return any(name.endswith("/constants.pkl") for name in archive.namelist())
 
 
-def is_ultralytics(path: Path) -> bool:
-    """Whether a file is a checkpoint that holds one of Ultralytics' models. Nothing of it is run."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            pickles = (name for name in archive.namelist() if name.endswith("/data.pkl"))
-            return any(b"cultralytics.nn.tasks\n" in archive.read(name) for name in pickles)
-    except (OSError, zipfile.BadZipFile):
-        return False
-
-
 class Torch(SourceSpec):
     name = "torch"
     module = "torch"
     suffixes = (".pt", ".pth", ".pt2", ".ts", ".torchscript", ".jit", ".ckpt", ".bin", ".safetensors")
-    own_settings = ("weights", "exporter", "opset")
+    own_settings = ("weights", "exporter", "opset", "constants")
     run_libraries = ("torch",)
     export_libraries = ("onnxscript",)
     hub_library = "transformers"

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from pipeline.config.model import SourceSettings
 from pipeline.errors import BadSetting
 from pipeline.runtime.manifest import Arrays
 from pipeline.sources import common
+from pipeline.sources.torch.assumptions import Audit
 from pipeline.sources.torch.loading import LoadedModule
 from pipeline.sources.torch.substitutes import Substituting
 
@@ -60,7 +62,9 @@ def _takes_a_list(module: torch.nn.Module, name: str) -> bool:
 class Flat(torch.nn.Module):
     """The reference and the export both go through this, so they call the model in the same way."""
 
-    def __init__(self, loaded: LoadedModule, names: list[str], settings: SourceSettings) -> None:
+    def __init__(
+        self, loaded: LoadedModule, names: list[str], settings: SourceSettings, constants: Mapping[str, Any]
+    ) -> None:
         super().__init__()
         self.training = False
         self.model = loaded.module
@@ -68,12 +72,16 @@ class Flat(torch.nn.Module):
         self._names = names
         self._keep = settings.outputs
         taken, takes_any = parameters(loaded.module)
-        self._by_keyword = set(names) <= set(taken) or (takes_any and (not taken or taken[0] in names))
+        self._constants, self._taken = dict(constants), taken
+        self.audit: Audit | None = None  # set while TorchScript traces
+        keywords = self._nested(dict.fromkeys([*names, *constants])).keys()
+        self._by_keyword = keywords <= set(taken) or (takes_any and (not taken or taken[0] in keywords))
         self.lists = [name for name in names if _takes_a_list(loaded.module, name)]
         in_stated_order = len(names) == 1 or list(settings.inputs) == names
         misplaced = any(name in taken and taken.index(name) != index for index, name in enumerate(names))
-        if len(names) > 1 and len(taken) == 1 and not (self._arrange or self._by_keyword or _takes_more(loaded.module)):
-            self._arrange = lambda tensors: ((tensors,), {})  # forward(batch: dict)
+        in_one_dict = len(keywords) > 1 and len(taken) == 1 and not _takes_more(loaded.module)
+        if in_one_dict and not (self._arrange or self._by_keyword):
+            self._arrange = lambda tensors: (({**tensors, **constants},), {})  # forward(batch: dict)
         if not (self._arrange or self._by_keyword or (in_stated_order and not misplaced)):
             # The order of a file's arrays is an accident, and a swap would be wrong in the reference too.
             raise BadSetting(
@@ -81,6 +89,19 @@ class Flat(torch.nn.Module):
                 f"the data holds {', '.join(names)}, and forward takes ({', '.join(taken)}). Name the arrays after "
                 "its parameters, or list them all under `inputs` in the order that it takes them.",
             )
+
+    def _nested(self, flat: Mapping[str, Any]) -> dict[str, Any]:
+        """Make a dict again of each argument that was one, such as `options` from `options.scale`."""
+        nested: dict[str, Any] = {}
+        for name, value in flat.items():
+            *path, last = name.split(".") if name.partition(".")[0] in self._taken else [name]
+            functools.reduce(lambda inner, key: inner.setdefault(key, {}), path, nested)[last] = value
+        return nested
+
+    def run(self, feed: Arrays) -> Arrays:
+        with inference():
+            outputs = self.named(*self.tensors(feed))
+        return {name: np.array(tensor.detach().numpy()) for name, tensor in outputs.items()}
 
     def tensors(self, feed: Arrays) -> tuple[torch.Tensor, ...]:
         """Copy a feed, since a model may write to its inputs."""
@@ -92,14 +113,20 @@ class Flat(torch.nn.Module):
         if self._arrange:
             args, kwargs = self._arrange(by_name)
         else:
-            args, kwargs = ((), by_name) if self._by_keyword else (tuple(by_name.values()), {})
+            args, kwargs = (
+                ((), by_name | self._constants) if self._by_keyword else (tuple(by_name.values()), self._constants)
+            )
+            kwargs = self._nested(kwargs)
         result = self.model(*args, **kwargs)
         return common.named_outputs(result, lambda value: isinstance(value, torch.Tensor), self._keep, self._names)
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Exporters call this. The reference calls `named`, and so has no substitutes."""
-        with Substituting():
-            return tuple(self.named(*tensors).values())
+        with Substituting(), self.audit.of(tensors) if self.audit else nullcontext():
+            outputs = tuple(self.named(*tensors).values())
+        if self.audit:
+            self.audit.read(outputs)
+        return outputs
 
     def train(self, mode: bool = True) -> Flat:
         """Stay in evaluation mode, whatever an exporter sets. A .pt2 module would raise if it were asked."""

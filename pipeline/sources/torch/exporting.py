@@ -6,7 +6,6 @@ import io
 import logging
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 
 import onnx
 import onnx_ir as ir
@@ -21,12 +20,13 @@ from pipeline.files import BackingFolder
 from pipeline.graph import canonical, files
 from pipeline.graph.rewrites import attention
 from pipeline.runtime.manifest import Arrays, related
+from pipeline.sources.torch import assumptions
+from pipeline.sources.torch.assumptions import Audit
 from pipeline.sources.torch.calling import Flat, inference
 from pipeline.sources.torch.substitutes import dense_experts
 
 DEFAULT_OPSET = 18
 _OLDEST_DYNAMO_OPSET = 18
-_MADE_FOR_TRACING = frozenset(("torch", "torchvision"))  # their branches only check arguments, or choose a kernel
 
 
 def export(flat: Flat, interface: Interface, example: Arrays, settings: ExportSettings) -> tuple[ir.Model, str]:
@@ -41,24 +41,21 @@ def export(flat: Flat, interface: Interface, example: Arrays, settings: ExportSe
     tensors = flat.tensors(_widened(flat, interface, example))
     failures: list[str] = []
     for name, exporter in exporters.items():
+        flat.audit = audit = Audit() if exporter is _torchscript else None
         try:
-            with quiet() as notices, inference(), dense_experts(flat):
+            with quiet(), inference(), dense_experts(flat):
                 model = exporter(flat, interface, tensors, opset)
         except Exception as error:
             failures.append(f"The {name} exporter failed with {summary(_first_cause(error))}")
             continue
+        finally:
+            flat.audit = None
         if not settings.opset and (needed := _opset_needed(model)) > opset:
             return export(flat, interface, example, settings.model_copy(update={"opset": needed, "exporter": name}))
         if model.opset_imports[""] != opset:
             raise BadSetting(("opset",), f"the {name} exporter cannot write this model at opset {opset}. Remove this.")
-        branches = _frozen_branches(notices)
-        if branches and any("DataDependent" in failure for failure in failures):
-            raise BadSetting(
-                ("exporter",),
-                f"the model branches on its data at {branches}, and an export would keep only the side that one sample "
-                "takes. Use torch.where or torch.cond; or, if that side is always right, set `exporter: torchscript`.",
-            )
-        model.meta["warnings"] = [f"Tracing keeps one side of the Python branches at {branches}."] if branches else []
+        if audit:
+            _note(audit, model, is_chosen=settings.exporter != "auto")
         if failures:
             warn(
                 f"{failures[0].splitlines()[0][:300]}\n"
@@ -81,14 +78,25 @@ def _recurs_over_a_dynamic_axis(flat: Flat, interface: Interface) -> bool:
     )
 
 
-def _frozen_branches(notices: list[warnings.WarningMessage]) -> str:
-    """Return the lines at which the tracer turned a tensor into a Python bool."""
-    lines = (
-        f"{Path(notice.filename).name}:{notice.lineno}"
-        for notice in notices
-        if "Python boolean" in str(notice.message) and _MADE_FOR_TRACING.isdisjoint(Path(notice.filename).parts)
+def _note(audit: Audit, model: ir.Model, is_chosen: bool) -> None:
+    """Refuse what tracing is known to get wrong, and leave the rest for `checks.soundness` to try."""
+    writes, on_data, branches = (
+        ", ".join(dict.fromkeys(lines)) for lines in (audit.lost_writes, audit.on_data, audit.on_data + audit.on_sizes)
     )
-    return ", ".join(dict.fromkeys(lines))
+    if writes:
+        raise PipelineError(
+            f"The model writes in place through a view at {writes}, and the TorchScript exporter, which it needs, "
+            "would lose that. Assign the result instead, as in x = x.clamp(…) or x[i] = …."
+        )
+    if on_data and not is_chosen:
+        raise BadSetting(
+            ("exporter",),
+            f"the model branches on its data at {on_data}, or reads it into Python or NumPy, and an export would keep "
+            "one sample's side or value as a constant. Use torch.where or torch.cond; or, if that is always right, set "
+            "`exporter: torchscript`.",
+        )
+    model.meta["warnings"] = [f"Tracing keeps one side of the Python branches at {branches}."] if branches else []
+    model.meta.update(traced=not on_data, branches=bool(branches) and not on_data)
 
 
 def _widened(flat: Flat, interface: Interface, example: Arrays) -> Arrays:
@@ -120,6 +128,7 @@ def _dynamo(flat: Flat, interface: Interface, tensors: tuple[torch.Tensor, ...],
     )
     assert program is not None
     model = program.model
+    model.meta["guards"] = assumptions.guards(program.exported_program, interface.inputs)
     canonical.rename_ends(
         model,
         {str(value.name): tensor.name for value, tensor in zip(model.graph.inputs, interface.inputs, strict=True)},
@@ -165,17 +174,17 @@ def _first_cause(error: BaseException) -> BaseException:
 
 
 @contextlib.contextmanager
-def quiet() -> Iterator[list[warnings.WarningMessage]]:
-    """Hide the exporters' notices and graph dumps, and collect their warnings."""
+def quiet() -> Iterator[None]:
+    """Hide the exporters' notices and graph dumps."""
     before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
         with (
-            warnings.catch_warnings(record=True) as notices,
+            warnings.catch_warnings(),
             contextlib.redirect_stdout(io.StringIO()),
             contextlib.redirect_stderr(io.StringIO()),
         ):
-            warnings.simplefilter("always")
-            yield notices
+            warnings.simplefilter("ignore")
+            yield
     finally:
         logging.disable(before)

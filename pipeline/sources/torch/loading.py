@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import types
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +21,7 @@ from pipeline.console import say
 from pipeline.data.interface import Declared
 from pipeline.errors import BadSetting
 from pipeline.sources import common
-from pipeline.sources.torch import is_torchscript, is_ultralytics
+from pipeline.sources.torch import is_torchscript, weights
 from pipeline.user import code
 
 Arguments = tuple[Sequence[Any], dict[str, Any]]
@@ -30,31 +32,32 @@ class LoadedModule:
     module: torch.nn.Module
     inputs: list[Declared] | None = None
     arrange: Callable[[dict[str, torch.Tensor]], Arguments] | None = None  # where the model fixes how it is called
+    original: torch.nn.Module | None = None  # the user's own, of which `module` is a copy
 
 
 def load(settings: SourceSettings) -> LoadedModule:
+    return _for_inference(_as_stored(settings), settings)
+
+
+def _as_stored(settings: SourceSettings) -> LoadedModule:
     if locations.function(settings.source):
-        module = code.call(settings.source, settings.args)
-    elif locations.is_pretrained(settings.source) or (
-        settings.task == "detection" and is_ultralytics(Path(settings.source))
-    ):
-        module, inputs = tasks.named(settings.task).model(settings)
-        return LoadedModule(_for_inference(module), inputs)
-    else:
-        path = common.model_path(settings)
-        if path.suffix == ".pt2":
-            with code.blaming(f"Loading {path}", "A .pt2 file may need the PyTorch version that wrote it."):
-                return _from_export(torch.export.load(path))
-        module = _from_script(path)
-    return LoadedModule(_for_inference(_unwrapped(module)))
+        return LoadedModule(_unwrapped(code.call(settings.source, settings.args)))
+    path = Path(settings.source)
+    if locations.is_pretrained(settings.source) or (settings.task == "detection" and locations.is_ultralytics(path)):
+        return LoadedModule(*tasks.named(settings.task).model(settings))
+    if (path := common.model_path(settings)).suffix == ".pt2":
+        with code.blaming(f"Loading {path}", "A .pt2 file may need the PyTorch version that wrote it."):
+            return _from_export(torch.export.load(path))
+    return LoadedModule(_from_script(path))
 
 
-def adopt(model: Any) -> LoadedModule:
+def adopt(model: Any, settings: SourceSettings) -> LoadedModule:
     """Work on a copy, so that the caller's model keeps its mode, device, dtype and buffers."""
-    if isinstance(model, torch.export.ExportedProgram):
-        loaded = _from_export(model)
-        return replace(loaded, module=_copy_on_cpu(loaded.module))
-    return LoadedModule(_for_inference(_copy_on_cpu(_unwrapped(model))))
+    is_a_program = isinstance(model, torch.export.ExportedProgram)
+    loaded = _from_export(model) if is_a_program else LoadedModule(_unwrapped(model))
+    is_code = not (is_a_program or settings.weights or isinstance(loaded.module, torch.jit.ScriptModule))
+    copied = replace(loaded, module=_copy_on_cpu(loaded.module), original=loaded.module if is_code else None)
+    return _for_inference(copied, settings)
 
 
 def _copy_on_cpu(module: torch.nn.Module) -> torch.nn.Module:
@@ -68,7 +71,27 @@ def _copy_on_cpu(module: torch.nn.Module) -> torch.nn.Module:
             copies[id(tensor)] = torch.nn.Parameter(plain, tensor.requires_grad) if is_parameter else plain
     advice = "Remove the attribute that cannot be copied, or pass 'file.py:function' that builds the model."
     with code.blaming("Copying the model", advice):
-        return copy.deepcopy(module, copies)
+        copied = copy.deepcopy(module, copies)
+    for part in () if isinstance(copied, torch.jit.ScriptModule) else copied.modules():
+        tables: list[dict[Any, Any]] = [vars(part), part._forward_hooks, part._forward_pre_hooks]
+        for table in tables:
+            table.update({key: _rebound(f, copies) for key, f in table.items() if isinstance(f, types.FunctionType)})
+    return copied
+
+
+def _rebound(function: types.FunctionType, copies: dict[int, Any]) -> types.FunctionType:
+    """deepcopy leaves a function as it is, so a hook that closes over the model would write to the original."""
+
+    def of_the_copy(cell: Any) -> Any:
+        with contextlib.suppress(KeyError, ValueError):  # it is no part of the model, or has no value
+            return types.CellType(copies[id(cell.cell_contents)])
+        return cell
+
+    cells = tuple(map(of_the_copy, function.__closure__ or ()))
+    new = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+    new.__kwdefaults__ = function.__kwdefaults__
+    vars(new).update(vars(function))
+    return new
 
 
 def _unwrapped(module: Any) -> torch.nn.Module:
@@ -80,13 +103,17 @@ def _unwrapped(module: Any) -> torch.nn.Module:
     return cast(torch.nn.Module, module)
 
 
-def _for_inference(module: torch.nn.Module) -> torch.nn.Module:
-    if any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in module.parameters()):
+def _for_inference(loaded: LoadedModule, settings: SourceSettings) -> LoadedModule:
+    """The weights come before `eval()`, in which an adapter may fold itself in."""
+    module, is_a_program = loaded.module, loaded.arrange is not None
+    if not is_a_program and any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in module.parameters()):
         say("The model's half-precision weights are cast to float32. An engine's `precision` converts them again.")
-        module = module.float()
-    prepared: torch.nn.Module = module.cpu()
-    prepared.eval()
-    return prepared
+        module.float()
+    if settings.weights:
+        weights.load_into(module, Path(settings.weights), settings.trust_code)
+    if not is_a_program:
+        module.cpu().eval()
+    return loaded
 
 
 def _from_script(path: Path) -> Any:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -12,12 +14,14 @@ import torch
 
 from pipeline.config import locations
 from pipeline.config.model import ExportSettings, SourceSettings
+from pipeline.data.feeds import LABELS, Feed
 from pipeline.data.interface import Declared, Interface
+from pipeline.errors import BadSetting, suggest
 from pipeline.files import replace_with_hash
 from pipeline.runtime.manifest import Arrays, Tensor
 from pipeline.sources import base, common
-from pipeline.sources.torch import exporting, loading, weights
-from pipeline.sources.torch.calling import Flat, inference, parameters
+from pipeline.sources.torch import exporting, loading, own_call, weights
+from pipeline.sources.torch.calling import Flat, parameters
 
 _WEIGHTS = "weights.pt"
 _THREADS = 4  # fixed, so that sums are made in one order on every machine
@@ -35,7 +39,7 @@ def load(settings: SourceSettings) -> TorchSource:
 
 
 def adopt(model: object, settings: SourceSettings) -> TorchSource:
-    return TorchSource(loading.adopt(model), settings, in_files=False)
+    return TorchSource(loading.adopt(model, settings), settings, in_files=False)
 
 
 def _is_in_files(settings: SourceSettings) -> bool:
@@ -48,8 +52,6 @@ class TorchSource:
 
     def __init__(self, loaded: loading.LoadedModule, settings: SourceSettings, in_files: bool) -> None:
         """With `in_files`, loading again gives the same weights, so the snapshot holds only their hash."""
-        if settings.weights:
-            weights.load_into(loaded.module, Path(settings.weights), settings.trust_code)
         self._loaded, self._settings, self._in_files = loaded, settings, in_files
         self.inputs = loaded.inputs
         dtypes = {tensor.dtype for tensor in loaded.module.parameters() if tensor.is_floating_point()}
@@ -62,7 +64,29 @@ class TorchSource:
             torch.save(dict(self._loaded.module.state_dict()), file)
         if self._in_files:
             replace_with_hash(folder / _WEIGHTS)
-        return common.described(TorchSnapshot(self._loaded, self._settings, interface).run(example))
+        run = TorchSnapshot(self._loaded, self._settings, interface).run
+        outputs = run(example)
+        own_call.refuse_state(self._loaded.module, run, example, outputs)
+        if (original := self._loaded.original) is not None:
+            own = TorchSnapshot(replace(self._loaded, module=original), self._settings, interface)
+            own_call.refuse_if_different(original, own.run, example, outputs)
+        return common.described(outputs)
+
+    def constants(self, feed: Feed) -> dict[str, Any]:
+        for name in set(self._settings.constants) - feed.values.keys():
+            problem = f"{feed.origin} has no Python value '{name}'. {suggest(name, feed.values)}"
+            raise BadSetting(("constants",), problem)
+        if self.inputs is not None or not feed.values:
+            return {}
+        given = {name: a for name, a in feed.arrays.items() if name not in feed.values and name != LABELS}
+        arrays = {
+            name: np.asarray(a, self.fallback.dtype if a.dtype.kind == "f" else None) for name, a in given.items()
+        }
+
+        def call(values: Mapping[str, Any]) -> Arrays:
+            return Flat(self._loaded, list(arrays), self._settings, values).run(arrays)
+
+        return own_call.constants(call, feed.values, self._settings.constants)
 
     def restore(self, folder: Path, interface: Interface) -> TorchSnapshot:
         if self._in_files:
@@ -74,20 +98,18 @@ class TorchSource:
 def restore(settings: SourceSettings, folder: Path, interface: Interface) -> TorchSnapshot:
     """Build the architecture again, and lay the saved weights over it."""
     loaded = loading.load(settings)
-    if file := folder / _WEIGHTS if (folder / _WEIGHTS).exists() else settings.weights:
-        weights.load_into(loaded.module, Path(file), settings.trust_code)
+    if (folder / _WEIGHTS).exists():
+        weights.load_into(loaded.module, folder / _WEIGHTS, settings.trust_code)
     return TorchSnapshot(loaded, settings, interface)
 
 
 class TorchSnapshot(base.Snapshot):
     def __init__(self, loaded: loading.LoadedModule, settings: SourceSettings, interface: Interface) -> None:
         self._interface = interface
-        self.flat = Flat(loaded, [tensor.name for tensor in interface.inputs], settings)
+        self.flat = Flat(loaded, [tensor.name for tensor in interface.inputs], settings, interface.constants)
 
     def run(self, feed: Arrays) -> Arrays:
-        with inference():
-            outputs = self.flat.named(*self.flat.tensors(feed))
-        return {name: np.array(tensor.detach().numpy()) for name, tensor in outputs.items()}
+        return self.flat.run(feed)
 
     def weights(self) -> Arrays:
         return {name: t.detach().numpy() for name, t in self.flat.model.state_dict().items() if torch.is_tensor(t)}

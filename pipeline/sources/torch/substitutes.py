@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.jit._trace import TracerWarning
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -45,15 +43,75 @@ def _embedding_bag(
     return total / count.clamp(min=1) if mode == "mean" else total
 
 
-_SUBSTITUTES: dict[Callable[..., Any], Callable[..., Any]] = {functional.embedding_bag: _embedding_bag}
+def _attention(query: Any, key: Any, value: Any, attn_mask: Any = None, *more: Any, **named: Any) -> Any:
+    """PyTorch gives zeros for a query that may see no key, as under left padding. The exporters give a mean."""
+    result = functional.scaled_dot_product_attention(query, key, value, attn_mask, *more, **named)
+    if attn_mask is None or attn_mask.dtype != torch.bool:
+        return result
+    return result * attn_mask.to(result.dtype).amax(-1, keepdim=True)
+
+
+def _adaptive_mean(usual: Callable[..., Any], axes: int, input: torch.Tensor, output_size: Any) -> Any:
+    """The exporters fix the window from one example. Over a dynamic axis, this is a matmul with each window's mask."""
+    wanted = output_size if isinstance(output_size, tuple | list) else [output_size] * axes
+    is_fixed = all(type(size) is int for size in input.shape[-axes:])
+    if is_fixed or torch._C._is_tracing() or all(type(size) is int and size == 1 for size in wanted):
+        return usual(input, output_size)
+    for axis, count in zip(range(-axes, 0), wanted, strict=True):
+        if count is not None:
+            size, window = input.shape[axis], torch.arange(count)
+            place = torch.arange(size)[:, None]
+            inside = (((place + 1) * count > window * size) & (place * count < (window + 1) * size)).to(input.dtype)
+            input = (input.movedim(axis, -1) @ (inside / inside.sum(0))).movedim(-1, axis)
+    return input
+
+
+def _index_add(input: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Tensor, alpha: float = 1) -> Any:
+    """TorchScript's export of this keeps only one of the rows that have the same index."""
+    places = index.long().reshape([-1 if axis == dim % input.dim() else 1 for axis in range(input.dim())])
+    return input.scatter_add(dim, places.expand_as(source), source if alpha == 1 else source * alpha)
+
+
+def _padded(data: Any, batch_sizes: Any, batch_first: bool, padding_value: float, total_length: Any) -> Any:
+    """TorchScript's export of this pads with zeros, whatever the value."""
+    padded, lengths = torch._pad_packed_sequence(data, batch_sizes, batch_first, 0.0, total_length)
+    if not padding_value:
+        return padded, lengths
+    is_padding = torch.arange(padded.shape[int(batch_first)])[None] >= lengths.int().long()[:, None]
+    is_padding = is_padding if batch_first else is_padding.transpose(0, 1)
+    return padded.masked_fill(is_padding[(..., *[None] * (padded.dim() - 2))], padding_value), lengths
+
+
+def _recurrent(usual: Callable[..., Any], data: torch.Tensor, second: Any, *more: Any) -> Any:
+    """TorchScript exports a layer over packed sequences only if its output is padded again, and used."""
+    output, *states = usual(data, second, *more)
+    if isinstance(more[1], bool):  # it is not packed
+        return output, *states
+    zero = torch._pad_packed_sequence(output, second, False, 0.0, -1)[0][0, 0, 0] * 0
+    return output, *(state + zero for state in states)
+
+
+_Table = dict[Callable[..., Any], Callable[..., Any]]
+_POOLS = functional.adaptive_avg_pool1d, functional.adaptive_avg_pool2d, functional.adaptive_avg_pool3d
+_SUBSTITUTES: _Table = {
+    functional.embedding_bag: _embedding_bag,
+    functional.scaled_dot_product_attention: _attention,
+    **{pool: functools.partial(_adaptive_mean, pool, axes) for axes, pool in enumerate(_POOLS, 1)},
+}
+_FOR_TORCHSCRIPT: _Table = {
+    **_SUBSTITUTES,
+    torch.index_add: _index_add,
+    torch.Tensor.index_add: _index_add,
+    torch.Tensor.index_add_: lambda input, *more, **named: input.copy_(_index_add(input, *more, **named)),
+    torch._pad_packed_sequence: _padded,
+    **{rnn: functools.partial(_recurrent, rnn) for rnn in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)},
+}
 
 
 class Substituting(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.__bool__ and torch._C._is_tracing():
-            # The tracer's own notice of a branch would name this line, and not the model's.
-            warnings.warn("Converting a tensor to a Python boolean", TracerWarning, stacklevel=2)
-        return _SUBSTITUTES.get(func, func)(*args, **(kwargs or {}))
+        table = _FOR_TORCHSCRIPT if torch._C._is_tracing() else _SUBSTITUTES
+        return table.get(func, func)(*args, **(kwargs or {}))
 
 
 def _all_experts(

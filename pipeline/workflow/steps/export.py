@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pipeline.checks import guards, soundness
 from pipeline.console import say, warn
 from pipeline.data import store
 from pipeline.data.interface import Interface
@@ -15,12 +16,13 @@ from pipeline.workflow.key import planned
 def run(job: Job) -> None:
     """Write model.onnx."""
     model, saved, settings = job.snapshot(), job.input("save"), planned(job.key.settings.export)
-    interface = Interface.load(saved)
+    interface, example = Interface.load(saved), store.load_arrays(saved / store.EXAMPLE)
     with code.blaming("The export"):
-        graph, exporter = model.export(store.load_arrays(saved / store.EXAMPLE), settings)
+        graph, exporter = model.export(example, settings)
     lint.refuse_training_mode(graph)
     canonical.conform(graph, interface.inputs, interface.outputs)
     files.save(graph, job.output / files.MODEL)
+    guards.save(job.output, soundness.check(graph, job.output / files.MODEL, model.run, example, interface))
     result = ExportResult(exporter=exporter, opset=graph.opset_imports.get(""), warnings=graph.meta.get("warnings", []))
     for text in result.warnings:
         warn(text)

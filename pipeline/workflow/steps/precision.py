@@ -9,6 +9,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from pipeline.building import parser
+from pipeline.checks import guards
 from pipeline.checks.comparator import Run
 from pipeline.config.precision import PrecisionSettings
 from pipeline.console import say, warn
@@ -35,6 +36,7 @@ def write(job: Job, folder: Path) -> PrecisionResult:
     name, settings, reference = job.name, planned(job.key.settings.conversion), job.engine_reference()
     comparator = job.comparator() if settings.repair and job.key.settings.tolerances else None
     build = job.build_spec(key) if (key := _build_key(job)) else None
+    guards.refuse_range(guards.load(job.input("simplify")), reference.ranges)
     interface = reference.with_output_axes()
     interface.save(folder)
     model = files.load(job.input("simplify") / files.MODEL)

@@ -18,7 +18,7 @@ def run(job: Job) -> None:
     """For `cases`, the key has an engine's own settings, which change the inputs and outputs that it is checked on."""
     settings, interface = job.key.settings, Interface.load(job.input("save"))
     ranges = resolve(interface, planned(settings.data).dims, settings.engine_dims or {})
-    run, data = without_repeats(job.snapshot().run), job.dataset()
+    run, data = without_repeats(job.snapshot().run), job.dataset().without(interface.constants)
 
     def record() -> ReferenceFacts:
         stated = stated_profiles(interface, ranges, settings.profiles or ())

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
-from pipeline import tasks
 from pipeline.console import say
 from pipeline.data import batches, probing, sequences, store
+from pipeline.data.feeds import Dataset
 from pipeline.data.infer_signature import infer_signature
 from pipeline.data.interface import Interface
+from pipeline.errors import PipelineError
 from pipeline.sources import common
+from pipeline.sources.base import Source, TakesPythonValues
+from pipeline.tasks import own_call
 from pipeline.tasks.kinds import PROCESSOR
 from pipeline.user import code
 from pipeline.workflow.job import Job
@@ -25,17 +29,27 @@ def _may_pair_samples(interface: Interface) -> bool:
     return len(kinds) > 1 and any(len(tensor.shape) == 2 for tensor in interface.outputs)
 
 
+def _constants(source: Source, data: Dataset) -> dict[str, Any]:
+    if isinstance(source, TakesPythonValues) and data.settings.data and not data.task:
+        for feed in data.feeds():
+            return source.constants(feed)
+    return {}
+
+
 def run(job: Job) -> None:
     settings, folder = planned(job.key.settings.source), job.output
     source, data = job.source(), job.dataset()
+    data = data.without(constants := _constants(source, data))
     state = dict(data.task.get("state", settings.state))
     data = sequences.starts(data, state, source.inputs or (), settings) if state and data.settings.data else data
-    interface = infer_signature(source.inputs, source.fallback, settings, data)
+    interface = replace(infer_signature(source.inputs, source.fallback, settings, data), constants=constants)
     takes = "; ".join(map(str, interface.inputs))
     with code.blaming(f"Running the model on {takes}", _ADVICE):
         try:  # two samples, since a squeeze() in the model drops the batch axis of one
             example = next(batches.samples(data, interface, interface.ranges, limit=2)).inputs
             outputs = tuple(source.save(folder, interface, example))
+        except PipelineError:
+            raise
         except Exception:
             example = next(batches.samples(data, interface, interface.ranges, limit=1)).inputs
             outputs = tuple(source.save(folder, interface, example))
@@ -43,8 +57,10 @@ def run(job: Job) -> None:
     task, images = {key: value for key, value in data.task.items() if key != "state"}, data.settings.images
     interface = replace(interface, state=state, task=task, images=images.model_dump(mode="json") if images else {})
     sequences.check_names(interface)
-    if task:
-        tasks.named(None).save_processor(settings, data, folder / PROCESSOR)
+    if data.processor is not None:  # so that it is versioned with the engine, and serving needs no hub
+        data.processor.save_pretrained(folder / PROCESSOR)
+    if task.get("name"):
+        own_call.check(settings, data.settings, interface, source.restore(folder, interface).run, folder)
     if interface.batch and batches.row_count(example, interface) == 2 and common.may_be_one_per_sample(outputs, 2):
         interface = probing.with_one_sample_at_a_time(source.restore(folder, interface).run, example, interface)
         example = next(batches.samples(data, interface, interface.ranges, limit=2)).inputs

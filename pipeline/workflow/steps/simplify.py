@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipeline.checks import graphs
+from pipeline.checks import graphs, guards
 from pipeline.checks.findings import Findings
 from pipeline.console import say, warn
 from pipeline.data.store import Reference
@@ -32,6 +32,8 @@ def run(job: Job) -> None:
     """Write model.onnx. Where onnxsim fails or changes the results, the graph is kept as it was exported."""
     name, skipped = job.name, job.key.settings.skip_rewrites or ()
     exported, reference = job.input("export") / files.MODEL, Reference(job.input("reference"))
+    guards.refuse_range(assumed := guards.load(exported.parent), reference.ranges)
+    guards.save(job.output, assumed)  # an engine may have a wider range
     target, attempt, fault = job.output / files.MODEL, None, None
     try:
         attempt = _attempt(exported, target, reference, skipped, with_onnxsim=True)

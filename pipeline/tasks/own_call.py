@@ -1,0 +1,121 @@
+"""Hold the route that is served, from a raw sample to its answer, to the public call of the model's own library.
+
+The model that will be exported stands in for the engine. Validation later holds the engine to that model.
+"""
+
+from __future__ import annotations
+
+import itertools
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline import tasks
+from pipeline.config.model import DataSettings, SourceSettings
+from pipeline.data import folders, ranges
+from pipeline.data.interface import Interface
+from pipeline.errors import BadSetting
+from pipeline.runtime import Engine
+from pipeline.runtime.host_engine import HostEngine
+from pipeline.runtime.manifest import Arrays, BuiltFor, Manifest
+from pipeline.tasks import text
+from pipeline.tasks.answers import NoAnswer
+from pipeline.tasks.kinds import GENERATING
+from pipeline.tasks.processors import Pretrained
+from pipeline.tasks.serving import Task
+from pipeline.user import code
+
+Run = Callable[[Arrays], Arrays]
+_NEW_TOKENS = 8
+LEAST_SCORE = 0.001  # so that even a weak detector has boxes to compare
+_SAMPLES = 2
+_TEXTS = ("The cat sat on the mat.", "A dog")  # for a model whose samples are arrays
+_LONGEST = 512  # a text that is cut at a greater length takes too long on the CPU
+_VECTOR_ERROR, _SCORE_ERROR, _BOX_ERROR = 1e-3, 2e-3, 1.5  # the pipelines of Transformers cut a box to whole pixels
+_BEST = 3
+
+
+def check(source: SourceSettings, data: DataSettings, interface: Interface, run: Run, folder: Path) -> None:
+    """`folder` has the processor. With `weights`, the model is no longer the one that its library would load."""
+    module, samples = tasks.named(source.task), _samples(source, data, interface)
+    if not samples or source.weights or source.part == "encoder":
+        return
+    with code.blaming("Comparing the task with its library's own call"), tempfile.TemporaryDirectory() as scratch:
+        parts = [(module.encoder(source, interface, Path(scratch)), Path(scratch))] if source.part else []
+        parts.append((stand_in(interface, run), folder))
+        task, generates = Task([engine for engine, _ in parts], [own for _, own in parts]), source.task in GENERATING
+        try:
+            ours = (
+                task.generate(samples, new_tokens(interface))
+                if generates
+                else task.predict(samples, threshold=LEAST_SCORE)
+            )
+        except NoAnswer:
+            return
+        call, theirs = module.own_answers(source, interface, samples)
+    for sample, own, wanted in zip(samples, ours, theirs, strict=True):
+        if fault := _difference(own, wanted):
+            problem = f"for {str(sample)!r:.80}, an engine would not answer as {call} does: {fault}."
+            raise BadSetting(
+                ("task",),
+                f"{problem} The model needs a step that `task: {source.task}` lacks. Give `source` a function that "
+                "builds it, and `data` one that prepares its inputs.",
+            )
+
+
+def new_tokens(interface: Interface) -> int:
+    return max(1, min(_NEW_TOKENS, int(interface.task["max_length"]) // 3))
+
+
+def stand_in(interface: Interface, run: Run) -> Engine:
+    profiles = ranges.profiles(interface, interface.ranges, {})
+    ends = interface.inputs, interface.outputs, interface.ranges, profiles
+    own: dict[str, Any] = {"state": interface.state, "task": interface.task, "preprocessing": interface.images}
+    return Engine(HostEngine(Manifest("source", "", "fp32", "", *ends, {}, {}, BuiltFor(""), **own), run))
+
+
+def _samples(source: SourceSettings, data: DataSettings, interface: Interface) -> list[Any]:
+    """Return none where the user has said how samples are prepared, unless that is meant to be as Ultralytics does."""
+    if data.images:
+        is_letterbox = data.images.resize == "letterbox" and data.images.sampling == "opencv"
+        return folders.sample_files(data)[:_SAMPLES] if is_letterbox and source.source.endswith(".pt") else []
+    kind, files = folders.for_a_processor(data) or (None, [])
+    if kind in ("images", "audio"):
+        return files[: _SAMPLES if kind == "images" else 1]
+    if not (limit := interface.task.get("max_length")):
+        return []
+    texts = list(itertools.islice(text.lines(files), _SAMPLES)) or list(_TEXTS)
+    if source.task in GENERATING:
+        tokenizer = Pretrained.of(source).tokenizer
+        starts = (tokenizer(own, add_special_tokens=False)["input_ids"][: max(1, min(8, limit // 3))] for own in texts)
+        return list(map(tokenizer.decode, starts))
+    is_cut = limit <= _LONGEST
+    return [*texts, *[" ".join(itertools.islice(itertools.cycle(texts[0].split()), limit + 1))] * is_cut]
+
+
+def _difference(ours: Any, theirs: Any) -> str | None:
+    if isinstance(theirs, str):
+        return None if ours == theirs else f"it writes {ours!r}, and not {theirs!r}"
+    if isinstance(theirs, np.ndarray):
+        if ours.shape != theirs.shape:
+            return f"its vector has {ours.size} values, and not {theirs.size}"
+        error = np.linalg.norm(ours - theirs) / max(float(np.linalg.norm(theirs)), 1e-9)
+        return None if error <= _VECTOR_ERROR else f"its vector has an error of {error:.2g}"
+    best = sorted(theirs, key=lambda each: -each["score"])[:_BEST]
+    for some, others, verb in ((best, ours, "lacks"), (ours[:1], theirs, "has")):
+        for each in some:
+            if abs(each["score"]) > 2 * LEAST_SCORE and not _is_among(each, others):
+                return f"it {verb} {each}"
+    return None
+
+
+def _is_among(wanted: dict[str, Any], found: Sequence[dict[str, Any]]) -> bool:
+    return any(
+        each["label"] == wanted["label"]
+        and abs(each["score"] - wanted["score"]) <= _SCORE_ERROR * max(1, abs(wanted["score"]))
+        and np.allclose(each.get("box", 0), wanted.get("box", 0), rtol=0, atol=_BOX_ERROR)
+        for each in found
+    )
