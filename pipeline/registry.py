@@ -57,6 +57,7 @@ REWRITES = LOWERINGS | {  # `build` runs those of these that the backend's `Pars
     "conv-pairs": "graph.rewrites.convolutions:MergePointwisePairs",
     "routers": "graph.rewrites.routers:RankInThreeAxes",
     "small-gru": "graph.rewrites.misread:WidenSmallGrus",
+    "rnn-input": "graph.rewrites.misread:SeparateRecurrentInputs",
     "fixed-nms": "detection.fixed_nms:FixNmsSize",
     "roi-levels": "detection.roi_levels:PoolAtEveryLevel",
     "roi-align": "detection.roi_align:RoiAlignAsGather",

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from pipeline import tasks
+from pipeline.config import locations
 from pipeline.config.model import DataSettings, SourceSettings
 from pipeline.data import folders, ranges
 from pipeline.data.interface import Interface
@@ -81,7 +82,8 @@ def _samples(source: SourceSettings, data: DataSettings, interface: Interface) -
     """Return none where the user has said how samples are prepared, unless that is meant to be as Ultralytics does."""
     if data.images:
         is_letterbox = data.images.resize == "letterbox" and data.images.sampling == "opencv"
-        return folders.sample_files(data)[:_SAMPLES] if is_letterbox and source.source.endswith(".pt") else []
+        is_a_yolo = is_letterbox and locations.is_ultralytics(Path(source.source))
+        return folders.sample_files(data)[:_SAMPLES] if is_a_yolo else []
     kind, files = folders.for_a_processor(data) or (None, [])
     if kind in ("images", "audio"):
         return files[: _SAMPLES if kind == "images" else 1]

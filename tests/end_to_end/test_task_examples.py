@@ -1,5 +1,6 @@
 """Each task's example, against the library that its model comes from."""
 
+import json
 import sys
 
 import numpy as np
@@ -106,6 +107,14 @@ def test_a_yolo_keeps_its_map_in_fp16_and_int8_and_its_own_nms_export_builds(tmp
     label, x, y, *_ = np.loadtxt(project.root / "data/labels/0003.txt", ndmin=2)[0]
     centres = [np.reshape(each["box"], (2, 2)).mean(axis=0) for each in found if each["label"] == label]
     assert abs(np.array(centres) - np.multiply((x, y), Image.open(photo).size)).max(axis=1).min() < 4
+
+    predict = f"print(u.YOLO('shapes.pt').predict('{photo}', imgsz=128, rect=False)[0].boxes.data[0].tolist())"
+    wanted = json.loads(
+        shell(sys.executable, "-c", f"import ultralytics as u; {predict}", cwd=project.root / "models").splitlines()[-1]
+    )
+    with tasks.load(project.engine_folder("shapes-fp16")) as task:
+        best = task.predict([photo])[0][0]
+    assert np.allclose(best["box"], wanted[:4], atol=1) and abs(best["score"] - wanted[4]) < 0.02
 
     export = "import ultralytics as u; u.YOLO('shapes.pt').export(format='onnx', nms=True, imgsz=128, simplify=False)"
     shell(sys.executable, "-c", export, cwd=project.root / "models")

@@ -42,7 +42,8 @@ OF_BATCHES = ("ort-fused", "quantized", "functions", "deform-conv", "col2im", "e
 def check_extremes(original, rewritten, feed, rewrite, limit):
     """An infinity must spoil no result that was finite, and an input may be empty."""
     floats = [name for name, array in feed.items() if array.dtype.kind == "f" and array.size]
-    floats = [] if rewrite == "quantized" else floats  # a scale that is infinite gives no defined integers
+    # An infinite scale gives no defined integers, and `functions` inserts ONNX's own definitions as they are.
+    floats = [] if rewrite in ("quantized", "functions") else floats
     emptied = [name for name in feed if rewrite not in OF_BATCHES and (rewrite != "scatter" or name != "x")]
     feeds = [feed | {name: feed[name].copy()} for name in floats]
     for name, own in zip(floats, feeds, strict=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from string import ascii_lowercase
 from typing import ClassVar
 
@@ -9,7 +10,8 @@ import onnx_ir as ir
 
 from pipeline.graph.known_issues import POOLS, window_in_padding
 from pipeline.graph.ops import Ops
-from pipeline.graph.rewrites.base import Lowering, Rule, attributes, inputs
+from pipeline.graph.rewrites.base import Lowering, Rewrite, Rule, attributes, inputs
+from pipeline.graph.rewrites.preparing import MOVES_DATA
 
 _ENOUGH_UNITS = 8
 _PADS_AS_INPUT_FROM = 11  # the opset. A graph stays below it only where ONNX cannot convert it
@@ -77,6 +79,20 @@ class WidenSmallGrus(Lowering):
 
     rules: ClassVar[dict[str, Rule]] = {"GRU": _small_gru}
     replaces_weights = True
+
+
+class SeparateRecurrentInputs(Rewrite):
+    """At an exact shape, RTX cannot build a recurrent layer whose input is cast and transposed. Max parts them."""
+
+    def rewrite(self, model: ir.Model) -> Iterator[str | None]:
+        for node in [node for node in model.graph.all_nodes() if node.op_type in ("GRU", "LSTM", "RNN")]:
+            before = (x := inputs(node, 1)[0]).producer()
+            while before is not None and before.op_type in MOVES_DATA:
+                before = inputs(before, 1)[0].producer()
+            if before is not None and before.op_type == "Cast":
+                node.replace_input_with(0, (op := Ops()).Max(x, x))
+                op.insert_before(node)
+                yield node.name
 
 
 def _nearest(node: ir.Node, op: Ops) -> ir.Value | None:

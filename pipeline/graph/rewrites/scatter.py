@@ -20,12 +20,17 @@ _REDUCTIONS = {
 }
 
 
-def _reduced(node: ir.Node, op: Ops, hits: ir.Value, updates: ir.Value, axis: int) -> ir.Value:
-    kind, _, neutral = _REDUCTIONS[str(node.attributes.get_string("reduction"))]
+def _neutral(node: ir.Node) -> Any:
+    neutral = _REDUCTIONS[str(node.attributes.get_string("reduction"))][2]
     dtype: Any = inputs(node, 1)[0].dtype.numpy()
     if np.issubdtype(dtype, np.integer):
         neutral = int(np.clip(neutral, -(2**31), 2**31 - 1))  # TensorRT 8.6 has no more
-    return op.reduce(kind, op.Where(hits, updates, np.array(neutral, dtype)), axis)
+    return np.array(neutral, dtype)
+
+
+def _reduced(node: ir.Node, op: Ops, hits: ir.Value, updates: ir.Value, axis: int) -> ir.Value:
+    kind = _REDUCTIONS[str(node.attributes.get_string("reduction"))][0]
+    return op.reduce(kind, op.Where(hits, updates, _neutral(node)), axis)
 
 
 def _from_the_start(op: Ops, indices: ir.Value, size: ir.Value) -> ir.Value:
@@ -41,10 +46,11 @@ def _elements(node: ir.Node, op: Ops) -> ir.Value | None:
     places = op.unsqueeze(op.positions(data, axis), *range(1, axes - axis + 1))
     hits = op.Equal(places, op.unsqueeze(_from_the_start(op, indices, op.size(data, axis)), axis))
     gathered = _reduced(node, op, hits, op.unsqueeze(updates, axis), axis + 1)
-    others = [n for n in range(axes) if n != axis]
-    if all(static_size(data, n) is None or static_size(indices, n) in (None, static_size(data, n)) for n in others):
-        return op.write(_REDUCTIONS[reduction][1], data, gathered)
-    return None  # the indices cover only a corner of the data
+    if any(n != axis and (static_size(data, n) or -1) != static_size(indices, n) for n in range(axes)):
+        # The indices may cover only a corner of the data.
+        pads = op.Concat([0] * axes, op.Sub(op.Shape(data), op.Shape(gathered)), axis=0)
+        gathered = op.Pad(gathered, pads, _neutral(node))
+    return op.write(_REDUCTIONS[reduction][1], data, gathered)
 
 
 def _summed(op: Ops, hits: ir.Value, rows: ir.Value) -> ir.Value:
@@ -68,7 +74,8 @@ def _nd(node: ir.Node, op: Ops) -> ir.Value | None:
         flat = op.Add(op.Mul(flat, size), _from_the_start(op, op.Gather(indices, axis, axis=1), size))
         count = op.Mul(count, size)
     hits = op.Equal(op.unsqueeze(op.Range(0, count, 1), 1), flat)
-    rows = op.Reshape(updates, op.Concat(op.Shape(flat), [-1], axis=0))
+    width = op.unsqueeze(op.Div(op.reduce("Prod", op.Shape(data), 0), count), 0)
+    rows = op.Reshape(updates, op.Concat(op.Shape(flat), width, axis=0), allowzero=1)
     if reduction == "add" and data.dtype.is_floating_point():
         gathered = _summed(op, op.cast(hits, data.dtype), rows)
     else:
