@@ -48,7 +48,11 @@ def check(graph: ir.Model, path: Path, source: Run, example: Arrays, interface: 
         if graph.meta.get("traced") and _CHOICES.isdisjoint(node.op_type for node in graph.graph.all_nodes()):
             probe.stress()
         found = [guard for condition in graph.meta.get("guards", ()) if (guard := probe.binding(condition))]
-        return found + (probe.frozen_sizes() if graph.meta.get("branches") else [])
+        return (
+            found + probe.frozen_sizes(bool(graph.meta.get("branches")))
+            if "guards" in graph.meta or graph.meta.get("traced")
+            else []
+        )
     return []
 
 
@@ -72,6 +76,7 @@ class _Probe:
         sizes = batches.point_of(example, interface)
         self._point = related(interface.ranges, {axis: max(size, 2) for axis, size in sizes.items()})
         self._results: dict[str, bool | None] = {}
+        self._paths: dict[str, list[tuple[str, int, int]]] = {}
 
     @functools.cached_property
     def _graph(self) -> cpu.Runner:
@@ -149,29 +154,46 @@ class _Probe:
             # A model may take only multiples of some size, and the two sides of a branch may meet at its edge.
             whole = [point for point in small if not point[axis] % self._point[axis]]
             tried = ((point, self._is_right_at(point)) for point in (*small[:1], *whole[:1], *small[1:_TRIES]))
-            for point, is_right in itertools.islice((pair for pair in tried if pair[1] is not None), 2):
-                if not is_right:
-                    return Guard(condition, self._cause(point))
+            taken = list(itertools.islice((pair for pair in tried if pair[1] is not None), 2))
+            wrong = next((point for point, is_right in taken if not is_right), None)
+            if taken and not wrong and self._path_at(taken[0][0]) != self._path_at(self._point):
+                wrong = self._wrong_on_that_side(condition, axis, small)
+            if wrong:
+                return Guard(condition, self._cause(wrong))
             untried = untried or (None if small else next(iter(beyond), None))
         is_a_threshold = condition[0].endswith("Than") and not any(isinstance(term, list) for term in condition)
         if untried and is_a_threshold and max(numbers) < _MOST_VALUES:
             return Guard(condition, "the model branches on a size there, and the export keeps one side")
         return None
 
-    def frozen_sizes(self) -> list[Guard]:
-        """A tracer does not say what its branches depend on, so try each axis alone, and exclude what is wrong."""
+    def _wrong_on_that_side(self, condition: Condition, axis: str, beyond: list[Point]) -> Point | None:
+        """The side that was not traced may branch again, on any axis."""
+        first = beyond[0]
+        sizes = first[axis] - 1, first[axis] + 1, first[axis] * 2, 2, 3
+        across = (first | {other: n} for other in self._free_axes() if other != axis for n in sizes if n > 1)
+        others = [related(self._interface.ranges, point) for point in across]
+        points = (*beyond[: 2 * _TRIES], *beyond[-2:], *filter(self._is_small, others))
+        return next((p for p in points if not guards.holds(condition, p) and self._is_right_at(p) is False), None)
+
+    def frozen_sizes(self, has_branches: bool) -> list[Guard]:
+        """Try each axis alone, and exclude what is wrong: no guard tells of a size of 1, nor of a tracer's branches."""
         found = []
         for axis in self._free_axes():
             size, own = self._point[axis], self._interface.ranges[axis]
-            for other in sorted({size - 1, size + 1, size // 2, size * 2, own.min, own.max} - {0, size}):
+            sizes = {size - 1, size + 1, size // 2, size * 2, own.min, own.max} if has_branches else set()
+            for other in sorted((sizes | ({1} if len(self._point) > 1 else set())) - {0, size}):
                 point = related(self._interface.ranges, self._point | {axis: other})
                 if self._is_small(point) and self._is_right_at(point) is False:
                     found.append(Guard(["Unequality", axis, other], self._cause(point)))
         return found
 
+    def _path_at(self, point: Point) -> list[tuple[str, int, int]]:
+        if (key := str(point)) not in self._paths:
+            self._paths[key] = _instructions(functools.partial(self._wanted, self._at(point)))
+        return self._paths[key]
+
     def _cause(self, point: Point) -> str:
-        feeds = self._at(self._point), self._at(point)
-        usual, other = (_instructions(functools.partial(self._wanted, feed)) for feed in feeds)
+        usual, other = self._path_at(self._point), self._path_at(point)
         same = list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(usual, other, strict=False)))
         if usual == other or not same:
             return "the graph has a size built in, as from a cached tensor or from adaptive max pooling"

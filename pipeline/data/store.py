@@ -16,6 +16,7 @@ from pipeline.data.ranges import RANGE_POINTS, Ranges
 from pipeline.files import read_json, write_json
 from pipeline.runtime.manifest import Array, Arrays, Range
 
+BEHAVIOUR = "behaviour.json"
 EXAMPLE = "example.npz"
 _FILE_NAME = "reference.json"
 _MOST_UNLABELLED = 0.1

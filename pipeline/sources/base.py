@@ -30,6 +30,10 @@ class Snapshot(Protocol):
     def export(self, example: Arrays, settings: ExportSettings) -> tuple[ir.Model, str]:
         """Return the ONNX model, and the name of the exporter that made it."""
 
+    def attributes(self) -> object:
+        """Return, as JSON, what the model holds besides its weights."""
+        return None
+
     def on_gpu(self, feed: Arrays, half: bool) -> Callable[[], None] | None:
         """Return a function that runs the model once on the GPU, to time it; or None if it cannot."""
         return None
@@ -57,8 +61,8 @@ class Source(Protocol):
 
 @runtime_checkable
 class TakesPythonValues(Protocol):
-    def constants(self, feed: Feed) -> dict[str, Any]:
-        """Return the Python values of a feed that cannot be an engine's inputs."""
+    def constants(self, feed: Feed) -> tuple[dict[str, Any], list[str]]:
+        """Return the Python values of a feed that cannot be an engine's inputs, and the names of those that can."""
 
 
 class Framework(Protocol):

@@ -50,7 +50,7 @@ def of_build(build: Key, workspace: Workspace) -> Lineage:
         "plan": replace(build, name="", model=None).planned_digest,
         "source": hash_json([origin.source, origin.revision, _without(model_files, weights, samples)]),
         # Of the snapshot and the stored samples, so that they cover what a function or a hub supplies.
-        "weights": hash_json(_without(saved, store.EXAMPLE, interface.FILE_NAME)),
+        "weights": hash_json(_without(saved, store.EXAMPLE, store.BEHAVIOUR, interface.FILE_NAME)),
         "data": store.Reference(workspace.output("reference", str(build.model))).facts.samples_hash,
         "settings": hash_json([key.settings.model_dump(mode="json", exclude_defaults=True) for key in keys.values()]),
         "toolchain": hash_json([libraries, [key.code for key in keys.values()]]),

@@ -299,3 +299,55 @@ def test_on_the_cpu_an_engines_graph_is_found_by_its_hash_or_said_to_be_gone(pro
     onnx.save(dense(normal(8, 4, seed=1)), "artifacts/precision/e/model.onnx")
     with pytest.raises(EngineError, match="not kept with the engine"):
         Engine.load(tmp_path / "copied", "cpu")
+
+
+@pytest.mark.parametrize(
+    "factor",
+    [
+        lambda x: 2 if x.shape[2] > 14 and x.shape[3] > x.shape[2] else 3,
+        lambda x: 2 if x.shape[2] > 14 and x.shape[2] % 8 == 4 else 3,
+        lambda x: 2 if x.shape[2] == 1 and x.shape[0] > 1 else 3,
+    ],
+)
+def test_a_branch_behind_another_condition_is_found_too(factor):
+    dims = {"h": sizes(1, 24), "w": sizes(1, 24)}
+    with pytest.raises(ShapeError, match="branches on a size at test_sound_exports"):
+        pipeline.optimize(module(lambda self, x: x * factor(x)), [{"x": R(2, 3, 12, 12)}], dims=dims, **IMAGES)
+
+
+def test_a_python_number_reaches_the_model_as_one_and_may_be_ignored():
+    net = module(lambda self, x, level: x + x * 2**-level)
+    with pytest.raises(PipelineError, match=r"'level' .* acts otherwise as a tensor"):
+        pipeline.optimize(net, [{"x": R(2, 4), "level": n} for n in (0, 1)])
+    late = module(lambda self, x, level: x + x * 2 ** (1 - level))
+    assert pipeline.optimize(late, [{"x": R(2, 4), "level": n} for n in (0, 1, 2)]).status == "failed"
+    feeds = [{"x": R(2, 4), "index": n} for n in (0, 1)]
+    check(module(lambda self, x, index: x + 1), feeds, feeds)
+
+
+def test_state_in_a_dict_is_refused_and_a_check_that_only_raises_is_not():
+    def peaked(self, x):
+        self.seen["peak"] = torch.maximum(self.seen["peak"], x.sum())
+        return x / self.seen["peak"]
+
+    def checked(self, x):
+        if x.isnan().any():
+            raise ValueError("NaN")
+        return self.rnn(x)[0]
+
+    with pytest.raises(PipelineError, match=r"keeps state between calls, in seen\['peak'\]"):
+        pipeline.optimize(module(peaked, seen={"peak": torch.ones(())}), R(2, 4))
+    check(module(checked, **GRU), SEQUENCES, SEQUENCES)
+
+
+def test_the_users_module_keeps_its_lists_and_may_be_made_in_inference_mode():
+    with torch.inference_mode():
+        head = nn.Linear(4, 4).half()
+
+    def forward(self, x):
+        self.last[0] = str(x.dtype)
+        return self.head(x)
+
+    net = module(forward, head=head, last=[1])
+    assert pipeline.optimize(net, R(2, 4)).status == GOOD
+    assert (net.last, head.weight.dtype) == ([1], torch.float16)

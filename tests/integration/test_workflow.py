@@ -1,6 +1,8 @@
 """Every driver runs the one workflow, and `optimize` reuses what is unchanged and nothing else."""
 
+import contextlib
 import logging
+import sqlite3
 import sys
 from pathlib import Path
 
@@ -188,3 +190,18 @@ def test_int8_without_its_extra_gets_the_install_command_before_any_work(project
 
 def test_the_name_that_release_0_2_stored_for_map_still_means_it():
     assert Tolerances(metric="pipeline.checks.coco:mean_average_precision") == Tolerances(metric="coco")
+
+
+def test_a_value_that_a_function_reads_where_no_trace_sees_it_is_not_missed(steps):
+    code = """
+import contextlib, sqlite3, torch
+
+def build():
+    with contextlib.closing(sqlite3.connect("k.db")) as base:
+        return torch.nn.Hardtanh(-1, base.execute("pragma user_version").fetchone()[0])
+"""
+    Path("net.py").write_text(code)
+    for limit in (50, 60):  # no sample reaches either
+        with contextlib.closing(sqlite3.connect("k.db")) as base:
+            base.execute(f"pragma user_version = {limit}")
+        assert "export" in steps("net.py:build", X, framework="torch")

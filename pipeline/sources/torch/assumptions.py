@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import linecache
+import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -117,12 +118,13 @@ def _is_alias(result: object, given: list[torch.Tensor]) -> bool:
 
 
 def _models_line() -> str | None:
-    """None stands for an assertion, or for PyTorch's and torchvision's own code, which is made for tracing."""
+    """None stands for a check that only raises, or for code of PyTorch or torchvision, which expects tracing."""
     frames = ((Path(frame.f_code.co_filename), line) for frame, line in traceback.walk_stack(None))
     file, line = next(
         (file, line)
         for file, line in frames
         if not file.is_relative_to(modules.PIPELINE) and file.name not in ("_tensor.py", "overrides.py")
     )
-    is_a_check = linecache.getline(str(file), line).lstrip().startswith("assert")
+    text = linecache.getline(str(file), line) + linecache.getline(str(file), line + 1)
+    is_a_check = re.match(r"\s*(assert\b|if\b.*:\s*raise\b)", text)
     return None if is_a_check or {"torch", "torchvision"} & set(file.parts) else f"{file.name}:{line}"

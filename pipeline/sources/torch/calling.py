@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -98,9 +98,13 @@ class Flat(torch.nn.Module):
             functools.reduce(lambda inner, key: inner.setdefault(key, {}), path, nested)[last] = value
         return nested
 
-    def run(self, feed: Arrays) -> Arrays:
+    def run(self, feed: Arrays, numbers: Collection[str] = ()) -> Arrays:
+        """The inputs in `numbers` are passed as Python numbers, as the user passes them."""
+        given: list[Any] = [
+            t.item() if n in numbers else t for n, t in zip(self._names, self.tensors(feed), strict=True)
+        ]
         with inference():
-            outputs = self.named(*self.tensors(feed))
+            outputs = self.named(*given)
         return {name: np.array(tensor.detach().numpy()) for name, tensor in outputs.items()}
 
     def tensors(self, feed: Arrays) -> tuple[torch.Tensor, ...]:

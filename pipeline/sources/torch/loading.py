@@ -55,7 +55,8 @@ def adopt(model: Any, settings: SourceSettings) -> LoadedModule:
     """Work on a copy, so that the caller's model keeps its mode, device, dtype and buffers."""
     is_a_program = isinstance(model, torch.export.ExportedProgram)
     loaded = _from_export(model) if is_a_program else LoadedModule(_unwrapped(model))
-    is_code = not (is_a_program or settings.weights or isinstance(loaded.module, torch.jit.ScriptModule))
+    is_lazy = any(map(torch.nn.parameter.is_lazy, loaded.module.parameters()))  # a call would initialise it
+    is_code = not (is_a_program or is_lazy or settings.weights or isinstance(loaded.module, torch.jit.ScriptModule))
     copied = replace(loaded, module=_copy_on_cpu(loaded.module), original=loaded.module if is_code else None)
     return _for_inference(copied, settings)
 

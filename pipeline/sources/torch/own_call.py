@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils import _pytree
 
 from pipeline.checks.soundness import Run, difference
 from pipeline.errors import BadSetting, PipelineError
@@ -17,6 +19,7 @@ from pipeline.sources.torch.assumptions import TO_PYTHON
 _SAME = 1e-5
 _ROUNDING = 1e-3  # a copy may lie otherwise in memory, and so take other kernels
 _LISTED = 5
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 
 
 @contextlib.contextmanager
@@ -25,27 +28,31 @@ def borrowed(module: torch.nn.Module) -> Iterator[None]:
 
     It computes with copies of its tensors, so nothing that it does can reach its own.
     """
-    tables = [(table, dict(table)) for part in module.modules() for table in _tables(part)]
-    held = {id(value): value for _, entries in tables for value in entries.values() if _is_plain(value)}
+    values = [value for part in module.modules() for value in (vars(part), *vars(part).values())]
+    holders: list[Any] = [value for value in values if type(value) in (dict, list, deque)]
+    held = {
+        id(item): item for own in holders for item in (own.values() if type(own) is dict else own) if _is_plain(item)
+    }
     with contextlib.ExitStack() as afterwards:
-        for table, entries in tables:
-            afterwards.callback(table.update, entries)
-            afterwards.callback(table.clear)
+        for holder in holders:
+            afterwards.callback(holder.update if type(holder) is dict else holder.extend, holder.copy())
+            afterwards.callback(holder.clear)
         for tensor in held.values():
-            afterwards.callback(setattr, tensor, "data", tensor.data)
-            is_half = tensor.dtype in (torch.float16, torch.bfloat16)
-            tensor.data = tensor.data.to("cpu", torch.float32 if is_half else None, copy=True)
+            afterwards.callback(_set_data, tensor, tensor.data)
+            dtype = torch.float32 if tensor.dtype in (torch.float16, torch.bfloat16) else tensor.dtype
+            with torch.inference_mode(tensor.is_inference()):
+                _set_data(tensor, tensor.data.to("cpu", dtype, copy=True))
         module.eval()
         yield
 
 
-def _tables(part: torch.nn.Module) -> list[dict[str, Any]]:
-    own = [value for value in vars(part).values() if type(value) is dict]
-    return [vars(part), *own]
+def _set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.data = data
 
 
 def _is_plain(value: object) -> bool:
-    return type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_inference()  # type: ignore[attr-defined]
+    return type(value) in (torch.Tensor, torch.nn.Parameter)
 
 
 def refuse_if_different(original: torch.nn.Module, run: Run, example: Arrays, of_the_copy: Arrays) -> None:
@@ -80,16 +87,19 @@ def refuse_state(module: torch.nn.Module, run: Run, example: Arrays, first: Arra
         )
 
 
-def _memory(module: torch.nn.Module) -> dict[str, Any]:
-    """Copy the buffers, and the attributes that are tensors or numbers."""
+def attributes(module: torch.nn.Module) -> dict[str, Any]:
+    """Return the buffers, and the tensors, numbers and texts in the other attributes."""
     found: dict[str, Any] = dict(module.named_buffers())
     for path, part in module.named_modules():
-        for name, value in vars(part).items():
-            items = value if type(value) in (list, tuple) else [value]
-            for number, item in enumerate(items):
-                if isinstance(item, torch.Tensor | int | float) and not isinstance(item, torch.nn.Parameter):
-                    found[f"{path}.{name}".lstrip(".") + f"[{number}]" * (items is value)] = item
-    return {name: value.detach().clone() if torch.is_tensor(value) else value for name, value in found.items()}
+        for name, value in ((name, value) for name, value in vars(part).items() if name not in _OF_EVERY_MODULE):
+            for keys, item in _pytree.tree_flatten_with_path(value)[0]:
+                if isinstance(item, torch.Tensor | int | float | str) and not isinstance(item, torch.nn.Parameter):
+                    found[f"{path}.{name}".lstrip(".") + _pytree.keystr(keys)] = item
+    return found
+
+
+def _memory(module: torch.nn.Module) -> dict[str, Any]:
+    return {name: item.detach().clone() if torch.is_tensor(item) else item for name, item in attributes(module).items()}
 
 
 def _equal(one: Any, other: Any) -> bool:
@@ -102,16 +112,16 @@ def _equal(one: Any, other: Any) -> bool:
 
 def constants(
     call: Callable[[Mapping[str, Any]], Arrays], values: Mapping[str, Any], stated: Sequence[str]
-) -> dict[str, Any]:
-    """Return the Python values of a feed that cannot be inputs. `call` runs the model with other such values."""
+) -> tuple[dict[str, Any], list[str]]:
+    """Return the Python values that cannot be inputs, and the names of the rest. `call` runs the model."""
     numbers = [name for name, value in values.items() if isinstance(value, int | float) and name not in stated]
     found = {name: value for name, value in values.items() if name not in numbers}
     try:
         usual = call(values) if numbers else {}
     except Exception:  # it needs them as tensors
-        return found
+        return found, []
     for name in numbers:
-        if _works_as_a_tensor(call, values, name, usual):
+        if _works_as_a_tensor(call, values, name):
             continue
         found[name], other = values[name], not values[name] if isinstance(values[name], bool) else values[name] + 1
         try:
@@ -123,15 +133,14 @@ def constants(
         if len(changed) == len(usual) and any(difference({"": got}, {"": want}, _SAME) for got, want in pairs):
             raise BadSetting(
                 ("constants",),
-                f"'{name}' decides a branch or a loop in Python, so it cannot be an input of the engine. To build for "
+                f"'{name}' decides a branch or a loop in Python, or acts otherwise as a tensor, so it cannot be an "
+                "input. To build for "
                 f"{name}={values[name]!r} alone, and refuse calls with another value, set `constants: [{name}]`.",
             )
-    return found
+    return found, [name for name in numbers if name not in found]
 
 
-def _works_as_a_tensor(
-    call: Callable[[Mapping[str, Any]], Arrays], values: Mapping[str, Any], name: str, usual: Arrays
-) -> bool:
+def _works_as_a_tensor(call: Callable[[Mapping[str, Any]], Arrays], values: Mapping[str, Any], name: str) -> bool:
     uses: list[str] = []
 
     class Watched(torch.Tensor):
@@ -141,8 +150,15 @@ def _works_as_a_tensor(
             result = super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
             return result.as_subclass(torch.Tensor) if isinstance(result, cls) and result.dim() else result
 
-    try:
-        result = call({**values, name: torch.tensor(values[name]).as_subclass(Watched)})
-    except Exception:
-        return False
-    return bool(uses) and TO_PYTHON.isdisjoint(uses) and not difference(result, usual, _SAME)
+    given = values[name]
+    for value in (given, not given) if isinstance(given, bool) else (given, given + 1):
+        try:
+            wanted = call({**values, name: value})
+        except Exception:  # the model does not take the other value
+            continue
+        try:
+            if difference(call({**values, name: torch.tensor(value).as_subclass(Watched)}), wanted, _SAME):
+                return False
+        except Exception:
+            return False
+    return TO_PYTHON.isdisjoint(uses) and bool(uses or not isinstance(given, bool))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import io
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -72,12 +74,12 @@ class TorchSource:
             own_call.refuse_if_different(original, own.run, example, outputs)
         return common.described(outputs)
 
-    def constants(self, feed: Feed) -> dict[str, Any]:
+    def constants(self, feed: Feed) -> tuple[dict[str, Any], list[str]]:
         for name in set(self._settings.constants) - feed.values.keys():
             problem = f"{feed.origin} has no Python value '{name}'. {suggest(name, feed.values)}"
             raise BadSetting(("constants",), problem)
         if self.inputs is not None or not feed.values:
-            return {}
+            return {}, []
         given = {name: a for name, a in feed.arrays.items() if name not in feed.values and name != LABELS}
         arrays = {
             name: np.asarray(a, self.fallback.dtype if a.dtype.kind == "f" else None) for name, a in given.items()
@@ -103,13 +105,22 @@ def restore(settings: SourceSettings, folder: Path, interface: Interface) -> Tor
     return TorchSnapshot(loaded, settings, interface)
 
 
+def _hashed(tensor: torch.Tensor) -> str:
+    torch.save(tensor, content := io.BytesIO())
+    return hashlib.sha256(content.getbuffer()).hexdigest()
+
+
 class TorchSnapshot(base.Snapshot):
     def __init__(self, loaded: loading.LoadedModule, settings: SourceSettings, interface: Interface) -> None:
         self._interface = interface
         self.flat = Flat(loaded, [tensor.name for tensor in interface.inputs], settings, interface.constants)
 
     def run(self, feed: Arrays) -> Arrays:
-        return self.flat.run(feed)
+        return self.flat.run(feed, self._interface.python_numbers)
+
+    def attributes(self) -> object:
+        found = own_call.attributes(self.flat.model)
+        return {name: _hashed(item) if torch.is_tensor(item) else repr(item) for name, item in found.items()}
 
     def weights(self) -> Arrays:
         return {name: t.detach().numpy() for name, t in self.flat.model.state_dict().items() if torch.is_tensor(t)}

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import hashlib
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from pipeline.config import locations
 from pipeline.console import say
 from pipeline.data import batches, probing, sequences, store
 from pipeline.data.feeds import Dataset
 from pipeline.data.infer_signature import infer_signature
 from pipeline.data.interface import Interface
 from pipeline.errors import PipelineError
+from pipeline.files import hash_json, write_json
+from pipeline.runtime.manifest import Arrays
 from pipeline.sources import common
-from pipeline.sources.base import Source, TakesPythonValues
+from pipeline.sources.base import Snapshot, Source, TakesPythonValues
 from pipeline.tasks import own_call
 from pipeline.tasks.kinds import PROCESSOR
 from pipeline.user import code
@@ -29,20 +34,29 @@ def _may_pair_samples(interface: Interface) -> bool:
     return len(kinds) > 1 and any(len(tensor.shape) == 2 for tensor in interface.outputs)
 
 
-def _constants(source: Source, data: Dataset) -> dict[str, Any]:
+def _constants(source: Source, data: Dataset) -> tuple[dict[str, Any], list[str]]:
     if isinstance(source, TakesPythonValues) and data.settings.data and not data.task:
         for feed in data.feeds():
             return source.constants(feed)
-    return {}
+    return {}, []
+
+
+def _write_behaviour(model: Snapshot, example: Arrays, path: Path) -> None:
+    """In the caller's process a function can read what no trace shows, so the cache also goes by what it has built."""
+    attributes, outputs = model.attributes(), model.run(example).values()
+    write_json(path, hash_json([attributes, [hashlib.sha256(array.tobytes()).hexdigest() for array in outputs]]))
 
 
 def run(job: Job) -> None:
     settings, folder = planned(job.key.settings.source), job.output
     source, data = job.source(), job.dataset()
-    data = data.without(constants := _constants(source, data))
+    constants, numbers = _constants(source, data)
+    data = data.without(constants)
     state = dict(data.task.get("state", settings.state))
     data = sequences.starts(data, state, source.inputs or (), settings) if state and data.settings.data else data
-    interface = replace(infer_signature(source.inputs, source.fallback, settings, data), constants=constants)
+    interface = infer_signature(source.inputs, source.fallback, settings, data)
+    scalars = tuple(tensor.name for tensor in interface.inputs if tensor.name in numbers and not tensor.shape)
+    interface = replace(interface, constants=constants, python_numbers=scalars)
     takes = "; ".join(map(str, interface.inputs))
     with code.blaming(f"Running the model on {takes}", _ADVICE):
         try:  # two samples, since a squeeze() in the model drops the batch axis of one
@@ -66,6 +80,8 @@ def run(job: Job) -> None:
         example = next(batches.samples(data, interface, interface.ranges, limit=2)).inputs
     if _may_pair_samples(interface):
         interface = probing.with_batches_apart(source.restore(folder, interface).run, example, interface)
+    if locations.function(settings.source) and not job.workspace.own_process:
+        _write_behaviour(source.restore(folder, interface), example, folder / store.BEHAVIOUR)
     interface.save(folder)
     store.save_arrays(folder / store.EXAMPLE, example)
     takes = "; ".join(map(str, interface.inputs))
