@@ -19,9 +19,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from pipeline.checks import guards
-from pipeline.checks.guards import Condition, Guard
-from pipeline.data import batches
+from pipeline.data import batches, guards
+from pipeline.data.difference import difference
+from pipeline.data.guards import Condition, Guard
 from pipeline.data.interface import Interface
 from pipeline.data.ranges import Point
 from pipeline.errors import PipelineError
@@ -48,25 +48,9 @@ def check(graph: ir.Model, path: Path, source: Run, example: Arrays, interface: 
         if graph.meta.get("traced") and _CHOICES.isdisjoint(node.op_type for node in graph.graph.all_nodes()):
             probe.stress()
         found = [guard for condition in graph.meta.get("guards", ()) if (guard := probe.binding(condition))]
-        return (
-            found + probe.frozen_sizes(bool(graph.meta.get("branches")))
-            if "guards" in graph.meta or graph.meta.get("traced")
-            else []
-        )
+        is_pytorchs = "guards" in graph.meta or graph.meta.get("traced")
+        return found + (probe.frozen_sizes(bool(graph.meta.get("branches"))) if is_pytorchs else [])
     return []
-
-
-def difference(got: Arrays, wanted: Arrays, limit: float = _LIMIT) -> str | None:
-    """Describe the first output that is off by more than a share of its size."""
-    if list(got) != list(wanted):
-        return f"the outputs are {', '.join(got)}, and not {', '.join(wanted)}"
-    for name, want in wanted.items():
-        if got[name].shape != want.shape:
-            return f"'{name}' has the shape {list(got[name].shape)}, and not {list(want.shape)}"
-        own, exact = (np.nan_to_num(a.astype(np.float64), posinf=1e30, neginf=-1e30) for a in (got[name], want))
-        if (error := np.linalg.norm(own - exact) / max(float(np.linalg.norm(exact)), 1e-6)) > limit:
-            return f"'{name}' has an error of {error:.2g}"
-    return None
 
 
 class _Probe:
@@ -101,7 +85,7 @@ class _Probe:
         array, usual = self._example[name], self._wanted(self._example)
         for other in [~array] if array.dtype == bool else [array + 1, array - 1]:
             changed = self._wanted({**self._example, name: np.asarray(other, array.dtype)})
-            if usual and changed and difference(changed, usual):
+            if usual and changed and difference(changed, usual, _LIMIT):
                 raise PipelineError(
                     f"The model reads '{name}' in Python, so the export has one sample's value built in as a constant, "
                     "and an engine would ignore that input. Use it only in the framework's own operations."

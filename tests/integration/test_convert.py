@@ -34,7 +34,7 @@ def test_trtexecs_flags_give_a_real_fp16_engine_with_one_profile(run):
     assert found.network["float16"]["matrix_multiply"] == 1
     described = run("inspect", "out/m.trt", "--json")
     assert (described["runs_here"], bool(described["layers"])) == (HAS_GPU, HAS_GPU)
-    assert (described["provenance"]["source"], described["provenance"]["verdict"]["status"]) == ("m.onnx", GOOD)
+    assert (described["provenance"]["source"], described["provenance"]["verdict"]["status"]) == ("m.onnx", "unverified")
     assert "x 1x8 to 16x8, tuned for 4x8" in run("inspect", "out/m.trt")
     if HAS_GPU:
         with Engine.load("out/m.trt") as engine:

@@ -81,12 +81,13 @@ def test_pytorchs_attention_comes_out_as_the_pattern_that_tensorrt_fuses(project
     project.single("torch", "models/net.py:Net", feed)
     project.expect(feed, output=module["Net"]()(*map(torch.from_numpy, feed.values())))
     kinds = [node.op_type for node in ir.load(project.root / "artifacts/precision/e/model.onnx").graph]
-    assert (kinds.count("Mul"), kinds.count("Reshape"), kinds[kinds.index("Softmax") + 1 :].count("MatMul")) == (
+    fused = kinds[: len(kinds) - kinds[::-1].index("MatMul")]  # after it, a row that sees nothing is set to zero
+    assert (fused.count("Mul"), kinds.count("Reshape"), kinds[kinds.index("Softmax") + 1 :].count("MatMul")) == (
         1,
         0,
         1,
     )
-    assert "IsNaN" not in kinds[: len(kinds) - kinds[::-1].index("MatMul")]
+    assert "IsNaN" not in fused
 
 
 @pytest.mark.engine_or_graph

@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn import functional
 
 import pipeline
-from pipeline.checks import guards
+from pipeline.data import guards
 from pipeline.errors import EngineError, InputError, PipelineError, ShapeError
 from pipeline.runtime import Batcher, Engine, Manifest
 from pipeline.runtime.manifest import Range

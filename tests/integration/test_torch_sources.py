@@ -233,11 +233,11 @@ def test_the_ends_of_a_stated_range_of_values_are_checked(project):
     assert (entry["status"], entry["first_difference"]) == ("failed", "export")
 
 
-def test_a_branch_lost_in_the_export_fails_at_export(project):
+def test_a_branch_lost_in_the_export_is_refused_by_its_line(project):
     source = forward(project, "x", "return x * 2 if x.shape[0] < 4 else x * 3")
     project.single("torch", source, {"x": X}, exporter="torchscript")
-    entry = project.entry()
-    assert (entry["status"], entry["first_difference"]) == ("failed", "export")
+    with pytest.raises(PipelineError, match=r"batch=4, which is in the range.* net.py:5"):
+        project.update()
 
 
 def test_an_unsupported_node_is_traced_to_its_module(project):

@@ -13,7 +13,7 @@ from scripts import revisions
 
 DRIVERS = ("api/", "cli/", "doctor/", "fleet/", "project/", "stages/", "config/", "backend.py", "version.py", "__")
 ONLY_IN_COMMANDS = {"git.py", "graph/text.py", "paths/onnx/static_shapes.py", "precision/layer_bisect.py"}
-ONLY_IN_COMMANDS |= {"detection/drawing.py", "workflow/planning.py", "workflow/revisions.py", "workflow/rules.py"}
+ONLY_IN_COMMANDS |= {"workflow/planning.py", "workflow/revisions.py", "workflow/rules.py"}
 
 
 def test_each_change_to_a_stages_code_has_been_declared():

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
-from pipeline.checks.guards import FUNCTIONS, Condition
+from pipeline.data.guards import FUNCTIONS, Condition
 from pipeline.runtime.manifest import Tensor
 from pipeline.user import modules
 

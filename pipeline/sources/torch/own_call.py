@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch.utils import _pytree
 
-from pipeline.checks.soundness import Run, difference
+from pipeline.data.difference import difference
 from pipeline.errors import BadSetting, PipelineError
 from pipeline.runtime.manifest import Arrays
 from pipeline.sources.torch.assumptions import TO_PYTHON
 
+Run = Callable[[Arrays], Arrays]
 _SAME = 1e-5
 _ROUNDING = 1e-3  # a copy may lie otherwise in memory, and so take other kernels
 _LISTED = 5

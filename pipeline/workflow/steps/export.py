@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from pipeline.checks import guards, soundness
+from pipeline.checks import soundness
 from pipeline.console import say, warn
-from pipeline.data import store
+from pipeline.data import guards, store
 from pipeline.data.interface import Interface
 from pipeline.graph import canonical, files, lint
 from pipeline.results import ExportResult

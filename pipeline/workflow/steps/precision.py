@@ -9,11 +9,10 @@ from pathlib import Path
 import onnx_ir as ir
 
 from pipeline.building import parser
-from pipeline.checks import guards
 from pipeline.checks.comparator import Run
 from pipeline.config.precision import PrecisionSettings
 from pipeline.console import say, warn
-from pipeline.data import holdout, preprocess
+from pipeline.data import guards, holdout, preprocess
 from pipeline.detection import postprocess
 from pipeline.graph import files
 from pipeline.graph.rewrites.base import rewrite_named

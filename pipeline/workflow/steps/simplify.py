@@ -6,9 +6,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipeline.checks import graphs, guards
+from pipeline.checks import graphs
 from pipeline.checks.findings import Findings
 from pipeline.console import say, warn
+from pipeline.data import guards
 from pipeline.data.store import Reference
 from pipeline.errors import summary
 from pipeline.graph import files
