@@ -23,13 +23,13 @@ from pipeline.data import batches, guards
 from pipeline.data.difference import difference
 from pipeline.data.guards import Condition, Guard
 from pipeline.data.interface import Interface
+from pipeline.data.probing import Run
 from pipeline.data.ranges import Point
 from pipeline.errors import PipelineError
 from pipeline.graph import cpu
 from pipeline.runtime.manifest import Array, Arrays, related
 from pipeline.user import modules
 
-Run = Callable[[Arrays], Arrays]
 _LIMIT = 1e-3  # far above float32's rounding
 _STRESSED_LIMIT = 1e-2  # unusual inputs can amplify that rounding
 _TRIES = 8  # sizes for one guard, as the model may not take the first

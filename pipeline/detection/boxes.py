@@ -69,13 +69,21 @@ def _has_the_axes(shapes: list[tuple[int, ...]], layout: str) -> bool:
     return shapes[0][-2] > 4 if layout == "yolov8" else shapes[0][-1] > 5
 
 
+def softmax(logits: Array) -> Array:
+    odds = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return np.asarray(odds / odds.sum(axis=-1, keepdims=True))
+
+
+def sigmoid(logits: Array) -> Array:
+    return np.asarray((1 + np.tanh(logits / 2)) / 2)
+
+
 def decode(outputs: Mapping[str, Array], layout: str, output: str | None) -> Iterator[Candidates]:
     if layout == "detr":
         logits, centres = outputs["logits"].astype(np.float64), outputs["pred_boxes"]
-        odds = np.exp(logits - logits.max(axis=-1, keepdims=True))
-        scores = (odds / odds.sum(axis=-1, keepdims=True))[..., :-1]  # the last class is "no object"
+        scores = softmax(logits)[..., :-1]  # the last class is "no object"
     elif layout == "rt-detr":
-        scores, centres = (1 + np.tanh(outputs["logits"].astype(np.float64) / 2)) / 2, outputs["pred_boxes"]
+        scores, centres = sigmoid(outputs["logits"].astype(np.float64)), outputs["pred_boxes"]
     else:
         rows = outputs[output or next(iter(outputs))].astype(np.float64)
         rows = rows.swapaxes(-1, -2) if layout == "yolov8" else rows

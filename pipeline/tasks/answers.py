@@ -57,14 +57,9 @@ def _label(manifest: Manifest, number: int) -> str:
     return str(labels[number] if number < len(labels) else number)
 
 
-def _softmax(logits: Array) -> Array:
-    odds = np.exp(logits - logits.max(axis=-1, keepdims=True))
-    return np.asarray(odds / odds.sum(axis=-1, keepdims=True))
-
-
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "softmax": _softmax,
-    "sigmoid": lambda logits: (1 + np.tanh(logits / 2)) / 2,
+    "softmax": boxes.softmax,
+    "sigmoid": boxes.sigmoid,
     "none": np.asarray,
 }
 

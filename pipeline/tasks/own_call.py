@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,11 @@ from pipeline.config import locations
 from pipeline.config.model import DataSettings, SourceSettings
 from pipeline.data import folders, ranges
 from pipeline.data.interface import Interface
+from pipeline.data.probing import Run
 from pipeline.errors import BadSetting
 from pipeline.runtime import Engine
 from pipeline.runtime.host_engine import HostEngine
-from pipeline.runtime.manifest import Arrays, BuiltFor, Manifest
+from pipeline.runtime.manifest import BuiltFor, Manifest
 from pipeline.tasks import text
 from pipeline.tasks.answers import NoAnswer
 from pipeline.tasks.kinds import GENERATING
@@ -29,7 +30,6 @@ from pipeline.tasks.processors import Pretrained
 from pipeline.tasks.serving import Task
 from pipeline.user import code
 
-Run = Callable[[Arrays], Arrays]
 _NEW_TOKENS = 8
 LEAST_SCORE = 0.001  # so that even a weak detector has boxes to compare
 _SAMPLES = 2

@@ -12,11 +12,11 @@ import torch
 from torch.utils import _pytree
 
 from pipeline.data.difference import difference
+from pipeline.data.probing import Run
 from pipeline.errors import BadSetting, PipelineError
 from pipeline.runtime.manifest import Arrays
 from pipeline.sources.torch.assumptions import TO_PYTHON
 
-Run = Callable[[Arrays], Arrays]
 _SAME = 1e-5
 _ROUNDING = 1e-3  # a copy may lie otherwise in memory, and so take other kernels
 _LISTED = 5
