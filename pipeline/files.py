@@ -96,7 +96,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def _replacing_file(path: Path) -> Iterator[Path]:
+def replacing_file(path: Path) -> Iterator[Path]:
     """Yield the path of a draft, which takes the file's place in one step if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
@@ -108,7 +108,7 @@ def _replacing_file(path: Path) -> Iterator[Path]:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    with _replacing_file(path) as draft:
+    with replacing_file(path) as draft:
         draft.write_bytes(content)
 
 
@@ -120,7 +120,7 @@ def copy_files(sources: Mapping[Path, Path]) -> None:
     """Copy to each path from its source. None is replaced until all are copied, and then they are in order."""
     with ExitStack() as drafts:
         for path in reversed(list(sources)):
-            shutil.copyfile(sources[path], drafts.enter_context(_replacing_file(path)))
+            shutil.copyfile(sources[path], drafts.enter_context(replacing_file(path)))
 
 
 def is_worth_linking(path: Path) -> bool:
@@ -129,7 +129,7 @@ def is_worth_linking(path: Path) -> bool:
 
 def link_or_keep(original: Path, copy: Path) -> None:
     """Replace a copy with a hard link to the original, where the file system has those."""
-    with suppress(OSError), _replacing_file(copy) as draft:
+    with suppress(OSError), replacing_file(copy) as draft:
         os.link(original.resolve(), draft)
 
 

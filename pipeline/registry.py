@@ -17,6 +17,7 @@ SOURCES = {
 }
 TASKS = {  # each names a module in `pipeline.tasks`
     "embedding": ("feature-extraction", "sentence-similarity"),
+    "reranking": ("text-ranking",),
     "classification": (),
     "detection": ("object-detection",),
     "generation": ("text-generation",),
@@ -67,6 +68,9 @@ REWRITES = LOWERINGS | {  # `build` runs those of these that the backend's `Pars
     "layer-norm-bias": "graph.rewrites.explicit:AddLayerNormBias",
     "kernel-shapes": "graph.rewrites.explicit:StateKernelShapes",
     "quantizer-defaults": "graph.rewrites.explicit:StateQuantizerDefaults",
+    "space-to-depth": "graph.rewrites.stem:SpaceToDepth",
+    "fused-qkv": "graph.rewrites.transformer:FuseQkv",
+    "sigmoid-gelu": "graph.rewrites.transformer:GeluWithSigmoid",
 }
 AUTO = "auto"
 

@@ -115,6 +115,14 @@ class PaddingResult(Record):
     by_default: bool = False
 
 
+class DecodingResult(Record):
+    """What happens when the samples' JPEGs are decoded and resized on the GPU."""
+
+    error: float | None
+    by_default: bool
+    reason: str | None = None  # why a task does not do so
+
+
 class Provenance(Record):
     source: str | None = None
     revision: str | None = None
@@ -152,6 +160,7 @@ class Verdict(BuildResult, PrecisionResult, ExportResult, Outcome):
     batch_independent: bool | None = None
     padding: dict[str, PaddingResult] = Field(default_factory=dict)
     split_batches: dict[int, int] = Field(default_factory=dict)
+    gpu_decoding: DecodingResult | None = None
     outputs: dict[str, OutputError] = Field(default_factory=dict)
     shapes: list[dict[str, int]] = Field(default_factory=list)
     max_error: float | None = None
@@ -189,8 +198,21 @@ class Timing(Record):
     slowest_layers: list[LayerTime] = Field(default_factory=list)
 
 
+class JobRate(Record):
+    """A task's speed from raw samples to answers."""
+
+    samples_per_s: float
+    source: str | None = None  # the call of the model's own library
+    source_samples_per_s: float | None = None
+
+    def __str__(self) -> str:
+        own, other = f"{self.samples_per_s:,.0f} samples a second, from raw input to answer", self.source_samples_per_s
+        return f"{own}; {self.source} does {other:,.0f} in fp16" if other else own
+
+
 class BenchmarkResult(Record):
     timings: dict[str, Timing] = Field(default_factory=dict)
+    job: JobRate | None = None
 
 
 class PlannedEngine(Record):

@@ -35,6 +35,7 @@ _ALSO_LOADS = {
     "tasks/__init__.py": ["tasks/*.py"],
     "runtime/framework_engine.py": [f"runtime/{runner}.py" for runner in FRAMEWORK_RUNNERS.values()],
     "runtime/engine.py": ["graph/stand_in.py"],
+    "data/gpu_images.py": ["data/resize.cu"],
     "report/page.py": ["report/page.html"],
 }
 

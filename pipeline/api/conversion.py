@@ -19,7 +19,7 @@ from pipeline.console import is_verbose, say, warn
 from pipeline.dependencies.finder import Dependencies, Finder
 from pipeline.dependencies.memo import Memo
 from pipeline.errors import PipelineError
-from pipeline.files import absolute, hash_file, hash_json, read_json_object
+from pipeline.files import absolute, hash_file, hash_json, read_json_object, visible_files
 from pipeline.results import FAILED, VERDICT, Verdict
 from pipeline.user import code, seeds
 from pipeline.workflow import running, stamps, traced
@@ -27,7 +27,7 @@ from pipeline.workflow.declarations import Goal, Uses
 from pipeline.workflow.host import Host
 from pipeline.workflow.key import JobId, Key
 from pipeline.workflow.planning import Planner
-from pipeline.workflow.workspace import Objects, Workspace
+from pipeline.workflow.workspace import Objects, RawSamples, Workspace
 
 _GRAPH = "model.onnx"
 
@@ -124,6 +124,10 @@ class _Call(Workspace):
     def _spool_samples(self) -> None:
         """Only its samples tell what an iterable or a function gives."""
         model, samples = self._request.model, self._request.samples
+        if isinstance(samples, RawSamples):
+            self.objects.samples = samples
+            self._samples_hash = hash_json([(file.name, hash_file(file)) for file in visible_files(samples.folder)])
+            return
         function = model.data if samples is None and locations.function(model.data or "") else None
         if samples is None and not function:
             return

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from pipeline.console import showing, verbosity, warn
 from pipeline.errors import explaining_os_errors
 from pipeline.files import cache_folder, hash_json
-from pipeline.results import FAILED, Status, Verdict
+from pipeline.results import FAILED, PASSED, Status, Verdict
 
 if TYPE_CHECKING:
     from pipeline.runtime import Engine
@@ -70,6 +70,7 @@ def optimize(
             It is left as it is.
         samples: An iterable of feeds, each a dict of arrays by input name, or one array for a model with one input.
             A `DataLoader` of (inputs, labels) pairs works too.
+            A hub model also takes a list of texts, of pairs of texts, or of the paths or bytes of images or audio.
             A path is read as `data` is in params.yaml. Without samples, the inputs are random.
         output_dir: The folder for the engine, its manifest and its verdict. An engine that is there is replaced,
             unless the new one has failed. Other files stay. By default it is a folder in the cache.
@@ -84,6 +85,8 @@ def optimize(
     """
     from pipeline.api import conversion, publishing, scratch
     from pipeline.api.request import Request
+    from pipeline.data import raw
+    from pipeline.workflow.workspace import RawSamples
 
     folder = None if output_dir is None else Path(output_dir).expanduser().absolute()
     name = folder.name if folder else "model"
@@ -93,15 +96,29 @@ def optimize(
         verbosity(verbose),
         scratch.folder() as temporary,
     ):
+        if raw.are_raw(samples):
+            raw.write(listed := list(samples), temporary / raw.FOLDER, raw.kind_of(listed))  # type: ignore[call-overload]
+            samples = RawSamples(temporary / raw.FOLDER)
         if folder:
             publishing.check(folder)
-        done = conversion.convert(Request.parse(model, samples, settings), temporary)
-        has_failed = done.verdict.status == FAILED
-        in_cache = (
-            cache_folder().absolute() / "engines" / (hash_json(done.verdict.hashes)[:16] + "-failed" * has_failed)
+        request = Request.parse(model, samples, settings)
+        parts = {str(part.model.part): part for part in request.parts()} or {"": request}
+        for part in filter(None, parts):
+            if folder:
+                publishing.check(folder / part)
+            (temporary / part).mkdir(exist_ok=True)
+        done = {part: conversion.convert(own, temporary / part) for part, own in parts.items()}
+        worst = max(
+            done.values(),
+            key=lambda own: (own.verdict.status == FAILED, own.verdict.status != PASSED, own.verdict.error or 0),
         )
-        if folder and has_failed and publishing.holds_a_good_engine(folder):
+        has_failed = worst.verdict.status == FAILED
+        hashes = [own.verdict.hashes for own in done.values()]
+        in_cache = cache_folder().absolute() / "engines" / (hash_json(hashes)[:16] + "-failed" * has_failed)
+        if folder and has_failed and all(publishing.holds_a_good_engine(folder / part) for part in parts):
             warn(f"The new engine has failed, so {folder} keeps its earlier one. The failed one is in {in_cache}.")
             folder = None
-        publishing.publish(done.folder, folder := folder or in_cache, name)
-    return Result(folder, done.verdict, done.graph)
+        folder = folder or in_cache
+        for part, own in done.items():
+            publishing.publish(own.folder, folder / part, f"{name}/{part}" if part else name)
+    return Result(folder, worst.verdict, worst.graph)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,10 @@ from pipeline.config.engine import EngineSettings
 from pipeline.config.model import ModelSettings
 from pipeline.data import folders
 from pipeline.errors import BadSetting, SettingsError, require, suggest
+from pipeline.tasks.kinds import PARTS
 from pipeline.user import code
 from pipeline.workflow import rules
+from pipeline.workflow.workspace import RawSamples
 
 NAME = "model"  # of the model and of the engine, so that another `output_dir` changes no key
 # The keys of params.yaml that mean something only in a project, or that the first two arguments stand for.
@@ -66,8 +68,10 @@ class Request:
             of_model = {"framework": _framework_of(model), **of_model, "source": type(model).__name__}
         if samples is not None:
             of_model["data"] = samples if isinstance(samples, str) else "`samples`"
-        if isinstance(model, str) and isinstance(samples, str) and "task" not in of_model:
-            of_model |= _task_of(problems.parse(ModelSettings, of_model))
+        if isinstance(model, str) and isinstance(samples, str | RawSamples) and "task" not in of_model:
+            of_model |= _task_of(
+                problems.parse(ModelSettings, {**of_model, "data": str(getattr(samples, "folder", samples))})
+            )
         request = cls(
             problems.parse(ModelSettings, of_model),
             problems.parse(EngineSettings, {**of_engine, "model": NAME}),
@@ -83,6 +87,11 @@ class Request:
         """The settings that only stand for an object."""
         objects = {"source": self.model_object, "data": self.samples}
         return {key for key, given in objects.items() if given is not None} | self.functions.keys()
+
+    def parts(self) -> list[Request]:
+        """Return one for each engine of a task that has several, unless `part` has chosen one."""
+        names = () if self.model.part else PARTS.get(self.model.task or "", ())
+        return [replace(self, model=self.model.model_copy(update={"part": name})) for name in names]
 
     def check_files(self) -> None:
         model, source = self.model, sources.named(self.model.framework)
@@ -100,9 +109,14 @@ class Request:
     def _check(self, stated: set[str], is_quantized: bool) -> None:
         if self.model_object is not None and self.model.args:
             raise BadSetting(("args",), "the model is built already, and takes no arguments. Remove them.")
-        if self.samples is not None and self.model.images:
+        if isinstance(self.samples, RawSamples):
+            if not (locations.is_pretrained(self.model.source) or self.model.images):
+                advice = "Only a hub model prepares those itself. Pass arrays, or for image files add `images`."
+                raise BadSetting(("data",), f"the samples are texts or files. {advice}")
+        elif self.samples is not None and self.model.images:
             raise BadSetting(("images",), "this is for a folder of images. Pass that folder as the samples.")
-        rules.check_model(self.model)
+        for part in self.parts() or [self]:
+            rules.check_model(part.model)
         rules.check_engine(self.engine, self.model, is_quantized)
         rules.check_path_is_stated(self.engine, stated)
 
@@ -131,7 +145,7 @@ def _task_of(model: ModelSettings) -> dict[str, str | None]:
     if not (locations.is_pretrained(model.source) and folders.for_a_processor(model)):
         return {}
     pretrained = tasks.named(None)
-    return {"task": pretrained.pick_task(pretrained.Pretrained.of(model))}
+    return {"task": pretrained.pick_task(pretrained.Pretrained.of(model), model)}
 
 
 def of_address(address: str, given: Mapping[str, Any]) -> dict[str, str]:

@@ -21,6 +21,7 @@ class Parser:
     """How one release reads ONNX."""
 
     rewrites: tuple[str, ...] = ()  # those of `registry.REWRITES` that it needs, in order
+    faster: tuple[str, ...] = ()  # those that have made every fp16 model faster that they fit
     newest_opset: int | None = None  # it takes later ones too, and silently ignores what they have added
     ignored_attributes: Mapping[str, str] = field(default_factory=dict)  # by operator
     unlisted_operators: tuple[str, ...] = ()  # it takes these, and says that it does not

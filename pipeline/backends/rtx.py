@@ -38,7 +38,10 @@ class Rtx(BackendSpec):
             ("conv-transpose-3d", "conv-pairs", "routers", "small-gru") if release(version) < (1, 5) else ()
         )
         for_old_parser = ("bicubic",) if release(version) < (1, 7) else ()
-        return Parser(rewrites=("fixed-nms", "roi-align", "rnn-input", *for_old_parser, *for_wrong_kernels))
+        return Parser(
+            rewrites=("fixed-nms", "roi-align", "rnn-input", *for_old_parser, *for_wrong_kernels),
+            faster=("space-to-depth", "fused-qkv", "sigmoid-gelu"),
+        )
 
     def why_gpu(self, precision: str, options: Mapping[str, object], version: str | None) -> str | None:
         if options.get("refit") or options.get("strip_weights"):

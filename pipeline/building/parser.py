@@ -52,14 +52,15 @@ def refuse_operators(backend: Backend, nodes: Sequence[ir.Node], or_plugins: boo
         raise _refusal(backend, lint.describe_faults((node, "not supported") for node in lacking))
 
 
-def parse(builder: Builder, path: Path, skip_rewrites: Collection[str] = ()) -> Any:
+def parse(builder: Builder, path: Path, skip_rewrites: Collection[str] = (), is_half: bool = False) -> Any:
     """Fill the builder's network. Return the parser, which owns the weights and must outlive the build."""
     backend = builder.backend
     needs = backend.spec.parser(backend.version)
     model, is_adapted = files.load(path), bool(needs.newest_opset or builder.weakly_typed)
     if is_adapted:
         edit.infer_types(model)
-    for name in (name for name in needs.rewrites if name not in skip_rewrites):
+    faster = needs.faster if is_half and not builder.is_refittable else ()
+    for name in (name for name in (*needs.rewrites, *faster) if name not in skip_rewrites):
         rewrite = rewrite_named(name)
         if not (rewrite.replaces_weights and builder.is_refittable) and (changed := rewrite.apply(model).changed):
             builder.rewrites[name] = len(changed)

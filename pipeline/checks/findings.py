@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 
 from pipeline.checks.measures import Gathered, Measures
-from pipeline.results import PaddingResult
+from pipeline.results import DecodingResult, PaddingResult
 
 _ROUNDING = 1e-15  # 1 - 0.9 is a little less than 0.1
 
@@ -25,6 +25,7 @@ class Findings:
     batch_independent: bool | None = None  # None where that could not be checked
     padding: dict[str, PaddingResult] = field(default_factory=dict)
     split_batches: dict[int, int] = field(default_factory=dict)
+    gpu_decoding: DecodingResult | None = None
     latest: dict[str, float] = field(default_factory=dict)  # each output's error on the last batch
     gathered: dict[str, Gathered] = field(default_factory=dict)
     _problems: dict[tuple[str, str], tuple[float, str]] = field(default_factory=dict)

@@ -18,6 +18,7 @@ _ENOUGH_VALUES = 16  # fewer than this can be small by chance
 _ENOUGH_CHANNELS = 1 / 32  # and so can a smaller share of the channels
 _LEVELS = 3
 _SHORT_OUTPUT = 512
+_LARGE, _MARK = 2**22, 1021  # values: of an output, and those that tell most of its rows apart
 _LEAST_FILL, _FILL_GAP = 5000, 64
 
 
@@ -62,6 +63,8 @@ def measure(got: Array, want: Array, facts: OutputFacts) -> Measures:
         got, want = _rows(got, facts), _rows(want, facts)
         in_use = np.maximum(((got != 0) | (want != 0)).sum(axis=1), 1)
         return Measures(error=float(((got != want).sum(axis=1) / in_use).max()))
+    if facts.batch_axis is not None and want.size > _LARGE:
+        got, want = _without_repeats(got, want, facts.batch_axis)
     finite = np.isfinite(want)
     got, want = (np.where(finite, array, 0).astype(np.float64) for array in (got, want))
     whole = _measure(got, want, facts)
@@ -73,6 +76,16 @@ def measure(got: Array, want: Array, facts: OutputFacts) -> Measures:
     # A mask's fill value, such as -1e9, would hide every real value beside it.
     scale = float(np.sqrt(np.mean(want[~filled] ** 2)))
     return whole.worst(_measure(np.where(filled, 0, got), rest, replace(facts, scale=scale)))
+
+
+def _without_repeats(got: Array, want: Array, axis: int) -> tuple[Array, Array]:
+    """A batch at the end of the range holds a few samples again and again."""
+    ours, theirs, kept = np.moveaxis(got, axis, 0), np.moveaxis(want, axis, 0), dict[bytes, int]()
+    for row, own in enumerate(theirs):
+        first = kept.setdefault(mark := own.flat[:: max(1, own.size // _MARK)].tobytes(), row)
+        if first != row and not (np.array_equal(ours[first], ours[row]) and np.array_equal(theirs[first], own)):
+            kept[mark + str(row).encode()] = row
+    return np.take(got, list(kept.values()), axis), np.take(want, list(kept.values()), axis)
 
 
 def _measure(got: Array, want: Array, facts: OutputFacts) -> Measures:

@@ -14,7 +14,7 @@ from pipeline.api import request
 from pipeline.config import legacy, locations
 from pipeline.config.document import flow, scalar
 from pipeline.config.fields import name_problem
-from pipeline.config.model import SourceSettings
+from pipeline.config.model import DataSettings, SourceSettings
 from pipeline.data.folders import IMAGE_SUFFIXES
 from pipeline.data.infer_signature import ANONYMOUS, NOT_A_BATCH
 from pipeline.data.interface import BATCH, Declared
@@ -81,9 +81,10 @@ def _of_pretrained(address: str, root: Path, data: Path | None) -> Entries:
         )
     if locations.is_pretrained(address):
         pretrained = tasks.named(None)
-        task = pretrained.pick_task(pretrained.Pretrained(hub.repo if hub else address, found.get("revision")))
         if not data:
             raise PipelineError(f"{address} is checked on real samples. Add --data, with a text file, images or audio.")
+        model = pretrained.Pretrained(hub.repo if hub else address, found.get("revision"))
+        task = pretrained.pick_task(model, DataSettings.model_construct(data=str(data)))
         found |= {"task": task} if task else {}
     own = {"framework": found["framework"], "source": address if hub else _relative(Path(address), root)} | found
     own |= {"data": _relative(data, root)} if data else {}

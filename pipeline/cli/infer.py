@@ -14,13 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from pipeline import tasks
-from pipeline.cli import samples
+from pipeline.cli import answers, samples
 from pipeline.console import say
-from pipeline.data import folders
+from pipeline.data import folders, images
 from pipeline.detection import drawing
 from pipeline.errors import PipelineError, SettingsError
-from pipeline.files import write_bytes
+from pipeline.files import visible_files, write_bytes
 from pipeline.runtime import Engine
 from pipeline.runtime.engine import locate
 from pipeline.runtime.manifest import Array, Arrays
@@ -37,19 +36,22 @@ def run(options: Namespace) -> None:
         raise SettingsError("Name one engine, as in `infer model.trt` or `infer --model=model.trt`.")
     path = options.engine or options.model
     if options.output and (
-        options.output.suffix != ".npz" or options.output.resolve() in map(Path.resolve, options.input)
+        options.output.suffix not in (".npz", *answers.SUFFIXES)
+        or options.output.resolve() in map(Path.resolve, options.input)
     ):
-        raise SettingsError("--output takes the name of an .npz file, other than the input.")
-    for file in (file for file in options.input if not file.is_file()):
-        raise SettingsError(f"--input: {file} is not a file.")
+        raise SettingsError("--output takes an .npz file, or for a task a .jsonl or .npy file, other than the input.")
+    for file in (file for file in options.input if not file.exists()):
+        raise SettingsError(f"--input: {file} does not exist.")
     folder, manifest = locate(
         path if path.is_file() else serving.folders_of(path)[-1], options.device, options.allowHostCode
     )
-    if manifest.task.get("name") in GENERATING and "end" in manifest.task and (options.text or options.input):
-        _generate(path, options)
-        return
-    if options.maxNewTokens or options.language:
+    generates = manifest.task.get("name") in GENERATING and "end" in manifest.task and (options.text or options.input)
+    if (options.maxNewTokens or options.language) and not generates:
         raise SettingsError("--maxNewTokens and --language are for generating, from --text or from audio.")
+    if generates or (options.output and options.output.suffix in answers.SUFFIXES):
+        answers.run(path, manifest, options, _permissions(options))
+        return
+    options.input = [file for own in options.input for file in (_samples_in(own) if own.is_dir() else [own])]
     if options.draw:
         drawing.check_drawing(manifest, options.input, options.draw)
     feed, origin = samples.of_a_task(folder, manifest, options) or samples.read(manifest, options)
@@ -72,7 +74,8 @@ def run(options: Namespace) -> None:
         "saved": options.output and str(options.output),
     }
     if options.draw or (manifest.postprocessing and (folders.by_kind(options.input) or [""])[0] == "images"):
-        found = drawing.in_files(outputs, options.input, samples.preprocessing(manifest, options))
+        sizes = [images.opened(file, "L").size for file in options.input]
+        found = drawing.in_images(outputs, sizes, samples.preprocessing(manifest, options))
         result["detections"] = dict(zip(map(str, options.input), found, strict=True))
         if options.draw:
             drawing.draw(options.input[0], found[0], options.draw)
@@ -83,13 +86,10 @@ def _permissions(options: Namespace) -> dict[str, Any]:
     return {"allow_host_code": options.allowHostCode, "allow_failed": options.allowFailed}
 
 
-def _generate(path: Path, options: Namespace) -> None:
-    if options.output or options.draw:
-        raise SettingsError("This engine generates text, which is printed. Remove --output and --draw.")
-    given = samples.texts_or_files(options)
-    with tasks.load(path, options.device, **_permissions(options)) as task:
-        texts = [task.generate(sample, options.maxNewTokens, options.language) for sample in given]
-    say(json.dumps({"engine": str(path), "texts": texts}, indent=2) if options.json else "\n".join(texts))
+def _samples_in(folder: Path) -> list[Path]:
+    if not (found := folders.by_kind(visible_files(folder))):
+        raise SettingsError(f"--input: {folder} holds no text, images or audio. Name an .npz or .npy file itself.")
+    return found[1]
 
 
 def _joined(results: Sequence[tuple[Arrays, Arrays, int | None]]) -> Arrays:

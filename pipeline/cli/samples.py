@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,13 @@ from pydantic import ValidationError
 from pipeline.cli import trtexec
 from pipeline.config.model import Images
 from pipeline.console import warn
-from pipeline.data import align, arrays, feeds, folders, images, synthetic
+from pipeline.data import align, arrays, feeds, folders, images, raw, synthetic
 from pipeline.data.interface import BATCH
 from pipeline.errors import BadSetting, SettingsError
+from pipeline.files import visible_files
 from pipeline.runtime.manifest import Array, Arrays, Manifest, Range, Shape, Tensor
 from pipeline.runtime.signature import Signature
-from pipeline.tasks import serving, text
+from pipeline.tasks import routes
 
 _CHANNELS = (1, 3)
 _IMAGE_FLAGS = ("resize", "scale", "mean", "std")
@@ -66,18 +68,31 @@ def of_a_task(folder: Path, manifest: Manifest, options: Namespace) -> tuple[Arr
     if not (options.text or (manifest.task and folders.by_kind(options.input) and not manifest.preprocessing)):
         return None
     _refuse_idle_flags(options, are_images=False)
-    given = texts_or_files(options)
-    return serving.Inputs(folder, manifest).feed(given), f"{len(given)} samples"
+    given = list(texts_or_files(options, manifest))
+    with ThreadPoolExecutor() as cores:
+        return routes.of(manifest, folder, cores).feed(given), f"{len(given)} samples"
 
 
-def texts_or_files(options: Namespace) -> list[str | Path]:
-    """Return a task's samples: the texts, the lines of text files, or the files of images or audio."""
-    kind, files = folders.by_kind(options.input) or (None, [])
-    if len(files) < len(options.input) or (options.text and options.input):
+def texts_or_files(options: Namespace, manifest: Manifest) -> Iterator[raw.Sample]:
+    """Return a task's samples: the texts, those in text files, or the files of images or audio."""
+    listed = ([*visible_files(path)] if path.is_dir() else [path] for path in options.input)
+    kinds = {(folders.by_kind(files) or [None])[0] for files in listed}
+    if None in kinds or len(kinds) + bool(options.text) > 1:
         raise SettingsError("Give one kind of sample: --text, or under --input text files, images or audio.")
-    if not (found := [*options.text, *(text.lines(files) if kind == "text" else files)]):
-        raise SettingsError("There are no samples. Give --text, or under --input a text file or audio.")
-    return found
+    if not (options.text or kinds):
+        raise SettingsError("There are no samples. Give --text, or under --input text files, images or audio.")
+    if (as_pairs := manifest.task.get("name") == "reranking") and options.text:
+        if len(options.text) < 2:
+            raise SettingsError("This engine scores pairs. Give --text a query, and then one passage or more.")
+        return ((options.text[0], passage) for passage in options.text[1:])
+    return iter(options.text) if options.text else raw.read(options.input, as_pairs)
+
+
+def refuse_changes(options: Namespace) -> None:
+    """A task prepares its samples as it was validated on."""
+    names = ("shapes", "b", "h", "w", "c", "bgr", *_IMAGE_FLAGS)
+    if given := [f"--{name}" for name in names if getattr(options, name)]:
+        raise SettingsError(f"A task prepares its samples by itself. Remove {', '.join(given)}.")
 
 
 def _refuse_idle_flags(options: Namespace, are_images: bool) -> None:

@@ -51,13 +51,19 @@ def _infer(add: Add) -> argparse.ArgumentParser:
     parser = add("infer", "run and time an engine")
     parser.add_argument("engine", nargs="?", type=Path, metavar="ENGINE", help="an engine's file or folder")
     parser.add_argument("--model", "--loadEngine", type=Path, metavar="ENGINE", help="the same")
-    about = "an .npz or .npy file, or images; for a task, also text files or audio (default: random input)"
+    about = "an .npz or .npy file, or images; for a task, also text files, audio, or a folder (default: random input)"
     parser.add_argument("-i", "--input", nargs="+", action="extend", type=Path, default=[], metavar="FILE", help=about)
     parser.add_argument("--text", nargs="+", action="extend", default=[], help="texts or prompts, for a task")
     parser.add_argument("--maxNewTokens", type=count, metavar="N", help="the most tokens to generate")
     parser.add_argument("--language", metavar="CODE", help="that of the speech, such as en (default: detected)")
     parser.add_argument("--draw", type=Path, metavar="FILE", help="save the image with a detector's boxes on it")
-    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="save the outputs in an .npz file")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="save the outputs as .npz, or a task's answers as .jsonl or .npy",
+    )
     parser.add_argument("--shapes", metavar="SPEC", help="the random input's shapes, as in image:8x3x224x224")
     for letter, about in {"b": "batch", "h": "height", "w": "width", "c": "channels"}.items():
         flags = [f"--{letter}", *[f"-{letter}"] * (letter != "h")]

@@ -90,6 +90,10 @@ class Images(Section):
     """Pillow's, or `opencv`: bilinear with no antialiasing. The default is that for `letterbox`, else `bilinear`."""
     crop_fraction: Annotated[Positive, Field(le=1)] = 1.0
     """With `resize: crop`, the share of the shorter side that is kept."""
+    shorter_side: Count | None = None
+    """With `resize: crop`, scale the shorter side to this, and cut in whole pixels, as torchvision does."""
+    margin: Literal["nearest", "down"] = "nearest"
+    """How that cut rounds half a pixel. Transformers rounds down."""
     pad: Annotated[Integer, Field(ge=0, le=255)] = 114
     """With `resize: letterbox`, the pixel value of the bars."""
 
@@ -98,6 +102,15 @@ class Images(Section):
     @property
     def sampling(self) -> str:
         return self.interpolation or ("opencv" if self.resize == "letterbox" else "bilinear")
+
+    @property
+    def mode(self) -> str:
+        """Pillow's."""
+        return "L" if self.color == "gray" else "RGB"
+
+    def to_json(self) -> dict[str, Any]:
+        """Servers of release 0.2 refuse a key that they do not know."""
+        return self.model_dump(mode="json", exclude=set() if self.shorter_side else {"shorter_side", "margin"})
 
     @classmethod
     def described(cls, keys: Iterable[str]) -> str:
@@ -121,6 +134,10 @@ class Images(Section):
         channels = 1 if self.color == "gray" else 3
         if not {len(self.mean), len(self.std)} <= {1, channels}:
             raise ValueError(f"mean and std need one value, or one for each of the {channels} channels.")
+        if self.shorter_side and (
+            self.resize != "crop" or self.crop_fraction != 1 or self.shorter_side < max(self.size)
+        ):
+            raise ValueError("shorter_side needs `resize: crop`, no crop_fraction, and a size that fits inside it.")
         if self.dtype == "uint8" and (self.scale or self.mean != (0,) or self.std != (1,)):
             raise ValueError("uint8 pixels cannot be normalised. Remove scale, mean and std, or the dtype.")
         return self

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.config import locations
-from pipeline.config.model import DataSettings
+from pipeline.config.model import DataSettings, Images
 from pipeline.data import arrays, folders, images
 from pipeline.data.arrays import UNNAMED, StoredArray
 from pipeline.errors import BadSetting
@@ -47,6 +47,7 @@ class Dataset:
     limits: Mapping[str, Range] = field(default_factory=dict)  # the model's own, in place of the samples' ranges
     task: Mapping[str, Any] = field(default_factory=dict)  # for the manifest
     processor: Any = None  # of Transformers: what a task prepares its samples with, to be saved beside the engine
+    images: Images | None = None  # the settings that do what that processor does
 
     @classmethod
     def spool(cls, settings: DataSettings, samples: object, folder: Path) -> Dataset:

@@ -11,9 +11,12 @@ from pipeline.files import visible_files
 
 ARRAY_SUFFIXES = (".npz", ".npy")
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
+JPEG_DECODER = "nvidia-nvimgcodec-cu13"  # the package of the `images` extra
 AUDIO_SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3")
-_FOR_A_PROCESSOR = {"images": IMAGE_SUFFIXES, "audio": AUDIO_SUFFIXES, "text": (".txt",)}
-_NOT_SAMPLES = (".txt", ".md", ".json", ".csv", ".xml", ".yaml", ".yml", ".dvc", ".db", ".ini", ".py")
+_TABLE_SUFFIXES = (".tsv", ".csv", ".jsonl")
+# Text comes last, as transcripts and notes lie beside other samples, and tables of labels beside text.
+_FOR_A_PROCESSOR = ("images", IMAGE_SUFFIXES), ("audio", AUDIO_SUFFIXES), ("text", (".txt",)), ("text", _TABLE_SUFFIXES)
+_NOT_SAMPLES = (*_TABLE_SUFFIXES, ".txt", ".md", ".json", ".xml", ".yaml", ".yml", ".dvc", ".db", ".ini", ".py")
 
 
 def for_a_processor(settings: DataSettings, root: Path = Path()) -> tuple[str, list[Path]] | None:
@@ -25,10 +28,9 @@ def for_a_processor(settings: DataSettings, root: Path = Path()) -> tuple[str, l
 
 
 def by_kind(files: list[Path]) -> tuple[str, list[Path]] | None:
-    """Text comes last, as transcripts and notes lie beside other samples."""
     if any(file.suffix.lower() in ARRAY_SUFFIXES for file in files):
         return None
-    kinds = ((kind, [f for f in files if f.suffix.lower() in suffixes]) for kind, suffixes in _FOR_A_PROCESSOR.items())
+    kinds = ((kind, [f for f in files if f.suffix.lower() in suffixes]) for kind, suffixes in _FOR_A_PROCESSOR)
     return next(((kind, found) for kind, found in kinds if found), None)
 
 
@@ -51,7 +53,8 @@ def sample_files(settings: DataSettings, root: Path = Path()) -> list[Path]:
     raise BadSetting(
         ("data",),
         f"{settings.data} holds no samples. Give .npz or .npy files, images, or file.py:function. Only a hub model "
-        f"reads text (.txt, with a sample on each line) and audio ({', '.join(AUDIO_SUFFIXES)}).",
+        f"reads text (.txt, with a sample on each line, {', '.join(_TABLE_SUFFIXES)}) "
+        f"and audio ({', '.join(AUDIO_SUFFIXES)}).",
     )
 
 
@@ -60,7 +63,9 @@ def left_out(settings: DataSettings) -> str | None:
     if not (settings.data and (folder := Path(settings.data)).is_dir()):
         return None
     kind, _ = by_kind(files := visible_files(folder)) or ("", [])
-    taken = IMAGE_SUFFIXES if settings.images else _FOR_A_PROCESSOR.get(kind, ARRAY_SUFFIXES)
+    taken = (
+        IMAGE_SUFFIXES if settings.images else next((own for k, own in _FOR_A_PROCESSOR if k == kind), ARRAY_SUFFIXES)
+    )
     others = [file for file in files if file.suffix.lower() not in (*taken, *_NOT_SAMPLES)]
     if not others:
         return None

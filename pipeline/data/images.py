@@ -1,5 +1,6 @@
 """Turn image files into batches. Calibration and validation both see what comes out of here."""
 
+import io
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ from pipeline.files import refuse_lfs_pointer
 from pipeline.runtime.manifest import Array
 
 _BATCH = 32
+_MOST_SCALED = 2**24  # pixels
 
 
 def batches(files: list[Path], settings: Images) -> Iterator[Array]:
@@ -28,23 +30,25 @@ def batches(files: list[Path], settings: Images) -> Iterator[Array]:
         yield np.stack(batch)
 
 
-def opened(file: Path, mode: str) -> Image.Image:
+def opened(source: Path | bytes, mode: str) -> Image.Image:
     """Return an image upright, in one of Pillow's modes."""
-    refuse_lfs_pointer(file)
+    file = "It" if isinstance(source, bytes) else source
     try:
-        with Image.open(file) as stored:
+        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as stored:
             # Pillow would cut deep colour to 8 bits without a word. Only its decoder's arguments show the depth.
             is_deep = stored.mode in ("I", "F") or re.search(r"I;16|;16[BLN]", f"{stored.mode} {stored.tile}")
-            image = ImageOps.exif_transpose(stored)
-            image = image.convert("RGBA" if image.has_transparency_data else mode)
+            ImageOps.exif_transpose(stored, in_place=True)
+            image = stored.convert("RGBA" if stored.has_transparency_data else mode)
     except Exception as error:  # each decoder raises its own kinds, even SyntaxError
+        if isinstance(source, Path) and source.is_file():
+            refuse_lfs_pointer(source)
         raise PipelineError(f"{file} cannot be read as an image ({error}). Replace or remove it.") from None
     if is_deep:
         raise PipelineError(f"{file} has more than 8 bits a channel. Load such images in a `data` function.")
     return _on_white(image, file).convert(mode) if image.mode == "RGBA" else image
 
 
-def _on_white(image: Image.Image, file: Path) -> Image.Image:
+def _on_white(image: Image.Image, file: Path | str) -> Image.Image:
     """Show what is transparent as white. The colour that is stored there means nothing, and is often black."""
     shown = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     if shown.convert("L").getextrema() == (255, 255) and len(set(image.getchannel("A").getextrema())) > 1:
@@ -52,14 +56,22 @@ def _on_white(image: Image.Image, file: Path) -> Image.Image:
     return shown
 
 
-def load(file: Path, settings: Images) -> Array:
-    image = opened(file, "L" if settings.color == "gray" else "RGB")
-    pixels = np.atleast_3d(np.asarray(_resize(image, settings)))
-    if settings.color == "bgr":
-        pixels = pixels[..., ::-1]
+def load(file: Path | bytes, settings: Images) -> Array:
+    return prepared(opened(file, settings.mode), settings)
+
+
+def prepared(image: Image.Image, settings: Images) -> Array:
+    pixels = np.atleast_3d(np.asarray(_resize(image, settings)))[..., :: -1 if settings.color == "bgr" else 1]
+    pixels = pixels.transpose(2, 0, 1)
     if settings.scale:
-        pixels = ((pixels * settings.scale - np.array(settings.mean)) / np.array(settings.std)).astype(np.float32)
-    return pixels.transpose(2, 0, 1) if settings.layout == "nchw" else pixels
+        pixels = np.stack([table.take(plane) for table, plane in zip(levels(settings), pixels, strict=True)])
+    return pixels if settings.layout == "nchw" else pixels.transpose(1, 2, 0)
+
+
+def levels(settings: Images) -> Array:
+    """Return the input's value for each channel and each of a pixel's 256 levels."""
+    values = (np.arange(256)[:, None] * (settings.scale or 1) - np.array(settings.mean)) / np.array(settings.std)
+    return np.broadcast_to(values, (256, len(settings.mode))).T.astype(settings.dtype)
 
 
 def _resize(image: Image.Image, settings: Images) -> Image.Image:
@@ -74,6 +86,11 @@ def _resize(image: Image.Image, settings: Images) -> Image.Image:
         canvas.paste(scaled, (int(offset[0]), int(offset[1])))
         return canvas
     method = Image.Resampling[settings.sampling.upper()]
+    if settings.shorter_side:
+        gain, offset = placement(image.size, settings)
+        if (scaled_size := np.round(image.size * gain).astype(int)).prod() > _MOST_SCALED:  # a very narrow strip
+            return image.resize(size, method, box=(*(-offset / gain), *((size - offset) / gain)))
+        return image.resize(tuple(scaled_size), method).crop((*-offset, *(size - offset)))
     if settings.resize == "crop":
         return ImageOps.fit(image, size, method, bleed=(1 - settings.crop_fraction) / 2)
     if settings.resize == "letterbox":
@@ -98,13 +115,21 @@ def _as_opencv_resizes(pixels: Array, height: int, width: int) -> Array:
     return np.asarray(((((2048 - down) * (upper >> 4)) >> 16) + ((down * (lower >> 4)) >> 16) + 2) >> 2, np.uint8)
 
 
-def placement(size: tuple[int, int], settings: Images) -> tuple[Array, Array]:
-    """Return the gain and the offset, each as x and y, that take an image's pixels to those of the input."""
+def placement(size: tuple[int, int] | Array, settings: Images) -> tuple[Array, Array]:
+    """Return the gain and the offset, each as x and y, that take an image's pixels to those of the input.
+
+    `size` is a width and a height, or has a row of them for each image.
+    """
     own, wanted = np.array(size), np.array(settings.size[::-1])
     gain = wanted / own
+    if settings.shorter_side:
+        scaled = settings.shorter_side * own // own.min(axis=-1, keepdims=True)
+        return scaled / own, -(np.floor if settings.margin == "down" else np.round)((scaled - wanted) / 2)
     if settings.resize == "crop":
-        gain = np.full(2, gain.max() / settings.crop_fraction)
+        gain = np.broadcast_to(gain.max(axis=-1, keepdims=True) / settings.crop_fraction, own.shape)
     elif settings.resize != "stretch":
-        gain = np.round(own * gain.min()) / own
-    margin = (wanted - own * gain) / 2 - 0.1 * (settings.sampling == "opencv")  # Ultralytics rounds a half down
-    return gain, np.zeros(2) if settings.resize == "fit" else np.round(margin)
+        gain = np.maximum(np.round(own * gain.min(axis=-1, keepdims=True)), 1) / own
+    margin = (wanted - own * gain).round(9) / 2
+    if settings.resize == "fit" or (settings.resize == "crop" and settings.sampling != "opencv"):
+        return gain, margin * (settings.resize == "crop")
+    return gain, np.round(margin - 0.1 * (settings.sampling == "opencv"))  # Ultralytics rounds a half down

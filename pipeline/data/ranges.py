@@ -29,12 +29,22 @@ def resolve(interface: Interface, *layers: Mapping[str, Dim]) -> Ranges:
     ranges = {name: complete(name, dims.get(name, Dim()), default) for name, default in interface.ranges.items()}
     if interface.batch and not ranges[interface.batch].min:
         raise BadSetting(("dims", interface.batch), "a batch holds at least one sample. Raise its `min` to 1.")
-    ranges = _with_sums(interface, ranges)
+    ranges = _with_sums(interface, _thinned(ranges, [axis for axis in ranges if not dims.get(axis, Dim()).opt]))
     if (count := math.prod(len(sizes.opt) for sizes in ranges.values())) > MAX_OPT_POINTS:
         raise BadSetting(
             ("dims",), f"the opt lists cross to {count} profiles, and the limit is {MAX_OPT_POINTS}. Shorten them."
         )
     _check_sizes(interface, ranges)
+    return ranges
+
+
+def _thinned(ranges: Ranges, axes: Sequence[str]) -> Ranges:
+    """Drop every other default `opt` size of some axes, until the lists cross to few enough profiles."""
+    while math.prod(len(sizes.opt) for sizes in ranges.values()) > MAX_OPT_POINTS:
+        axis = max(axes, key=lambda name: len(ranges[name].opt), default=None)
+        if axis is None or len(ranges[axis].opt) < 2:
+            break
+        ranges = ranges | {axis: replace(ranges[axis], opt=ranges[axis].opt[::-2][::-1])}
     return ranges
 
 

@@ -110,6 +110,9 @@ class Reference:
         view.numbers = list(numbers)
         return view
 
+    def sample_batches(self) -> Iterator[Batch]:
+        return self.only([n for n in self.numbers if self.facts.batches[n]["role"] == SAMPLES]).batches()
+
     def distinct(self) -> Iterator[Batch]:
         """Yield the batches, less those that only hold some of the samples again at another batch size."""
         repeats = self.ranges.keys() <= {self.interface.batch}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw
@@ -15,7 +15,7 @@ from pipeline.data import images
 from pipeline.detection import final_boxes
 from pipeline.errors import SettingsError
 from pipeline.files import write_bytes
-from pipeline.runtime.manifest import Arrays, Manifest
+from pipeline.runtime.manifest import Array, Arrays, Manifest
 
 
 class Detection(TypedDict):
@@ -35,11 +35,16 @@ def check_drawing(manifest: Manifest, inputs: Sequence[Path], target: Path) -> N
         raise SettingsError("--draw takes the name of a .jpg or .png file, other than the input.")
 
 
-def in_files(outputs: Arrays, files: Sequence[Path], settings: Images) -> list[list[Detection]]:
+def in_image(corners: Array, size: tuple[int, int], settings: Images) -> Array:
+    """Take boxes from the pixels of the engine's input to those of an image of this width and height."""
+    gain, offset = images.placement(size, settings)
+    return np.asarray(np.clip((corners.reshape(-1, 2, 2) - offset) / gain, 0, size)).reshape(-1, 4)
+
+
+def in_images(outputs: Arrays, sizes: Sequence[Any], settings: Images) -> list[list[Detection]]:
     found = []
-    for file, rows in zip(files, final_boxes.images(outputs, None), strict=True):
-        gain, offset = images.placement(size := images.opened(file, "L").size, settings)
-        corners = np.clip((rows[:, :4] - np.tile(offset, 2)) / np.tile(gain, 2), 0, np.tile(size, 2)).round(1).tolist()
+    for size, rows in zip(sizes, final_boxes.images(outputs, None), strict=True):
+        corners = in_image(rows[:, :4], size, settings).round(1).tolist() if len(rows) else []
         found.append(
             [
                 Detection(box=box, score=round(float(r[4]), 4), label=int(r[5]))

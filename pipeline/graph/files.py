@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from pipeline.config import legacy
 from pipeline.errors import PipelineError
-from pipeline.files import refuse_lfs_pointer
+from pipeline.files import hash_file, hash_json, refuse_lfs_pointer
 from pipeline.graph import edit
 
 MODEL = "model.onnx"
@@ -98,3 +98,9 @@ def save(model: ir.Model, path: Path) -> None:
     else:
         ir.external_data.load_to_model(model)
         ir.save(model, path)
+
+
+def hashes(path: Path) -> dict[str, str]:
+    """Return a manifest's hashes of a graph, and of its weights where they lie beside it."""
+    weights = [hash_file(path.with_name(name)) for name in sorted(external_files(path))]
+    return {"onnx": hash_file(path)} | ({"onnx_data": hash_json(weights)} if weights else {})

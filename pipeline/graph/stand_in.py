@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,9 +19,9 @@ def runner(folder: Path, manifest: Manifest) -> cpu.Runner:
         hashes = read_json_object(stamp).get("files", {})
         for name in (name for name, digest in hashes.items() if digest == wanted):
             graph = stamp.parent / name
-            own = {file: digest for file, digest in hashes.items() if file.startswith(name)}  # with its weights
-            if all((path := stamp.parent / file).is_file() and hash_file(path) == own[file] for file in own):
-                return cpu.faithful_runner(graph.with_name(files.MODEL))
+            with contextlib.suppress(FileNotFoundError):
+                if hash_file(graph) == wanted and files.hashes(graph).items() <= manifest.hashes.items():
+                    return cpu.faithful_runner(graph.with_name(files.MODEL))
     raise EngineError(
         f"device=\"cpu\" runs the graph that engine '{manifest.name}' was built from, which is not kept with the "
         f"engine. It is in no project around {folder} or the working folder, nor in {cache_folder()}. Run `dvc pull` "

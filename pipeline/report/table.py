@@ -62,6 +62,8 @@ def _notes(entry: EngineMetrics) -> list[str]:
         notes.append(f"{entry.low_precision_share:.2%} of the FLOPs are in {entry.precision}.")
     if entry.agreement is not None:
         notes.append(f"{entry.agreement:.2%} of top-1 classes agree, on {entry.held_out_samples} held-out samples.")
+    if entry.job:
+        notes.append(f"{entry.job}.")
     if entry.recommended:
         notes.append(f"recommended: the fastest `passed` engine of {entry.model}.")
     return notes

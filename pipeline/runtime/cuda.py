@@ -181,7 +181,14 @@ class DeviceMemory:
     def __init__(self, device: Device, size: int) -> None:
         self.size = size
         self.address = int(check(driver.cuMemAlloc(max(size, 1))))
+        self._whole: DeviceMemory | None = None
         device.own(self, driver.cuMemFree, self.address)
+
+    def part(self, offset: int, size: int) -> DeviceMemory:
+        """Return a part, which keeps the whole alive."""
+        part = object.__new__(DeviceMemory)
+        part.size, part.address, part._whole = size, self.address + offset, self
+        return part
 
 
 class PinnedMemory:

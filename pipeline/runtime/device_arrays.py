@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import sys
 from collections.abc import Iterable
@@ -59,6 +60,12 @@ class DeviceArray:
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CUDA, self._device.index
+
+    def rows(self, first: int, count: int) -> DeviceArray:
+        """Return a part along axis 0, in the same memory. Work on the part is not ordered with work on the whole."""
+        part, size = copy.copy(self), self.memory.size // self.shape[0]
+        part.shape, part.memory = (count, *self.shape[1:]), self.memory.part(first * size, count * size)
+        return part
 
     def numpy(self) -> Array:
         """Copy it to the host."""
@@ -191,10 +198,10 @@ def kind_of(value: Any) -> type[ArrayLibrary] | None:
 def from_host(array: Array, device: cuda.Device) -> DeviceArray:
     ordered = np.asarray(array, order="C")
     with device:
-        copy = DeviceArray(device, ordered.shape, ordered.dtype)
-        cuda.copy_now(copy.memory.address, ordered.ctypes.data, ordered.nbytes)
+        uploaded = DeviceArray(device, ordered.shape, ordered.dtype)
+        cuda.copy_now(uploaded.memory.address, ordered.ctypes.data, ordered.nbytes)
         cuda.synchronize(cuda.DEFAULT_STREAM)  # a copy from pageable memory can return before it has arrived
-    return copy
+    return uploaded
 
 
 def _is_from(value: object, module: str, name: str) -> bool:

@@ -148,6 +148,10 @@ class Engine:
         """
         return self._implementation.run(feed, out)
 
+    def to_host(self, feed: Mapping[str, Any]) -> Arrays:
+        """Run one batch of `DeviceArray`s or host arrays, and return NumPy arrays."""
+        return self._stepping()(feed)
+
     def map(self, feeds: Iterable[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
         """Yield the results of many batches in order, with their uploads, computing and downloads overlapped.
 
@@ -157,8 +161,13 @@ class Engine:
 
     def session(self) -> Session:
         """Return a fresh state for one caller of an engine that has `state`. Call that in the engine's place."""
-        if not (self.manifest.state and isinstance(self._implementation, NativeEngine | HostEngine)):
+        if not self.manifest.state:
             raise EngineError(f"Engine '{self.manifest.name}' has no state. Add `state` to its model, on `path: onnx`.")
+        return self._stepping()
+
+    def _stepping(self) -> Session:
+        if isinstance(self._implementation, FrameworkEngine):
+            raise EngineError(f"Engine '{self.manifest.name}' runs inside its framework. This needs `path: onnx`.")
         return Session(self.manifest, self._implementation.step)
 
     def pinned_inputs(self, **sizes: int) -> Arrays:
@@ -185,10 +194,13 @@ class Engine:
         """Compile and capture every `opt` shape now, and not on its first call."""
         for profile in self.manifest.profiles:
             if profile.exact:
-                feed = {t.name: np.zeros(profile.shapes[t.name].opt, t.dtype) for t in self.manifest.inputs}
+                feed = {t.name: t.zeros(profile.shapes[t.name].opt) for t in self.manifest.inputs}
                 for name, values in profile.values.items():
-                    feed[name].flat[:] = values.opt
-                self(feed)
+                    feed[name] = np.array(values.opt, feed[name].dtype).reshape(feed[name].shape)
+                if isinstance(self._implementation, NativeEngine):
+                    self._implementation.warm_up(feed)
+                else:
+                    self({name: array.copy() for name, array in feed.items()})
 
     def device_time(self, feed: Mapping[str, Any], runs: int = 100) -> float:
         """Return the milliseconds that the GPU takes for one batch that is already there, as a mean of `runs`."""

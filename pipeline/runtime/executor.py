@@ -108,6 +108,8 @@ class Executor:
         for binding in context.uploads:
             if isinstance(array := arrays[binding.name], View):
                 cuda.copy(binding.address, array.address, binding.size, stream)
+            elif array.size > 1 and not any(array.strides) and not array.flat[0]:  # as `Tensor.zeros` gives
+                cuda.fill_with_zeros(binding.address, binding.size, stream)
             else:
                 self._staging.upload(array, binding, stream)
 

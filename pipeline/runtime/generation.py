@@ -2,46 +2,114 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from pipeline.errors import InputError
-from pipeline.runtime.manifest import Array, Arrays
+from pipeline.runtime.engine import Engine
+from pipeline.runtime.manifest import Array, Manifest
+from pipeline.runtime.rows import best_batch
 
-Step = Callable[[Mapping[str, Any]], Arrays]  # a fresh `Session`
+_CALL_ROWS = 16  # a step costs by itself about as much as this many sequences add
+_LEAST_ROOM = 16  # a shorter cache is worth starting on only if so many new tokens fit
+_BY_SEQUENCE = (
+    *("forced_bos_token_id", "forced_eos_token_id", "sequence_bias", "repetition_penalty"),
+    *("bad_words_ids", "no_repeat_ngram_size", "min_new_tokens", "min_length"),
+)
 
 
-def _logits(step: Step, token: int, position: int, others: Mapping[str, Any]) -> Array:
-    feed = {"input_ids": np.array([[token]], np.int64), "position": np.array([position], np.int64), **others}
-    return np.ravel(step(feed)["logits"])
+def batch_sizes(manifest: Manifest) -> list[int]:
+    return manifest.batch_sizes(manifest.inputs[0].shape[0])
 
 
-def generate(
-    step: Step, task: Mapping[str, Any], prompt: Sequence[int], most: int | None = None, **others: Any
-) -> list[int]:
-    """Return the tokens after a prompt: up to the end of the text, `most`, or the end of the cache.
+def rows_for(manifest: Manifest, waiting: int) -> int:
+    return best_batch(waiting, batch_sizes(manifest), _CALL_ROWS)
 
-    `task` is the manifest's. `others` are inputs that every step gets.
-    """
-    if not 0 < len(prompt) <= task["max_length"]:
-        raise InputError(
-            f"The prompt has {len(prompt)} tokens, and the engine takes 1 to {task['max_length']}. "
-            "Change it, or raise the model's `max_length`."
-        )
-    if most is not None and most < 0:
-        raise InputError(f"max_new_tokens is {most}. Give a count, or None to fill the cache.")
-    for position, token in enumerate(prompt[:-1]):
-        _logits(step, token, position, others)
-    made: list[int] = []
-    last = None if most is None else len(prompt) + most - 1
-    for position in range(len(prompt) - 1, task["max_length"])[:most]:
-        logits = _logits(step, made[-1] if made else prompt[-1], position, others)
-        if (token := _choice(logits, task, [*prompt, *made], len(made), position + 1 == last)) in task["end"]:
-            break
-        made.append(token)
-    return made
+
+def prompt_steps(prompts: Sequence[Sequence[int]], blocks: Sequence[int]) -> list[dict[str, Array]]:
+    """Return the feeds that take prompts in by blocks. They are padded on the left, where positions are negative."""
+    longest = max(map(len, prompts))
+    block = next((size for size in blocks if size >= longest), blocks[-1])
+    tokens = np.zeros((len(prompts), longest + -longest % block), np.int64)
+    for row, prompt in zip(tokens, prompts, strict=True):
+        row[len(row) - len(prompt) :] = prompt
+    start = np.array([len(prompt) for prompt in prompts], np.int64) - tokens.shape[1]
+    return [{"input_ids": tokens[:, n : n + block], "position": start + n} for n in range(0, tokens.shape[1], block)]
+
+
+class Decoding:
+    """Up to `rows` sequences that are decoded together. `others` are inputs that every step gets."""
+
+    def __init__(self, engine: Engine, rows: int, **others: Any) -> None:
+        self._manifest, self._task, self._session = engine.manifest, engine.manifest.task, engine.session()
+        self._rows, self._others = rows, others
+        self._past = next(tensor for tensor in engine.manifest.inputs if tensor.name in engine.manifest.state)
+        self._caches = engine.manifest.range(self._past.shape[-2]).buckets
+        self._blocks = engine.manifest.range(engine.manifest.inputs[0].shape[1]).buckets
+
+    def _start(self, prompts: Sequence[Sequence[int]], cache: int) -> Array:
+        """Fill an empty cache of this length, and return the logits after each prompt."""
+        sizes: dict[Any, int] = {self._manifest.inputs[0].shape[0]: self._rows, self._past.shape[-2]: cache}
+        empty = {self._past.name: self._past.zeros(self._past.at(sizes))}
+        for feed in prompt_steps([*prompts, *[[0]] * (self._rows - len(prompts))], self._blocks):
+            logits, empty = self._session({**feed, **empty, **self._others})["logits"], {}
+        return logits
+
+    def _cache_for(self, tokens: int) -> int:
+        return next((size for size in self._caches if size >= tokens), self._caches[-1])
+
+    def generate(self, prompts: Sequence[Sequence[int]], most: int | None = None) -> list[list[int]]:
+        """Return the tokens after each prompt: up to the end of the text, `most`, or the end of the cache."""
+        task, longest = self._task, self._caches[-1]
+        for prompt in (prompt for prompt in prompts if not 0 < len(prompt) <= longest):
+            raise InputError(
+                f"The prompt has {len(prompt)} tokens, and the engine takes 1 to {longest}. "
+                "Change it, or raise the model's `max_length`."
+            )
+        tokens, cache, count = [list(prompt) for prompt in prompts], 0, 0
+        going = list(range(len(prompts))) if most != 0 else []
+        last, position = np.zeros((self._rows, 1), np.int64), np.zeros(self._rows, np.int64)
+        while going:
+            if (needed := max(len(tokens[row]) for row in going)) > cache:  # each step reads the whole cache
+                cache = self._cache_for(needed + min(_LEAST_ROOM, (most or longest) - count - 1))
+                logits = self._start([own if row in going else [0] for row, own in enumerate(tokens)], cache)
+            else:
+                logits = self._session({"input_ids": last, "position": position, **self._others})["logits"]
+            chosen = _choices(logits, task, tokens, going, count, count + 1 == most)
+            for row in (going := [row for row in going if chosen[row] not in task["end"]]):
+                last[row], position[row] = chosen[row], len(tokens[row])
+                tokens[row].append(chosen[row])
+            count += 1
+            going = [row for row in going if count != most and len(tokens[row]) <= longest]
+        return [own[len(prompt) :] for own, prompt in zip(tokens, prompts, strict=True)]
+
+    def speech_prompts(self, count: int, language: str | None) -> list[list[int]]:
+        """Return the tokens that start each transcript. With no `language`, such as `en`, the model picks it."""
+        task = self._task
+        start, languages = task["start"], task["languages"]
+        if not languages:
+            return [list(start)] * count
+        if language and "start_with_language" in task:
+            start = task["start_with_language"]
+        known = np.array(list(languages.values()))
+        if language := language or task.get("language"):
+            chosen = [languages[language]] * count
+        else:
+            chosen = known[self._start([start[:1]] * count, self._caches[0])[:count, known].argmax(axis=1)].tolist()
+        return [[start[0], token, *start[1:]] for token in chosen]
+
+
+def _choices(
+    logits: Array, task: Mapping[str, Any], tokens: list[list[int]], going: list[int], count: int, is_last: bool
+) -> dict[int, int]:
+    """Return the next token of each sequence that goes on. Most configs only suppress tokens that seldom win."""
+    if any(name in task for name in _BY_SEQUENCE):
+        return {row: _choice(logits[row], task, tokens[row], count, is_last) for row in going}
+    never = {*task.get("suppressed", ()), *task.get("suppressed_first", ())}
+    best = {row: int(logits[row].argmax()) for row in going}
+    return {r: _choice(logits[r], task, tokens[r], count, is_last) if t in never else t for r, t in best.items()}
 
 
 def _choice(logits: Array, task: Mapping[str, Any], tokens: list[int], count: int, is_last: bool) -> int:
@@ -69,18 +137,3 @@ def _choice(logits: Array, task: Mapping[str, Any], tokens: list[int], count: in
         never += task.get("suppressed_first", ())
     logits[[token for token in never if token < len(logits)]] = -np.inf
     return int(logits.argmax())
-
-
-def speech_prompt(step: Step, task: Mapping[str, Any], language: str | None, **others: Any) -> list[int]:
-    """Return the tokens that start a transcript. With no `language`, such as `en`, the model picks it."""
-    start, languages = task["start"], task["languages"]
-    if language and language not in (languages or ["en"]):
-        raise InputError(f"The model has no language '{language}'. Choose from: {', '.join(languages or ['en'])}.")
-    if not languages:
-        return list(start)
-    if language and "start_with_language" in task:
-        start = task["start_with_language"]
-    if not (language := language or task.get("language")):
-        logits = _logits(step, start[0], 0, others)
-        language = max(languages, key=lambda code: logits[languages[code]])
-    return [start[0], languages[language], *start[1:]]

@@ -49,6 +49,12 @@ class Tensor:
         """Return the shape with each dynamic axis at the given size."""
         return tuple(sizes[axis] if isinstance(axis, str) else axis for axis in self.shape)
 
+    def zeros(self, shape: Shape) -> Array:
+        """Return zeros that take no memory on the host, and need no upload."""
+        import numpy as np
+
+        return np.broadcast_to(np.zeros((), self.dtype), shape)
+
     def __str__(self) -> str:
         return f"{self.name} {self.dtype}[{', '.join(map(str, self.shape))}]"
 
@@ -161,11 +167,13 @@ class Shortcuts:
     independent_axis: str | None = None  # along it, no sample's result depends on another
     padded_axes: tuple[str, ...] = ()  # padding these with zeros changes no result, and is faster
     split_batches: tuple[tuple[int, int], ...] = ()  # a batch size, and that of the parts in which it is faster
+    gpu_decoding: bool = False  # it meets its tolerances on the pixels of the GPU's JPEG decoder too
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Shortcuts:
         splits = tuple((whole, part) for whole, part in record.get("split_batches", ()))
-        return cls(record.get("independent_axis"), tuple(record.get("padded_axes", ())), splits)
+        padded = tuple(record.get("padded_axes", ()))
+        return cls(record.get("independent_axis"), padded, splits, record.get("gpu_decoding", False))
 
 
 @dataclass(frozen=True)
@@ -214,11 +222,20 @@ class Manifest:
         """The `status` and the `reason` that validation gave. It is empty in the folder that `build` writes."""
         return dict(self.provenance.get("verdict", {}))
 
+    def range(self, axis: int | str) -> Range:
+        """Return the sizes of one of an input's axes, dynamic or not."""
+        return self.dims[axis] if isinstance(axis, str) else Range(axis, (axis,), axis)
+
+    def batch_sizes(self, axis: int | str) -> list[int]:
+        """Return the sizes at which to run a batch axis: the tuned ones, or with only one of those, the max too."""
+        return list(sizes.opt) if len((sizes := self.range(axis)).opt) > 1 else sizes.buckets
+
     def with_verdict(self, verdict: Verdict) -> Manifest:
         findings = Shortcuts(
             verdict.batch_axis if verdict.batch_independent else None,
             tuple(axis for axis, found in verdict.padding.items() if found.by_default),
             tuple(verdict.split_batches.items()),
+            bool(verdict.gpu_decoding and verdict.gpu_decoding.by_default),
         )
         provenance = {**self.provenance, "verdict": {"status": verdict.status, "reason": verdict.reason}}
         return replace(self, provenance=provenance, findings=Shortcuts() if verdict.status == "failed" else findings)

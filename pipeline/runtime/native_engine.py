@@ -149,6 +149,11 @@ class NativeEngine:
         with self._lock, self.device:
             return self.executor.step(inputs, state)
 
+    def warm_up(self, feed: Mapping[str, Any]) -> None:
+        with self._lock, self.device:
+            self.executor.start(feed)
+            self.executor.loaded.stream.synchronize()
+
     def device_time(self, feed: Mapping[str, Any], runs: int) -> float:
         feed = self._signature.inputs(feed)
         with self._lock, self.device:

@@ -49,3 +49,8 @@ def split(manifest: Manifest, arrays: Arrays, size: int) -> list[Arrays]:
 
 def join(manifest: Manifest, results: Sequence[Arrays]) -> Arrays:
     return {t.name: np.concatenate([r[t.name] for r in results], position(manifest, t)) for t in manifest.outputs}
+
+
+def best_batch(waiting: int, sizes: Sequence[int], overhead: float) -> int:
+    """Return the batch size that costs least for each waiting sample, if a call costs as much as `overhead` rows."""
+    return min(sizes, key=lambda size: (overhead + size) / min(size, waiting))

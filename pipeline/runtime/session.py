@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
 from pipeline.errors import InputError
 from pipeline.runtime import device_arrays
 from pipeline.runtime.device_arrays import DeviceArray
@@ -51,8 +49,10 @@ class Session:
         return value
 
     def _zeros(self, given: Mapping[str, Any]) -> Arrays:
-        """An axis that no other input has starts at its `min`."""
-        sizes: dict[Any, int] = {axis: own.min for axis, own in self._manifest.dims.items()}
+        """An axis that no other input has starts at its `min`. A task's cache does not grow, so it has its `max`."""
+        sizes: dict[Any, int] = {
+            a: own.max if self._manifest.task else own.min for a, own in self._manifest.dims.items()
+        }
         for tensor in (tensor for tensor in self._manifest.inputs if tensor.name in given):
             sizes.update(zip(tensor.shape, given[tensor.name].shape, strict=False))
-        return {t.name: np.zeros(t.at(sizes), t.dtype) for t in self._manifest.inputs if t.name not in given}
+        return {t.name: t.zeros(t.at(sizes)) for t in self._manifest.inputs if t.name not in given}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -33,7 +34,8 @@ def check(run: Run, manifest: Manifest, comparator: Comparator, own: Findings, t
         if not short:
             continue
         chosen = [*short[: _BATCHES - 1], *short[_BATCHES - 1 :][-1:]]
-        masks = _masks(manifest, axis, chosen)
+        # A batch at the range's end repeats its samples along the axis, so its mask turns back and forth.
+        masks = _masks(manifest, axis, list(itertools.islice(reference.sample_batches(), _BATCHES)))
         feeds = [batch.inputs for batch in chosen]
         if not all(masks[name].all() for name in masks):  # samples that end in padding already would hide its effect
             feeds += [feed | {name: np.ones_like(feed[name]) for name in masks if masks[name].any()} for feed in feeds]

@@ -28,14 +28,18 @@ def load(path: str | Path, device: Where = 0, **options: Any) -> Task:
 
 
 def named(task: str | None) -> Any:
-    """Return the module with a task's `model`, `dataset` and `own_answers`. With no task, a model is as it is."""
+    """Return the module with a task's `model`, `dataset` and `library_call`. With no task, a model is as it is."""
     name = "pretrained" if task in (None, "classification") else str(task).replace("-", "_")
     return importlib.import_module(f"{__name__}.{name}")
 
 
 def libraries(source: SourceSettings) -> list[str]:
     """Return those whose versions can change a task's results."""
-    own = {"embedding": ["sentence_transformers"], "speech-to-text": ["soundfile", "soxr"]}
+    own = {
+        "embedding": ["sentence_transformers"],
+        "reranking": ["sentence_transformers"],
+        "speech-to-text": ["soundfile", "soxr"],
+    }
     return ["transformers", *own.get(str(source.task), [])] if source.task in NEED_TRANSFORMERS else []
 
 
@@ -54,4 +58,9 @@ def dataset(source: SourceSettings, settings: DataSettings) -> Dataset:
         return named(source.task).dataset(source, settings)  # type: ignore[no-any-return]
     is_a_checkpoint = source.task == "detection" and locations.is_ultralytics(Path(source.source))
     data = box_labels.dataset(settings) if settings.labels else Dataset(settings)
-    return replace(data, task=named(source.task).described(source)) if is_a_checkpoint else data
+    if not is_a_checkpoint:
+        return data
+    has_one_size = settings.images and settings.images.resize != "fit"
+    return replace(
+        data, task=named(source.task).described(source), limits=named(None).IMAGE_BATCHES if has_one_size else {}
+    )

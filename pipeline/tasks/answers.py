@@ -1,94 +1,139 @@
-"""Turn a batch of an engine's outputs into one answer for each sample, as the model's own library does."""
+"""Turn an engine's outputs into one answer for each sample, as the model's own library does."""
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from pipeline.config.model import Images
-from pipeline.data import images
 from pipeline.detection import boxes, drawing
-from pipeline.errors import InputError
+from pipeline.errors import InputError, PipelineError
 from pipeline.runtime.manifest import Array, Arrays, Manifest
+from pipeline.tasks.processors import Pretrained
+from pipeline.tasks.routes import Rows
 
 Answer = Any
+TOP_K = 10
 _YOLO_SCORE, _YOLO_IOU, _YOLO_MOST = 0.25, 0.7, 300  # the defaults of Ultralytics
 _TRANSFORMERS_SCORE = 0.5
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "softmax": boxes.softmax,
+    "sigmoid": boxes.sigmoid,
+    "tanh": np.tanh,
+    "none": np.asarray,
+}
 
 
 class NoAnswer(InputError):
     """The engine's outputs are not those of its task."""
 
+
+def facts_of(config: Any) -> dict[str, Any]:
+    """Return the names of the classes, and how Transformers' pipelines turn logits into scores."""
+    labels, kind = [name for _, name in sorted(config.id2label.items())], getattr(config, "problem_type", None)
+    activation = "sigmoid" if kind == "multi_label_classification" or len(labels) == 1 else "softmax"
+    activation = "none" if kind == "regression" and hasattr(config, "vocab_size") else activation
+    return {"labels": labels, "activation": activation}
+
+
+class Answers:
     def __init__(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._images = Images.model_validate(manifest.preprocessing) if manifest.preprocessing else None
+
+    @functools.cached_property
+    def _facts(self) -> Mapping[str, Any]:
+        """The folders of release 0.2 have no labels, so those come from the model that they name."""
+        task = self._manifest.task
+        if "labels" in task or "activation" in task or "location" not in task:
+            return task
+        try:
+            return facts_of(Pretrained(task["location"], task["revision"]).config)
+        except PipelineError as error:
+            raise PipelineError(f"Engine '{self._manifest.name}' holds no labels. Build it again. {error}") from None
+
+    def finisher(self, threshold: float | None, top_k: int | None) -> Callable[[Rows], list[Answer]]:
+        manifest, axes = self._manifest, {tensor.name: len(tensor.shape) for tensor in self._manifest.outputs}
+        if top_k is not None and top_k < 1:
+            raise InputError(f"top_k is {top_k}. Give a count, or None for all labels.")
+        if (name := manifest.task["name"]) == "embedding" and "embedding" in axes:
+            return lambda rows: list(rows.outputs["embedding"].astype(np.float32, copy=False))
+        if name == "reranking" and axes.get("logits") == 2:
+            return self._scores
+        if name == "classification" and axes.get("logits") == 2 and self._facts:
+            return functools.partial(self._labels, top_k=top_k)
+        if name == "detection" and {"logits", "pred_boxes"} <= axes.keys() and self._facts:
+            return functools.partial(self._queries, threshold=_TRANSFORMERS_SCORE if threshold is None else threshold)
+        if name == "detection" and self._images:
+            return functools.partial(self._candidates, threshold=threshold)
         outputs = "; ".join(map(str, manifest.outputs))
-        super().__init__(
-            f"Engine '{manifest.name}' gives {outputs}, which `predict` cannot read. Call the task itself."
-        )
+        raise NoAnswer(f"Engine '{manifest.name}' gives {outputs}, which `predict` cannot read. Call the task itself.")
 
+    def _label(self, number: int) -> str:
+        labels = self._facts.get("labels", ())
+        return str(labels[number] if number < len(labels) else number)
 
-def of(manifest: Manifest, outputs: Arrays, samples: Sequence[Any], threshold: float | None = None) -> list[Answer]:
-    name = manifest.task["name"]
-    if name == "embedding" and "embedding" in outputs:
-        return list(outputs["embedding"].astype(np.float32, copy=False))
-    if name == "classification" and "logits" in outputs and outputs["logits"].ndim == 2:
-        scores = _ACTIVATIONS[manifest.task.get("activation", "softmax")](outputs["logits"].astype(np.float64))
+    def _activated(self, rows: Rows) -> Array:
+        return ACTIVATIONS[self._facts["activation"]](rows.outputs["logits"].astype(np.float64))
+
+    def _scores(self, rows: Rows) -> list[Answer]:
+        scores = self._activated(rows)
+        return list(scores[:, 0].tolist() if scores.shape[1] == 1 else scores.astype(np.float32))
+
+    def _labels(self, rows: Rows, top_k: int | None) -> list[Answer]:
+        scores = self._activated(rows)
+        count = min(top_k or scores.shape[1], scores.shape[1])
+        best = np.sort(np.argpartition(-scores, count - 1)[:, :count])
+        best = np.take_along_axis(best, np.argsort(-np.take_along_axis(scores, best, 1), kind="stable"), 1)
         return [
-            [{"label": _label(manifest, n), "score": float(own[n])} for n in np.argsort(-own, kind="stable").tolist()]
-            for own in scores
+            [{"label": self._label(number), "score": score} for number, score in zip(*own, strict=True)]
+            for own in zip(best.tolist(), np.take_along_axis(scores, best, 1).tolist(), strict=True)
         ]
-    if name == "detection" and {"logits", "pred_boxes"} <= outputs.keys():
-        found = _of_queries(manifest, outputs, samples, _TRANSFORMERS_SCORE if threshold is None else threshold)
-    elif name == "detection" and manifest.preprocessing:
-        final = outputs if manifest.postprocessing else _after_nms(outputs, threshold)
-        least = threshold if threshold is not None else 0 if manifest.postprocessing else _YOLO_SCORE
-        every = drawing.in_files(final, list(map(Path, samples)), Images.model_validate(manifest.preprocessing))
-        found = [[each for each in own if each["score"] >= least] for own in every]
-    else:
-        raise NoAnswer(manifest)
-    return [[{**each, "label": _label(manifest, each["label"])} for each in own] for own in found]
 
+    def _queries(self, rows: Rows, threshold: float) -> list[Answer]:
+        """A DETR has one more class, for no object, and gives a query one label. Its successors score each alone."""
+        layout = "rt-detr" if rows.outputs["logits"].shape[-1] == len(self._facts["labels"]) else "detr"
+        found = []
+        for size, (corners, scores) in zip(rows.image_sizes, boxes.decode(rows.outputs, layout, None), strict=True):
+            assert size
+            is_kept = (scores > threshold) & (layout != "detr" or scores == scores.max(axis=1, keepdims=True))
+            places = sorted(map(tuple, np.argwhere(is_kept).tolist()), key=lambda place: -scores[place])
+            if self._images and self._images.resize not in ("stretch", "fit"):
+                corners = drawing.in_image(corners * np.tile(self._images.size[::-1], 2), size, self._images)
+            else:
+                corners = corners * np.tile(size, 2)
+            found.append(
+                [
+                    {"label": self._label(label), "score": float(scores[row, label]), "box": corners[row].tolist()}
+                    for row, label in places
+                ]
+            )
+        return found
 
-def _label(manifest: Manifest, number: int) -> str:
-    labels = manifest.task.get("labels", ())
-    return str(labels[number] if number < len(labels) else number)
-
-
-_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "softmax": boxes.softmax,
-    "sigmoid": boxes.sigmoid,
-    "none": np.asarray,
-}
-
-
-def _of_queries(
-    manifest: Manifest, outputs: Arrays, samples: Sequence[Any], threshold: float
-) -> list[list[drawing.Detection]]:
-    """A DETR has one more class, for no object, and gives a query one label. Its successors score each by itself."""
-    layout = "rt-detr" if outputs["logits"].shape[-1] == len(manifest.task.get("labels", ())) else "detr"
-    found = []
-    for sample, (corners, scores) in zip(samples, boxes.decode(outputs, layout, None), strict=True):
-        size = np.tile(images.opened(Path(sample), "L").size, 2)
-        is_kept = (scores > threshold) & (layout != "detr" or scores == scores.max(axis=1, keepdims=True))
-        places = sorted(map(tuple, np.argwhere(is_kept).tolist()), key=lambda place: -scores[place])
-        found.append(
-            [
-                drawing.Detection(label=label, score=float(scores[row, label]), box=(corners[row] * size).tolist())
-                for row, label in places
-            ]
+    def _candidates(self, rows: Rows, threshold: float | None) -> list[Answer]:
+        assert self._images
+        has_nms = bool(self._manifest.postprocessing)
+        least = threshold if threshold is not None else 0 if has_nms else _YOLO_SCORE
+        every = drawing.in_images(
+            rows.outputs if has_nms else _after_nms(rows.outputs, least), rows.image_sizes, self._images
         )
-    return found
+        return [
+            [{**each, "label": self._label(each["label"])} for each in own if each["score"] >= least] for own in every
+        ]
 
 
-def _after_nms(outputs: Arrays, threshold: float | None) -> Arrays:
+def _after_nms(outputs: Arrays, least: float) -> Arrays:
     if (raw := next(iter(outputs.values()))).shape[-1] == 6:  # the model needs none
         return outputs
     table = np.zeros((len(raw), _YOLO_MOST, 6))
-    for rows, found in zip(table, boxes.decode(outputs, "yolov8", None), strict=True):
-        picks = boxes.detections(found, _YOLO_SCORE if threshold is None else threshold, _YOLO_IOU)
-        for place, (row, label, score) in enumerate(itertools.islice(picks, _YOLO_MOST)):
-            rows[place] = *found.corners[row], score, label
+    for rows, own in zip(table, raw, strict=True):
+        if (likely := own[:, own[4:].max(axis=0) >= least]).size:
+            found = next(boxes.decode({"likely": likely}, "yolov8", None))
+            picks = itertools.islice(boxes.detections(found, least, _YOLO_IOU), _YOLO_MOST)
+            for place, (row, label, score) in enumerate(picks):
+                rows[place] = *found.corners[row], score, label
     return {"detections": table}

@@ -59,17 +59,22 @@ def described(settings: SourceSettings) -> dict[str, Any]:
     return {"name": settings.task, "labels": [names[number] for number in range(len(names))]}
 
 
-def own_answers(settings: SourceSettings, interface: Interface, samples: Sequence[Any]) -> tuple[str, list[Any]]:
+def library_call(settings: SourceSettings, interface: Interface, on_gpu: bool) -> own_call.LibraryCall:
     if locations.is_pretrained(settings.source):
-        return pretrained.own_answers(settings, interface, samples)
+        return pretrained.library_call(settings, interface, on_gpu)
     # `YOLO(file).predict` runs this predictor, but would unpickle the file first.
-    options = {"imgsz": interface.images["size"], "rect": False, "conf": own_call.LEAST_SCORE, "device": None}
-    options |= {"mode": "predict", "save": False, "verbose": False}
+    options = {"imgsz": interface.images["size"], "rect": False, "mode": "predict", "save": False, "verbose": False}
+    options |= {"device": None, **({"half": True} if on_gpu else {"conf": own_call.LEAST_SCORE})}
     predictor = importlib.import_module("ultralytics.models.yolo.detect").DetectionPredictor(overrides=options)
-    predictor.args.device = torch.device("cpu")  # given a name, it would hide the GPUs from this process
+    predictor.args.device = torch.device("cuda:0" if on_gpu else "cpu")  # given a name, it would hide the other GPUs
     predictor.setup_model(_network(settings).float().eval(), verbose=False)
-    results = (predictor(images.opened(file, "RGB"))[0] for file in samples)
-    return "Ultralytics' `predict`", [
-        [{"label": own.names[int(row[5])], "score": row[4], "box": row[:4]} for row in own.boxes.data.tolist()]
-        for own in results
-    ]
+
+    def call(files: Sequence[Path]) -> list[Any]:
+        batches = own_call.in_batches(files, own_call.BATCH if on_gpu else 1)
+        results = (own for some in batches for own in predictor([images.opened(file, "RGB") for file in some]))
+        return [
+            [{"label": own.names[int(row[5])], "score": row[4], "box": row[:4]} for row in own.boxes.data.tolist()]
+            for own in results
+        ]
+
+    return own_call.LibraryCall("Ultralytics' `predict`", call)

@@ -13,7 +13,7 @@ from pipeline.data import images
 from pipeline.data.feeds import Dataset
 from pipeline.data.interface import Interface
 from pipeline.errors import TRUST_CODE, BadSetting, require
-from pipeline.tasks import pretrained, text
+from pipeline.tasks import own_call, pretrained, text
 from pipeline.tasks.processors import Pretrained
 
 _NOT_DENSE = {  # by a word in the model's files
@@ -61,13 +61,18 @@ def _refuse_other_kinds(found: Pretrained) -> None:
         raise BadSetting(("task",), f"{problem} Give `source` a function that builds it, with the outputs you need.")
 
 
-def _encoder(settings: SourceSettings) -> Any:
+def loaded(settings: SourceSettings, kind: str) -> Any:
+    """Load the model as one of sentence-transformers' classes."""
     found, named = Pretrained.of(settings), pretrained.arguments(settings)
     library = found.library and require("sentence_transformers", extra="embedding")
-    _refuse_other_kinds(found)
     with found.loading(advice=f"If it has code of its own, that is not run. {TRUST_CODE}"):
         options = {"device": "cpu", "model_kwargs": named, "trust_remote_code": settings.trust_code}
-        return library.SentenceTransformer(found.location, revision=found.revision, **options)
+        return getattr(library, kind)(found.location, revision=found.revision, **options)
+
+
+def _encoder(settings: SourceSettings) -> Any:
+    _refuse_other_kinds(Pretrained.of(settings))
+    return loaded(settings, "SentenceTransformer")
 
 
 def model(settings: SourceSettings) -> pretrained.Model:
@@ -77,7 +82,7 @@ def model(settings: SourceSettings) -> pretrained.Model:
 
 def _text_facts(encoder: Any) -> dict[str, Any]:
     first, prompt = encoder[0], _prompt(encoder)
-    facts = {"lower_case": getattr(first, "do_lower_case", False), "padding_side": encoder.tokenizer.padding_side}
+    facts = {"lower_case": getattr(first, "do_lower_case", False)}
     if "message" not in getattr(first, "modality_config", ()):
         return facts | ({"prompt": prompt} if prompt else {})
     talks = first.input_formatter.batch_to_message("text", {"text": [text.PLACEHOLDER]})[1]["message"]
@@ -93,9 +98,13 @@ def dataset(source: SourceSettings, settings: DataSettings) -> Dataset:
     return pretrained.dataset(source, settings, found, encoder.max_seq_length, _text_facts(encoder))
 
 
-def own_answers(settings: SourceSettings, interface: Interface, samples: Sequence[Any]) -> tuple[str, list[Any]]:
-    encoder = _encoder(settings).float()
+def library_call(settings: SourceSettings, interface: Interface, on_gpu: bool) -> own_call.LibraryCall:
+    encoder = own_call.placed(_encoder(settings), on_gpu)
     encoder.max_seq_length = interface.task.get("max_length", encoder.max_seq_length)
-    given = [images.opened(sample, "RGB") if isinstance(sample, Path) else sample for sample in samples]
-    # One by one, as a long text would make the others slow.
-    return "sentence-transformers' `encode`", list(encoder.encode(given, batch_size=1, show_progress_bar=False))
+
+    def call(samples: Sequence[Any]) -> list[Any]:
+        given = [images.opened(sample, "RGB") if isinstance(sample, Path) else sample for sample in samples]
+        # On the CPU one by one, as a long text would make the others slow.
+        return list(encoder.encode(given, batch_size=own_call.BATCH if on_gpu else 1, show_progress_bar=False))
+
+    return own_call.LibraryCall("sentence-transformers' `encode`", call)

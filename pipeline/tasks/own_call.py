@@ -7,36 +7,52 @@ from __future__ import annotations
 
 import itertools
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pipeline import tasks
 from pipeline.config import locations
 from pipeline.config.model import DataSettings, SourceSettings
-from pipeline.data import folders, ranges
+from pipeline.data import folders, ranges, texts
 from pipeline.data.interface import Interface
 from pipeline.data.probing import Run
 from pipeline.errors import BadSetting
 from pipeline.runtime import Engine
 from pipeline.runtime.host_engine import HostEngine
 from pipeline.runtime.manifest import BuiltFor, Manifest
-from pipeline.tasks import text
 from pipeline.tasks.answers import NoAnswer
-from pipeline.tasks.kinds import GENERATING
+from pipeline.tasks.kinds import GENERATING, PAIRED
 from pipeline.tasks.processors import Pretrained
 from pipeline.tasks.serving import Task
 from pipeline.user import code
 
-_NEW_TOKENS = 8
+BATCH = 64  # of a library's call that is timed
+_NEW_TOKENS, _TIMED_TOKENS = 8, 32
 LEAST_SCORE = 0.001  # so that even a weak detector has boxes to compare
 _SAMPLES = 2
 _TEXTS = ("The cat sat on the mat.", "A dog")  # for a model whose samples are arrays
 _LONGEST = 512  # a text that is cut at a greater length takes too long on the CPU
 _VECTOR_ERROR, _SCORE_ERROR, _BOX_ERROR = 1e-3, 2e-3, 1.5  # the pipelines of Transformers cut a box to whole pixels
 _BEST = 3
+
+
+class LibraryCall(NamedTuple):
+    """What users call today, from raw samples to answers."""
+
+    name: str
+    answers: Callable[[Sequence[Any]], list[Any]]
+
+
+def placed(module: Any, on_gpu: bool) -> Any:
+    """A library's call is the reference in fp32 on the CPU, and is timed in fp16 on the GPU."""
+    return module.half().to("cuda") if on_gpu else module.float()
+
+
+def in_batches(samples: Sequence[Any], size: int) -> list[Sequence[Any]]:
+    return [samples[first : first + size] for first in range(0, len(samples), size)]
 
 
 def check(source: SourceSettings, data: DataSettings, interface: Interface, run: Run, folder: Path) -> None:
@@ -47,16 +63,14 @@ def check(source: SourceSettings, data: DataSettings, interface: Interface, run:
     with code.blaming("Comparing the task with its library's own call"), tempfile.TemporaryDirectory() as scratch:
         parts = [(module.encoder(source, interface, Path(scratch)), Path(scratch))] if source.part else []
         parts.append((stand_in(interface, run), folder))
-        task, generates = Task([engine for engine, _ in parts], [own for _, own in parts]), source.task in GENERATING
+        options = {"threshold": LEAST_SCORE, "top_k": None, "max_new_tokens": new_tokens(interface)}
         try:
-            ours = (
-                task.generate(samples, new_tokens(interface))
-                if generates
-                else task.predict(samples, threshold=LEAST_SCORE)
-            )
+            with Task([engine for engine, _ in parts], [own for _, own in parts]) as task:
+                ours = task.predict(samples, **options)
         except NoAnswer:
             return
-        call, theirs = module.own_answers(source, interface, samples)
+        call, answers = module.library_call(source, interface, on_gpu=False)
+        theirs = answers(samples)
     for sample, own, wanted in zip(samples, ours, theirs, strict=True):
         if fault := _difference(own, wanted):
             problem = f"for {str(sample)!r:.80}, an engine would not answer as {call} does: {fault}."
@@ -67,8 +81,8 @@ def check(source: SourceSettings, data: DataSettings, interface: Interface, run:
             )
 
 
-def new_tokens(interface: Interface) -> int:
-    return max(1, min(_NEW_TOKENS, int(interface.task["max_length"]) // 3))
+def new_tokens(interface: Interface, on_gpu: bool = False) -> int:
+    return max(1, min(_TIMED_TOKENS if on_gpu else _NEW_TOKENS, int(interface.task.get("max_length", 0)) // 3))
 
 
 def stand_in(interface: Interface, run: Run) -> Engine:
@@ -89,18 +103,26 @@ def _samples(source: SourceSettings, data: DataSettings, interface: Interface) -
         return files[: _SAMPLES if kind == "images" else 1]
     if not (limit := interface.task.get("max_length")):
         return []
-    texts = list(itertools.islice(text.lines(files), _SAMPLES)) or list(_TEXTS)
+    is_reranking = source.task == "reranking"
+    given: list[Any] = list(itertools.islice(texts.read(files, is_reranking), _SAMPLES)) or [
+        _TEXTS if is_reranking else t for t in _TEXTS
+    ]
+    given = given if source.task in PAIRED else list(texts.singly(given))[:_SAMPLES]
     if source.task in GENERATING:
-        tokenizer = Pretrained.of(source).tokenizer
-        starts = (tokenizer(own, add_special_tokens=False)["input_ids"][: max(1, min(8, limit // 3))] for own in texts)
-        return list(map(tokenizer.decode, starts))
-    is_cut = limit <= _LONGEST
-    return [*texts, *[" ".join(itertools.islice(itertools.cycle(texts[0].split()), limit + 1))] * is_cut]
+        tokenizer, most = Pretrained.of(source).tokenizer, max(1, min(8, limit // 3))
+        starts = tokenizer(given, add_special_tokens=False)["input_ids"]
+        return [tokenizer.decode(own[: max(1, most - number)]) for number, own in enumerate(starts)]  # so one is padded
+    *query, last = [given[0]] if isinstance(given[0], str) else given[0]
+    long = " ".join(itertools.islice(itertools.cycle(last.split()), limit + 1))
+    return [*given, *[(query[0], long) if query else long] * (limit <= _LONGEST)]
 
 
 def _difference(ours: Any, theirs: Any) -> str | None:
     if isinstance(theirs, str):
         return None if ours == theirs else f"it writes {ours!r}, and not {theirs!r}"
+    if isinstance(theirs, np.floating):
+        is_close = np.isclose(ours, theirs, rtol=_SCORE_ERROR, atol=_SCORE_ERROR)
+        return None if is_close else f"it scores {ours:.4g}, and not {theirs:.4g}"
     if isinstance(theirs, np.ndarray):
         if ours.shape != theirs.shape:
             return f"its vector has {ours.size} values, and not {theirs.size}"

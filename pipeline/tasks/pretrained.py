@@ -9,18 +9,20 @@ from typing import Any
 
 from pipeline.config.model import DataSettings, SourceSettings
 from pipeline.console import warn
-from pipeline.data import folders, images
+from pipeline.data import folders, images, raw, texts
 from pipeline.data.feeds import Dataset, Feed
 from pipeline.data.infer_signature import DEFAULT_MAX_BATCH
 from pipeline.data.interface import BATCH, Declared, Interface
 from pipeline.errors import BadSetting
 from pipeline.runtime.manifest import Range
-from pipeline.tasks import own_call, text
-from pipeline.tasks.processors import Pretrained, sound
+from pipeline.tasks import answers, audio, image_settings, own_call, text
+from pipeline.tasks.kinds import PAIRED
+from pipeline.tasks.processors import Pretrained
 
 SEQUENCE = "sequence"
-_TUNED_LENGTHS = (32, 128)
+IMAGE_BATCHES = {BATCH: Range(1, (1, DEFAULT_MAX_BATCH), DEFAULT_MAX_BATCH)}
 _MOST_TOKENS = 16384  # in the largest batch, which the source model must run on the CPU
+_MOST_TEXTS, _SHORTEST_TUNED = 64, 16
 _TEXTS_A_FEED = 8
 _BY_CLASS = {
     "Classification": "classification",
@@ -30,14 +32,27 @@ _BY_CLASS = {
 Model = tuple[Any, list[Declared] | None]  # a torch.nn.Module, and its inputs where they are known
 
 
-def _saved_class(found: Pretrained) -> str:
+def saved_class(found: Pretrained) -> str:
     if found.is_timm and not found.config.architectures:
         return "TimmWrapperForImageClassification" if found.config.num_labels else "TimmWrapperModel"
     return str((found.config.architectures or ["AutoModel"])[0])
 
 
-def pick_task(found: Pretrained) -> str | None:
-    kind = _saved_class(found)
+def _is_a_reranker(found: Pretrained, data: DataSettings) -> bool:
+    """It gives one score, and sentence-transformers has saved it, or its samples are pairs."""
+    if found.config.num_labels != 1:
+        return False
+    marks = "sbert_ce_default_activation_function", "sentence_transformers"
+    if any(hasattr(found.config, mark) for mark in marks) or found.file("modules.json"):
+        return True
+    first = raw.of(data.model_copy(update={"max_samples": 1}))
+    return any(isinstance(own, tuple) or (isinstance(own, str) and "\t" in own) for own in first)
+
+
+def pick_task(found: Pretrained, data: DataSettings) -> str | None:
+    kind = saved_class(found)
+    if kind.endswith("ForSequenceClassification") and _is_a_reranker(found, data):
+        return "reranking"
     task = next((task for ending, task in _BY_CLASS.items() if kind.endswith(ending)), None)
     if not task and (found.file("modules.json") or "ColBERT" in kind):  # of sentence-transformers
         return "embedding"
@@ -53,7 +68,7 @@ def arguments(settings: SourceSettings) -> dict[str, Any]:
 def weights(settings: SourceSettings) -> Any:
     """Load the class that the model was saved as."""
     found, named = Pretrained.of(settings), arguments(settings)
-    kind = _saved_class(found)
+    kind = saved_class(found)
     if found.is_timm and found.config.model_args:  # Transformers passes this itself, and timm takes it only once
         named = {"model_args": {k: v for k, v in found.config.model_args.items() if k != "num_classes"}, **named}
     with found.loading():
@@ -92,39 +107,38 @@ def described(settings: SourceSettings, **facts: Any) -> dict[str, Any]:
     return {"name": settings.task, "location": Pretrained.of(settings).location, "revision": settings.revision, **facts}
 
 
-def _of_answers(settings: SourceSettings, config: Any) -> dict[str, Any]:
-    """Return the names of the classes, and how Transformers' pipelines turn logits into scores."""
-    if settings.task not in ("classification", "detection"):
-        return {}
-    labels, kind = [name for _, name in sorted(config.id2label.items())], getattr(config, "problem_type", None)
-    activation = "sigmoid" if kind == "multi_label_classification" or len(labels) == 1 else "softmax"
-    activation = "none" if kind == "regression" and hasattr(config, "vocab_size") else activation
-    return {"labels": labels, "activation": activation}
-
-
-def own_answers(settings: SourceSettings, interface: Interface, samples: Sequence[Any]) -> tuple[str, list[Any]]:
-    found, first = Pretrained.of(settings), samples[0]
-    if not isinstance(first, Path):
-        kind, options = (
-            "text-classification",
-            {"top_k": None, "truncation": True, "max_length": interface.task["max_length"]},
-        )
-    elif first.suffix.lower() in folders.AUDIO_SUFFIXES:
-        kind, options = "audio-classification", {"top_k": None}
-        samples = [sound(file, found.of_audio.sampling_rate) for file in samples]
+def library_call(settings: SourceSettings, interface: Interface, on_gpu: bool) -> own_call.LibraryCall:
+    """On the CPU, samples go one by one, as a long text would make the others slow."""
+    found, axes = Pretrained.of(settings), len(interface.inputs[0].shape)
+    options: dict[str, Any] = {"batch_size": own_call.BATCH if on_gpu and len(interface.ranges) < 3 else 1}
+    if "max_length" in interface.task:
+        kind, part = "text-classification", "tokenizer"
+        options |= {"top_k": None, "truncation": True, "max_length": interface.task["max_length"]}
+    elif axes < 4:
+        kind, part, options = "audio-classification", "feature_extractor", {"top_k": None}
+    elif settings.task == "detection":
+        kind, part = "object-detection", "image_processor"
+        options = {} if on_gpu else {"threshold": own_call.LEAST_SCORE}
     else:
-        kind, options = "image-classification", {"top_k": len(interface.task["labels"])}
-        samples = [images.opened(file, "RGB") for file in samples]
-    if settings.task == "detection":
-        kind, options = "object-detection", {"threshold": own_call.LEAST_SCORE}
+        kind, part = "image-classification", "image_processor"
+        options |= {"top_k": min(answers.TOP_K, len(interface.task["labels"]))}
     # Given a name, a pipeline would choose a class by itself, and might draw its head at random.
-    part = "tokenizer" if not isinstance(first, Path) else "feature_extractor" if "audio" in kind else "image_processor"
     named = {part: found.location, "revision": found.revision, "trust_remote_code": False}
-    pipeline = found.library.pipeline(kind, weights(settings).float(), device="cpu", **named)
-    answers = [pipeline([sample], **options)[0] for sample in samples]
-    for each in (each for answer in answers for each in answer if "box" in each):
-        each["box"] = list(each["box"].values())
-    return f"the {kind} pipeline of Transformers", answers
+    module = own_call.placed(weights(settings), on_gpu)
+    pipeline = found.library.pipeline(kind, module, device=module.device, **named)
+
+    def given(sample: Any) -> Any:
+        if isinstance(sample, Path):
+            return images.opened(sample, "RGB") if axes > 3 else audio.sound(sample, found.of_audio.sampling_rate)
+        return sample if isinstance(sample, str) else {"text": sample[0], "text_pair": sample[1]}
+
+    def call(samples: Sequence[Any]) -> list[Any]:
+        results = list(pipeline(list(map(given, samples)), **options))
+        for each in (each for answer in results for each in answer if "box" in each):
+            each["box"] = list(each["box"].values())
+        return results
+
+    return own_call.LibraryCall(f"the {kind} pipeline of Transformers", call)
 
 
 def files_of(settings: DataSettings, kind: str) -> list[Path]:
@@ -138,37 +152,61 @@ def dataset(
     settings: DataSettings,
     found: Pretrained | None = None,
     own_limit: int | None = None,
-    of_text: Mapping[str, Any] | None = None,
+    facts: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """Samples that are arrays already are read as they are."""
     found, (kind, files) = found or Pretrained.of(source), folders.for_a_processor(settings) or (None, [])
-    task = described(source, **_of_answers(source, found.config))
+    has_labels = source.task in ("classification", "detection")
+    task = described(source, **(answers.facts_of(found.config) if has_labels else {}))
     if kind in ("images", "audio"):
         if not (found.is_timm or any(map(found.file, ("preprocessor_config.json", "processor_config.json")))):
             problem = f"it holds {kind}, such as {files[0]}, and {found.location} has no processor for that."
             raise BadSetting(("data",), f"{problem} For a text model, give only .txt files.")
-        prepare = found.pixels if kind == "images" else found.features
-        is_small = kind == "images" and source.task == "classification"  # a detector's large images fill the memory
-        batch = {BATCH: Range(1, (1,), DEFAULT_MAX_BATCH)} if is_small else {}
-        processor = found.config if found.is_timm else found.of_images if kind == "images" else found.of_audio
-        return Dataset(settings, None, lambda: (Feed(str(f), prepare(f)) for f in files), batch, task, processor)
+        if kind == "audio":
+            return Dataset(
+                settings, None, lambda: (Feed(str(f), found.features(f)) for f in files), {}, task, found.of_audio
+            )
+        return _of_images(source, settings, found, files, task)
     if not hasattr(found.config, "vocab_size"):
-        return Dataset(settings, task=task)
-
+        return Dataset(settings, task=task, limits=IMAGE_BATCHES if settings.images else {})
     positions = getattr(found.config, "max_position_embeddings", None)
     longest = max_length(source, own_limit, found.tokenizer.model_max_length, positions, usual=_MOST_TOKENS // 2)
-    task |= {"max_length": longest, **(of_text or {})}
-    form = text.TextFormat(found.tokenizer, task)
+    task |= {"max_length": longest, **text.facts_of(found.tokenizer), **(facts or {})}
+    form = text.TextFormat(found, task, longest)
 
     def read() -> Iterator[Feed]:
-        texts = text.lines(files)
-        while some := list(itertools.islice(texts, _TEXTS_A_FEED)):
-            yield Feed(str(settings.data), form.feed(some, longest))
+        samples = texts.read(files, as_pairs=source.task == "reranking")
+        samples = samples if source.task in PAIRED else texts.singly(samples)
+        while some := list(itertools.islice(samples, _TEXTS_A_FEED if form.has_padding else 1)):
+            yield Feed(str(settings.data), form.feed(some))
 
     shortest = min(longest, max(1, found.tokenizer.num_special_tokens_to_add()))
-    shortest = form.feed(["a"], longest)["input_ids"].shape[1] if task.keys() & {"prompt", "chat"} else shortest
-    limits = {
-        BATCH: Range(1, (1,), max(1, min(DEFAULT_MAX_BATCH, _MOST_TOKENS // longest))),
-        SEQUENCE: Range(shortest, tuple(sorted({min(max(n, shortest), longest) for n in _TUNED_LENGTHS})), longest),
+    shortest = int(form.tokens(["a"]).lengths[0]) if task.keys() & {"prompt", "chat"} else shortest
+    return Dataset(settings, None, read if files else None, _text_ranges(shortest, longest), task, found.tokenizer)
+
+
+def _text_ranges(shortest: int, longest: int) -> dict[str, Range]:
+    """Tune lengths that double, each for a single text and for throughput."""
+    fitting = max(1, _MOST_TOKENS // longest)
+    most = _MOST_TEXTS if fitting >= _MOST_TEXTS else min(DEFAULT_MAX_BATCH, fitting)
+    lengths = {min(max(_SHORTEST_TUNED << n, shortest), longest) for n in range(longest.bit_length())}
+    return {
+        BATCH: Range(1, tuple(sorted({1, most})), most),
+        SEQUENCE: Range(shortest, tuple(sorted(lengths)), longest),
     }
-    return Dataset(settings, None, read if files else None, limits, task, found.tokenizer)
+
+
+def _of_images(
+    source: SourceSettings, settings: DataSettings, found: Pretrained, files: list[Path], task: dict[str, Any]
+) -> Dataset:
+    """Where settings give the processor's very pixels, serving needs only those, and can use the GPU."""
+    processor, same = found.config if found.is_timm else found.of_images, image_settings.of(found)
+
+    def read() -> Iterator[Feed]:
+        if same:
+            return (Feed(f"the images in {settings.data}", {"pixel_values": b}) for b in images.batches(files, same))
+        return (Feed(str(file), found.pixels(images.opened(file, "RGB"))) for file in files)
+
+    is_small = source.task == "classification"  # a detector's large images fill the memory
+    limits = IMAGE_BATCHES if is_small else {BATCH: Range(1, (1,), 1)} if same else {}
+    return Dataset(settings, None, read, limits, task, processor, same)

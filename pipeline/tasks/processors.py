@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from pipeline.config import locations
 from pipeline.config.model import SourceSettings
-from pipeline.data import images
 from pipeline.errors import PipelineError, require
 from pipeline.files import read_json
 from pipeline.runtime.manifest import Array, Arrays
+from pipeline.tasks import audio
 from pipeline.user import code
 
 
@@ -87,24 +88,21 @@ class Pretrained:
     def of_audio(self) -> Any:
         return self.load("AutoFeatureExtractor", "audio processor")
 
-    def pixels(self, file: Path) -> Arrays:
+    def pixels(self, image: Image.Image) -> Arrays:
         kind = "pt" if type(self.of_images).__name__.startswith("Timm") else "np"
-        found = self.of_images(images.opened(file, "RGB"), return_tensors=kind)
-        return {name: np.asarray(array) for name, array in found.items()}
+        return {name: np.asarray(array) for name, array in self.of_images(image, return_tensors=kind).items()}
 
-    def features(self, file: Path) -> Arrays:
-        extractor, wave = self.of_audio, sound(file, self.of_audio.sampling_rate)
+    def features(self, file: Path | bytes) -> Arrays:
+        extractor, wave = self.of_audio, audio.sound(file, self.of_audio.sampling_rate)
         if len(wave) > (most := getattr(extractor, "n_samples", len(wave))):
             seconds = [round(count / extractor.sampling_rate, 1) for count in (len(wave), most)]
-            raise PipelineError(f"{file} lasts {seconds[0]} s, and the model takes {seconds[1]} s. Cut it into pieces.")
-        return dict(extractor(wave, sampling_rate=extractor.sampling_rate, return_tensors="np"))
+            name = "It" if isinstance(file, bytes) else file
+            raise PipelineError(f"{name} lasts {seconds[0]} s, and the model takes {seconds[1]} s. Cut it into pieces.")
+        return self.features_of(wave)
 
+    def features_of(self, wave: Array | list[Array]) -> Arrays:
+        return dict(self.of_audio(wave, sampling_rate=self.of_audio.sampling_rate, return_tensors="np"))
 
-def sound(file: Path, rate: int) -> Array:
-    """Return an audio file as one channel, at a sampling rate."""
-    soundfile, soxr = require("soundfile", extra="speech"), require("soxr", extra="speech")
-    try:
-        channels, own_rate = soundfile.read(file, dtype="float32", always_2d=True)
-    except soundfile.SoundFileError as error:
-        raise PipelineError(f"{file} cannot be read as audio ({error}). Replace or remove it.") from None
-    return np.asarray(soxr.resample(channels.mean(axis=1), own_rate, rate))
+    def pieces(self, file: Path | bytes) -> list[Array]:
+        """Return a recording in pieces that Whisper takes."""
+        return audio.pieces(audio.sound(file, self.of_audio.sampling_rate), self.of_audio.n_samples)

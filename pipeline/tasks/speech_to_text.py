@@ -1,17 +1,19 @@
-"""`task: speech-to-text`: Whisper as two engines. The encoder gives the keys and values that the decoder attends to."""
+"""`task: speech-to-text`: Whisper as two engines."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
 import torch
 
 from pipeline.config.model import DataSettings, SourceSettings
 from pipeline.data.feeds import Dataset, Feed
-from pipeline.data.interface import Declared, Interface
+from pipeline.data.interface import BATCH, Declared, Interface
 from pipeline.errors import BadSetting, require
 from pipeline.runtime import Engine
 from pipeline.runtime.manifest import Arrays, Tensor
@@ -21,37 +23,59 @@ from pipeline.tasks.processors import Pretrained
 
 
 class Encoder(torch.nn.Module):
-    """`audio` is [layers, 2, heads, frames, head size]."""
-
     def __init__(self, whisper: Any) -> None:
         super().__init__()
-        attentions = [layer.encoder_attn for layer in whisper.model.decoder.layers]
-        self.encoder, self._heads = whisper.model.encoder, whisper.config.decoder_attention_heads
-        self.projections = torch.nn.ModuleList(part for own in attentions for part in (own.k_proj, own.v_proj))
+        self.encoder = whisper.model.encoder
 
     def forward(self, input_features: torch.Tensor) -> dict[str, torch.Tensor]:
-        hidden = self.encoder(input_features).last_hidden_state[0]
-        projected = torch.stack([project(hidden) for project in self.projections])
-        return {"audio": projected.reshape(len(projected) // 2, 2, len(hidden), self._heads, -1).transpose(2, 3)}
+        return {"audio": self.encoder(input_features).last_hidden_state}
+
+
+class _AttentionToAudio(torch.nn.Module):
+    """Cross-attention with the keys' weights applied to the queries, and the values' to the result.
+
+    All heads and layers then read the encoder's one output, and a batch needs no keys and values of the audio.
+    """
+
+    def __init__(self, attention: Any) -> None:
+        super().__init__()
+        heads, width = attention.num_heads, attention.embed_dim
+        self.q_proj, self.out_proj, self.bias = attention.q_proj, attention.out_proj, attention.v_proj.bias
+        keys, values = (part.weight.detach().view(heads, -1, width) for part in (attention.k_proj, attention.v_proj))
+        self.keys, self.values = (
+            torch.nn.Parameter(keys * attention.scaling),
+            torch.nn.Parameter(values.mT.contiguous()),
+        )
+
+    def forward(self, hidden_states: torch.Tensor, key_value_states: torch.Tensor, **_: Any) -> tuple[Any, None]:
+        (batch, tokens, width), heads, audio = hidden_states.shape, len(self.keys), key_value_states
+
+        def by_head(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+            return (rows.reshape(batch * tokens, heads, -1).transpose(0, 1) @ weight).transpose(0, 1)
+
+        queries = by_head(self.q_proj(hidden_states), self.keys).reshape(batch, tokens * heads, width)
+        heard = by_head((queries @ audio.mT).softmax(-1) @ audio, self.values)
+        return self.out_proj(heard.reshape(batch, tokens, width) + self.bias), None
 
 
 class WhisperDecoder(generation.Decoder):
-    def __init__(self, whisper: Any) -> None:
-        super().__init__(whisper.model.decoder)
+    def __init__(self, whisper: Any, max_length: int) -> None:
+        super().__init__(whisper.model.decoder, max_length)
         self.head = whisper.proj_out
         if not generation.needs_own_logits(whisper.generation_config):
             self.head.weight = generation.centred(self.head.weight)
+        for layer in self.model.layers:
+            layer.encoder_attn = _AttentionToAudio(layer.encoder_attn)
 
     def logits(
         self, input_ids: torch.Tensor, mask: torch.Tensor, places: torch.Tensor, cache: Any, **others: Any
     ) -> Any:
-        audio = others["audio"]
-        both = require("transformers", extra="hub").EncoderDecoderCache(cache, generation.as_cache(audio))
-        unread = audio.new_zeros(1, audio.shape[3], self.head.in_features)  # the cache is read instead
-        bias = torch.where(mask > 0, 0.0, torch.finfo(torch.float32).min)[:, None, None]
-        given = {"attention_mask": bias, "position_ids": places, "encoder_hidden_states": unread}
-        hidden = self.model(input_ids, **given, **self.named(both)).last_hidden_state
-        return self.head(hidden)
+        keys = torch.arange(mask.shape[1], device=mask.device)
+        own = keys[-input_ids.shape[1] :, None]  # padding attends to itself, so that no row is empty
+        is_seen = ((mask[:, None, None] > 0) & (keys <= own)) | (keys == own)
+        bias = torch.where(is_seen, 0.0, torch.finfo(torch.float32).min)
+        given = {"attention_mask": bias, "position_ids": places, "encoder_hidden_states": others["audio"]}
+        return self.head(self.model(input_ids, **given, **self.named(cache)).last_hidden_state[:, -1:])
 
 
 def _whisper(settings: SourceSettings) -> Any:
@@ -62,10 +86,9 @@ def _whisper(settings: SourceSettings) -> Any:
     return pretrained.weights(settings).float().eval()
 
 
-def _shapes(settings: SourceSettings, config: Any) -> list[tuple[int, ...]]:
-    """Return those of the decoder's own cache, and of the audio."""
-    heads, own = config.decoder_attention_heads, pretrained.max_length(settings, config.max_target_positions)
-    return [(config.decoder_layers, 2, heads, n, config.d_model // heads) for n in (own, config.max_source_positions)]
+def _shapes(settings: SourceSettings, config: Any) -> generation.Shapes:
+    heads, length = config.decoder_attention_heads, pretrained.max_length(settings, config.max_target_positions)
+    return generation.Shapes(config.decoder_layers, heads, length, config.d_model // heads)
 
 
 def model(settings: SourceSettings) -> pretrained.Model:
@@ -73,8 +96,9 @@ def model(settings: SourceSettings) -> pretrained.Model:
     if settings.part == "encoder":
         shape = 1, config.num_mel_bins, 2 * config.max_source_positions
         return Encoder(whisper), [Declared("input_features", "float32", shape)]
-    own, audio = _shapes(settings, config)
-    return WhisperDecoder(whisper), [*generation.step_inputs(own), Declared("audio", "float32", audio)]
+    shapes = _shapes(settings, config)
+    audio = Declared("audio", "float32", (shapes.axis(BATCH), config.max_source_positions, config.d_model))
+    return WhisperDecoder(whisper, shapes.length), [*shapes.inputs, audio]
 
 
 def _rules(whisper: Any) -> dict[str, Any]:
@@ -106,27 +130,32 @@ def _rules(whisper: Any) -> dict[str, Any]:
 
 def dataset(source: SourceSettings, settings: DataSettings) -> Dataset:
     found, files = Pretrained.of(source), pretrained.files_of(settings, "audio")
+
+    def pieces() -> Iterator[Feed]:
+        return (Feed(str(file), found.features_of(piece)) for file in files for piece in found.pieces(file))
+
     if source.part == "encoder":
-        return pretrained.dataset(source, settings)
-    shape, _ = _shapes(source, (whisper := _whisper(source)).config)
+        return replace(pretrained.dataset(source, settings), reader=pieces)
+    shapes = _shapes(source, (whisper := _whisper(source)).config)
     rules = _rules(whisper)
-    room = shape[3] - len(rules["start"]) - bool(rules["languages"])
+    prompt = len(rules["start"]) + bool(rules["languages"])
+    followed = functools.cache(lambda: generation.followed(pieces(), settings))
 
     @functools.cache
-    def transcribed(file: Path, to_the_end: bool) -> list[Feed]:
-        features = torch.from_numpy(found.features(file)["input_features"])
+    def transcribed(number: int) -> list[Feed]:
+        piece, to_the_end = followed()[number]
+        features = torch.from_numpy(np.asarray(piece.arrays["input_features"]))
         with torch.no_grad():
             audio = Encoder(whisper)(features)["audio"].numpy()
-            result = whisper.generate(
-                features, **generation.token_counts(room, to_the_end), return_dict_in_generate=True
-            )
-        return list(generation.steps(str(file), result["sequences"][0].tolist(), shape, audio=audio))
+            counts = generation.token_counts(shapes.length - prompt, to_the_end)
+            tokens = whisper.generate(features, **counts, return_dict_in_generate=True)["sequences"][0].tolist()
+        return list(shapes.steps(piece.origin, tokens, prompt, audio=audio))
 
     def read() -> Iterator[Feed]:
-        return (feed for sample in generation.followed(files, settings) for feed in transcribed(*sample))
+        return (feed for number in range(len(followed())) for feed in transcribed(number))
 
-    facts = {"state": generation.STATE, "max_length": shape[3], **rules}
-    return Dataset(settings, reader=read, task=pretrained.described(source, **facts), processor=found.tokenizer)
+    facts = {"state": generation.STATE, "max_length": shapes.length, **rules}
+    return Dataset(settings, None, read, shapes.ranges, pretrained.described(source, **facts), found.tokenizer)
 
 
 def encoder(settings: SourceSettings, interface: Interface, folder: Path) -> Engine:
@@ -144,12 +173,21 @@ def encoder(settings: SourceSettings, interface: Interface, folder: Path) -> Eng
     return own_call.stand_in(own, run)
 
 
-def own_answers(settings: SourceSettings, interface: Interface, samples: Sequence[Any]) -> tuple[str, list[Any]]:
-    found, whisper, answers = Pretrained.of(settings), _whisper(settings), []
+def library_call(settings: SourceSettings, interface: Interface, on_gpu: bool) -> own_call.LibraryCall:
+    found, whisper = Pretrained.of(settings), own_call.placed(_whisper(settings), on_gpu)
     options = {"do_sample": False, "num_beams": 1, "force_unique_generate_call": True}
+    options |= {"max_new_tokens": own_call.new_tokens(interface, on_gpu)}
     count = len(interface.task["start"]) + bool(interface.task["languages"])
-    for file in samples:
-        features = torch.from_numpy(found.features(file)["input_features"])
-        tokens = whisper.generate(features, max_new_tokens=own_call.new_tokens(interface), **options)[0].tolist()
-        answers.append(generation.new_text(found.tokenizer, tokens, count, interface.task["end"]))
-    return "the greedy `generate` of Transformers", answers
+
+    def call(files: Sequence[Path]) -> list[str]:
+        recordings, written = list(map(found.pieces, files)), []
+        for some in own_call.in_batches([p for own in recordings for p in own], own_call.BATCH if on_gpu else 1):
+            features = torch.from_numpy(found.features_of(list(some))["input_features"]).to(
+                whisper.device, whisper.dtype
+            )
+            for tokens in whisper.generate(features, **options).tolist():
+                written.append(generation.new_text(found.tokenizer, tokens, count, interface.task["end"]))
+        parts = iter(written)
+        return ["".join(next(parts) for _ in own) for own in recordings]
+
+    return own_call.LibraryCall("the greedy `generate` of Transformers", call)

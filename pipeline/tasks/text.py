@@ -3,69 +3,114 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.errors import InputError, PipelineError
-from pipeline.runtime.manifest import Arrays
+from pipeline.data.texts import Text, is_text
+from pipeline.errors import InputError, PipelineError, require
+from pipeline.runtime.manifest import Array, Arrays
+from pipeline.tasks.processors import Pretrained
 
 PLACEHOLDER = "\x01"  # for the text, in the messages of a chat
+IDS, TYPES, MASK = "input_ids", "token_type_ids", "attention_mask"
+_PROBES = ("Ünïcode, 42 CATS!", " a  b\n", "")
 
 
-def lines(files: Sequence[Path]) -> Iterator[str]:
-    """Yield each line that is not blank."""
-    for file in files:
-        try:
-            text = file.read_text(encoding="utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise PipelineError(f"{file} is not UTF-8 text ({error}). Save it as UTF-8.") from None
-        if "\0" in text:
-            raise PipelineError(f"{file} is not UTF-8 text, but likely UTF-16. Save it as UTF-8.")
-        if not text.strip() and len(files) == 1:
-            raise PipelineError(f"{file} has no text. Write one sample on each line.")
-        yield from filter(None, map(str.strip, text.split("\n")))
+class Tokens(NamedTuple):
+    """Each sample's length, and by input name the values of all samples, end to end."""
+
+    lengths: Array
+    values: Mapping[str, Array | int]
 
 
-def checked(sample: object) -> str:
-    if not isinstance(sample, str):
-        raise InputError(f"This engine takes text, and not {sample!r:.80}.")
-    return sample
+def checked(sample: Any, takes_pairs: bool = False) -> Any:
+    if isinstance(sample, str):
+        return sample
+    if takes_pairs and is_text(sample):
+        return tuple(sample)
+    raise InputError(f"This engine takes text, and not {sample!r:.80}.")
+
+
+def facts_of(tokenizer: Any) -> dict[str, Any]:
+    """Return what padding needs, and whether the tokenizers library does all of the work without Transformers."""
+    facts = {
+        "padding_side": tokenizer.padding_side,
+        "truncation_side": tokenizer.truncation_side,
+        "padding": {IDS: tokenizer.pad_token_id, TYPES: tokenizer.pad_token_type_id},
+    }
+    if not hasattr(tokenizer, "backend_tokenizer") or not set(tokenizer.model_input_names) <= {IDS, TYPES, MASK}:
+        return facts
+    own = type(tokenizer.backend_tokenizer).from_str(tokenizer.backend_tokenizer.to_str())
+    own.no_padding(), own.no_truncation()
+    probes = [*_PROBES, " ".join(tokenizer.all_special_tokens[:3])]
+    return facts | {"plain_tokenizer": [own.encode(text).ids for text in probes] == tokenizer(probes)[IDS]}
 
 
 class TextFormat:
-    """`facts` is the manifest's `task`."""
+    """`facts` is the manifest's `task`. Texts are cut at `max_length`. Threads may share it."""
 
-    def __init__(self, tokenizer: Any, facts: Mapping[str, Any]) -> None:
-        self._tokenizer, self._facts = tokenizer, facts
+    def __init__(self, found: Pretrained, facts: Mapping[str, Any], max_length: int, is_saved: bool = False) -> None:
+        """A tokenizer that `is_saved` beside an engine may be read without Transformers, which is slow to import."""
+        self._facts = facts = facts if "padding" in facts else {**facts_of(found.tokenizer), **facts}
+        self._found, self._max_length, self._lock, self._plain = found, max_length, threading.Lock(), None
+        self.has_padding, self.pads_left = facts["padding"][IDS] is not None, facts["padding_side"] == "left"
+        if is_saved and facts.get("plain_tokenizer") and "chat" not in facts and (file := found.file("tokenizer.json")):
+            with found.loading("the tokenizer of "):
+                self._plain = require("tokenizers", extra="hub").Tokenizer.from_file(str(file))
+            self._plain.no_padding()
+            self._plain.enable_truncation(max_length, direction=facts["truncation_side"])
         self._ending: list[int] = []  # of a chat, which is kept where its text is cut
         if facts.get("chat", {}).get("keeps_ending"):
-            one, other = (ids[::-1] for ids in self._encoded(["a", "0 1"], None)["input_ids"])
+            one, other = (ids[::-1] for ids in self._by_transformers(self._prompted(["a", "0 1"]), None)[IDS])
             same = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
             self._ending = [token for token, _ in same][::-1]
 
-    def _encoded(self, texts: Sequence[str], max_length: int | None) -> Any:
-        chat, texts = self._facts.get("chat"), [self._facts.get("prompt", "") + text for text in texts]
-        if chat:
-            talks = [_with_text(chat["messages"], text) for text in texts]
-            texts = self._tokenizer.apply_chat_template(talks, tokenize=False, **chat["options"])
-        texts = [text.lower() for text in texts] if self._facts.get("lower_case") else texts
-        return self._tokenizer(texts, truncation=bool(max_length), max_length=max_length, add_special_tokens=not chat)
+    def _prompted(self, samples: Sequence[Text]) -> Sequence[Any]:
+        if prompt := self._facts.get("prompt"):
+            samples = [prompt + own if isinstance(own, str) else (prompt + own[0], own[1]) for own in samples]
+        if chat := self._facts.get("chat"):
+            talks = [_with_text(chat["messages"], str(own)) for own in samples]
+            samples = self._found.tokenizer.apply_chat_template(talks, tokenize=False, **chat["options"])
+        return [str(own).lower() for own in samples] if self._facts.get("lower_case") else samples
 
-    def feed(self, texts: Sequence[str], max_length: int, padded: Callable[[int], int] = int) -> Arrays:
-        """Texts are cut at `max_length`. `padded` gives the batch's length from that of its longest text."""
-        found = self._encoded(texts, max_length)
-        for ids in found["input_ids"] if self._ending else ():
-            ids[-len(self._ending) :] = self._ending[-len(ids) :]
-        length = padded(max(map(len, found["input_ids"])))
-        if all(len(own) == length for own in found["input_ids"]):
-            return {name: np.array(rows, np.int64) for name, rows in found.items()}
-        if self._tokenizer.pad_token is None:
+    def _by_transformers(self, samples: Sequence[Text], max_length: int | None) -> Any:
+        how = {"truncation": bool(max_length), "max_length": max_length}
+        with self._lock:
+            return self._found.tokenizer(list(samples), **how, add_special_tokens="chat" not in self._facts)
+
+    def tokens(self, samples: Sequence[Text]) -> Tokens:
+        samples, same = self._prompted(samples), {}
+        if self._plain:
+            found, same = self._plain.encode_batch_fast(samples), {MASK: 1, TYPES: 0}
+            rows = {IDS: [each.ids for each in found]}
+            if any(found[0].type_ids) or not all(isinstance(own, str) for own in samples):
+                rows[TYPES] = [each.type_ids for each in found]
+        else:
+            rows = self._by_transformers(samples, self._max_length)
+            for ids in rows[IDS] if self._ending else ():
+                ids[-len(self._ending) :] = self._ending[-len(ids) :]
+        lengths = np.fromiter(map(len, rows[IDS]), np.int64, len(samples))
+        total = int(lengths.sum())
+        values = {name: np.fromiter(itertools.chain.from_iterable(own), np.int64, total) for name, own in rows.items()}
+        return Tokens(lengths, {**same, **values})
+
+    def padded(self, tokens: Tokens, length: int, names: Sequence[str] | None = None) -> Arrays:
+        places = np.arange(length - 1, -1, -1) if self.pads_left else np.arange(length)
+        is_real, feed = places < tokens.lengths[:, None], {}
+        for name in names or tokens.values:
+            feed[name] = np.full(is_real.shape, self._facts["padding"].get(name) or 0, np.int64)
+            feed[name][is_real] = tokens.values[name]
+        return feed
+
+    def feed(self, samples: Sequence[Text], length: int = 0, names: Sequence[str] | None = None) -> Arrays:
+        """Return one batch of at least `length` tokens."""
+        tokens = self.tokens(samples)
+        if tokens.lengths.min() < (length := max(length, int(tokens.lengths.max()))) and not self.has_padding:
             raise PipelineError("The model's tokenizer has no padding token. Prepare the samples in a `data` function.")
-        how = {"padding": "max_length", "max_length": length, "padding_side": self._facts.get("padding_side")}
-        return dict(self._tokenizer.pad(found, **how, return_tensors="np"))
+        return self.padded(tokens, length, names)
 
 
 def _with_text(messages: Any, text: str) -> Any:

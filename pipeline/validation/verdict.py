@@ -22,7 +22,7 @@ from pipeline.runtime import Engine, compatibility
 from pipeline.runtime import manifest as manifests
 from pipeline.runtime.manifest import Manifest
 from pipeline.speed import padding, splitting, timing
-from pipeline.validation import call_order
+from pipeline.validation import call_order, gpu_decoding
 
 
 def reach(
@@ -32,8 +32,12 @@ def reach(
     again_after_jit: bool,
     on_gpu: bool,
     parsed: Sequence[ParsedShapes] = (),
+    images: Sequence[Path] = (),
 ) -> Verdict:
-    """Check the engine in a folder. `stages` holds the graphs that led to it, in order, if any did."""
+    """Check the engine in a folder.
+
+    `stages` holds the graphs that led to it, in order, if any did, and `images` the files of a task's samples.
+    """
     manifest, names = Manifest.load(folder), list(stages)
     try:
         compatibility.read_engine(folder, manifest)
@@ -51,6 +55,7 @@ def reach(
                 comparator.check_steps(engine.session(), findings, keeps_state=True)
             if not findings.problems and not manifest.hosted:
                 _find_shortcuts(engine, comparator, findings)
+                findings.gpu_decoding = gpu_decoding.check(engine, images, comparator)
             if not findings.problems:
                 call_order.check(folder, engine, comparator, findings)
         names.append("engine")
@@ -133,6 +138,7 @@ def _verdict(
         batch_independent=found.batch_independent,
         padding=found.padding,
         split_batches=found.split_batches,
+        gpu_decoding=found.gpu_decoding,
         outputs=outputs,
         shapes=found.shapes,
     )

@@ -16,6 +16,7 @@ from pipeline.config.engine import EngineSettings
 from pipeline.config.model import ModelSettings
 from pipeline.config.precision import QUANTIZED, PrecisionSettings
 from pipeline.config.tolerances import COCO
+from pipeline.data.folders import JPEG_DECODER
 from pipeline.workflow.host import Host
 from pipeline.workflow.job_settings import JobSettings
 
@@ -129,12 +130,12 @@ def _build(goal: Goal) -> Needs:
 
 
 def _validate(goal: Goal) -> Needs:
-    engine = goal.engine
+    engine, decoder = goal.engine, Uses(imported=frozenset([JPEG_DECODER] * bool(goal.model.task and goal.host.gpu)))
     if engine.repair == "auto" and engine.precision != "fp32" and paths.named(engine.path).uses_onnx:
         repairing = _repairing_engines(goal)
-        return Needs(repairing.settings, repairing.uses, runs_the_engine=True)
+        return Needs(repairing.settings, repairing.uses | decoder, runs_the_engine=True)
     uses = _comparing(goal) | (_runtime(goal) if goal.host.gpu else _libraries("onnxruntime"))
-    return Needs(_with_tolerances(JobSettings(), goal), uses, runs_the_engine=True)
+    return Needs(_with_tolerances(JobSettings(), goal), uses | decoder, runs_the_engine=True)
 
 
 def _benchmark(goal: Goal) -> Needs | str:

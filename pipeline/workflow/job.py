@@ -17,7 +17,7 @@ from pipeline.sources.base import Snapshot, Source
 from pipeline.workflow.declarations import STEPS
 from pipeline.workflow.key import Key, planned
 from pipeline.workflow.stamps import SKIPPED
-from pipeline.workflow.workspace import Workspace
+from pipeline.workflow.workspace import RawSamples, Workspace
 
 R = TypeVar("R", bound=Record)
 
@@ -66,10 +66,11 @@ class Job:
             return framework.restore(settings, saved, Interface.load(saved))
 
     def dataset(self) -> Dataset:
-        data = tasks.dataset(planned(self.key.settings.source), planned(self.key.settings.data))
-        if given := self.workspace.objects.samples:
-            return replace(data, spooled=given.spooled, reader=None)
-        return data
+        settings, given = planned(self.key.settings.data), self.workspace.objects.samples
+        if isinstance(given, RawSamples):
+            settings, given = settings.model_copy(update={"data": str(given.folder)}), None
+        data = tasks.dataset(planned(self.key.settings.source), settings)
+        return replace(data, spooled=given.spooled, reader=None) if given else data
 
     def engine_reference(self) -> Reference:
         """Return the source model's outputs at this engine's shapes."""

@@ -16,12 +16,19 @@ if TYPE_CHECKING:
     from pipeline.sources.base import Source
 
 
+@dataclass(frozen=True)
+class RawSamples:
+    """A caller's list of texts, images or recordings, written to a folder."""
+
+    folder: Path
+
+
 @dataclass
 class Objects:
     """What a Python caller has passed in place of the files and functions that settings name."""
 
     model: object | None = None
-    samples: Dataset | None = None
+    samples: Dataset | RawSamples | None = None
     functions: Mapping[str, Callable[..., object]] = field(default_factory=dict)  # `compare` and `metric`
     adopted: Source | None = None  # the copy of `model` that the steps share
 

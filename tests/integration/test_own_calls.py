@@ -1,6 +1,7 @@
 """Each task answers as its library's own call does, or is refused. The models are tiny, with random weights."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import huggingface_hub
@@ -22,8 +23,11 @@ from pipeline import tasks
 from pipeline.cli import init
 from pipeline.config.model import Images
 from pipeline.data import images
+from pipeline.data.interface import Interface
 from pipeline.errors import PipelineError
-from pipeline.tasks import answers, embedding, generation, text
+from pipeline.runtime.generation import Decoding
+from pipeline.runtime.manifest import Tensor
+from pipeline.tasks import answers, embedding, generation, own_call, text
 from pipeline.tasks.processors import Pretrained
 
 slow = pytest.mark.slow
@@ -99,8 +103,6 @@ def test_the_generation_config_is_applied(project):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_each_rule_of_a_generation_config_chooses_as_transformers_does(seed):
-    from pipeline.runtime.generation import generate
-
     torch.manual_seed(seed)
     draw = np.random.default_rng(seed)
     config = transformers.GPT2Config(
@@ -118,15 +120,20 @@ def test_each_rule_of_a_generation_config_chooses_as_transformers_does(seed):
         "begin_suppress_tokens": [2, 4, 5],
     }
     model.generation_config.update(**{name: value for name, value in rules.items() if draw.random() < 0.5})
-    prompt, tokens = draw.integers(2, 8, 1 + seed % 3).tolist(), []
+    prompts = [draw.integers(2, 8, 1 + (seed + n) % 3).tolist() for n in range(3)]
+    shapes = generation.Shapes(layers=2, heads=4, length=32, head_size=8)
+    decoder, inputs = generation.Decoder(model, 32), tuple(Tensor(t.name, t.dtype, t.shape) for t in shapes.inputs)
+    outputs = Tensor("logits", "float32", ("batch", 8)), replace(inputs[2], name="present")
+    task = {"max_length": 32, **generation.rules(model.generation_config)}
+    interface = Interface(inputs, "batch", None, shapes.ranges, {}, False, outputs, state=generation.STATE, task=task)
 
     def step(feed):
-        tokens.append(feed["input_ids"].item())
-        return {"logits": model(torch.tensor([tokens])).logits[0, -1].detach().numpy()}
+        return {k: v.detach().numpy() for k, v in decoder(**{k: torch.tensor(v) for k, v in feed.items()}).items()}
 
-    wanted = model.generate(torch.tensor([prompt]), max_new_tokens=12)[0, len(prompt) :].tolist()
-    made = generate(step, {"max_length": 32, **generation.rules(model.generation_config)}, prompt, 12)
-    assert made == [token for token in wanted if token != 1]
+    made = Decoding(own_call.stand_in(interface, step), rows=4).generate(prompts, 12)
+    for prompt, own in zip(prompts, made, strict=True):
+        wanted = model.generate(torch.tensor([prompt]), max_new_tokens=12)[0, len(prompt) :].tolist()
+        assert own == [token for token in wanted if token != 1]
 
 
 def test_a_decoder_with_another_kind_of_cache_is_refused(project):
@@ -200,7 +207,7 @@ def test_a_route_that_is_broken_on_purpose_is_caught(project, monkeypatch, broke
         monkeypatch.setattr(generation.Decoder, "logits", lambda s, i, m, p, c: real(s, i, m, p.clamp(max=20), c))
     elif broken == "scores":
         saved(project, transformers.BertForSequenceClassification, num_labels=3, **MLP)
-        monkeypatch.setitem(answers._ACTIVATIONS, "softmax", answers._ACTIVATIONS["sigmoid"])
+        monkeypatch.setitem(answers.ACTIVATIONS, "softmax", answers.ACTIVATIONS["sigmoid"])
     else:
         sentence_model(project, **PROMPTED)
         if broken == "wrapper":
@@ -209,8 +216,10 @@ def test_a_route_that_is_broken_on_purpose_is_caught(project, monkeypatch, broke
                 embedding.Embedding, "forward", lambda s, **t: {"embedding": 1.01 * real(s, **t)["embedding"]}
             )
         else:
-            real = text.TextFormat.feed
-            monkeypatch.setattr(text.TextFormat, "feed", lambda s, texts, most, *more: real(s, texts, most - 1, *more))
+            real = text.TextFormat.__init__
+            monkeypatch.setattr(
+                text.TextFormat, "__init__", lambda s, f, t, most, **own: real(s, f, t, most - 1, **own)
+            )
     with pytest.raises(PipelineError, match=r"task: .*(would not answer as|differs at token 23)"):
         served(project)
 

@@ -103,11 +103,11 @@ def test_a_text_model_names_a_task_or_samples_that_it_cannot_take(project):
     saved(project, transformers.BertModel, intermediate_size=64)
     project.write("notes/a.txt", "a dog")
     Image.new("RGB", (4, 4)).save(project.root / "notes/logo.png")
-    project.write("texts.csv", "a dog")
+    project.write("texts.doc", "a dog")
     for settings, message in (
         ({"task": "generation", "data": "texts.txt"}, "task: .* BertModel does not generate text"),
         ({"data": "notes"}, "data: it holds images, such as notes/logo.png"),
-        ({"data": "texts.csv"}, r"\.txt, with a sample on each line"),
+        ({"data": "texts.doc"}, r"\.txt, with a sample on each line"),
     ):
         project.single("torch", source="models/net", **settings)
         with pytest.raises(PipelineError, match=message):

@@ -1,4 +1,4 @@
-"""Other forms of a transformer's layers. Which one is fastest depends on the backend and the batch, so `tune` tries."""
+"""Other forms of a transformer's layers. Which one is fastest depends on the backend."""
 
 from __future__ import annotations
 

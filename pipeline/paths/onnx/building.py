@@ -15,7 +15,6 @@ import onnx_ir as ir
 from pipeline.building import parser
 from pipeline.building.builder import Builder
 from pipeline.config.build import Build
-from pipeline.files import hash_file
 from pipeline.graph import files
 from pipeline.graph.rewrites.base import rewrite_named
 from pipeline.paths import native
@@ -28,7 +27,7 @@ from pipeline.runtime.manifest import Tensor
 
 
 def build(spec: BuildSpec, inputs: BuildInputs, folder: Path) -> BuildResult:
-    make = functools.partial(write, replace(spec, hashes={"onnx": hash_file(inputs.graph), **spec.hashes}))
+    make = functools.partial(write, replace(spec, hashes={**spec.hashes, **files.hashes(inputs.graph)}))
     if spec.settings.build.tune:
         backend, options = native.start(spec), spec.settings.build
         if options.aux_streams is None:  # a limit that guards against a race is no matter of speed
@@ -41,7 +40,7 @@ def write(spec: BuildSpec, graph: Path, options: Build, folder: Path, title: str
     """Build a graph into a folder, with options that may differ from the spec's. An empty title hides the bar."""
     backend = native.start(spec)
     builder = Builder(backend, options)
-    holds_weights = parser.parse(builder, graph, spec.skip_rewrites)
+    holds_weights = parser.parse(builder, graph, spec.skip_rewrites, spec.precision == "fp16")
     built = native.finish(builder, spec.interface, spec.ranges, options, spec.title if title is None else title)
     result = BuildResult(parsed_shapes=built.parsed_shapes, rewrites=builder.rewrites)
     if warnings := [text for name in builder.rewrites if (text := rewrite_named(name).warning)]:

@@ -6,12 +6,16 @@ import functools
 from collections.abc import Callable
 
 from pipeline.console import say, warn
+from pipeline.data import raw
+from pipeline.data.interface import Interface
 from pipeline.errors import summary
 from pipeline.files import write_json
-from pipeline.results import VERDICT, BenchmarkResult, Verdict
+from pipeline.results import VERDICT, BenchmarkResult, JobRate, Verdict
 from pipeline.runtime.manifest import Arrays, Manifest
 from pipeline.sources.base import Snapshot
 from pipeline.speed import benchmark as measuring
+from pipeline.speed import whole_job
+from pipeline.tasks.kinds import PARTS
 from pipeline.workflow.job import Job
 from pipeline.workflow.stamps import SKIPPED
 
@@ -32,7 +36,22 @@ def run(job: Job) -> None:
         alone = f", {timing.device_ms:.3f} ms on the GPU" if timing.device_ms else ""
         say(f"{name}: {shape}: {timing.p50_ms:.3f} ms from NumPy{alone}{beside}.")
     write_json(job.output / "layers.json", layers)
-    job.save_result(BenchmarkResult(timings=timings))
+    whole = _whole_job(job, reference.interface)
+    job.save_result(BenchmarkResult(timings=timings, job=whole) if whole else BenchmarkResult(timings=timings))
+
+
+def _whole_job(job: Job, interface: Interface) -> JobRate | None:
+    """A task of several parts is timed with its last, where the others have been validated."""
+    if not (samples := raw.stored(job.input("reference"))):
+        return None
+    folder = job.input("validate")
+    if parts := PARTS.get(interface.task["name"]):
+        if folder.name != parts[-1] or not all((folder.parent / str(part) / VERDICT).exists() for part in parts):
+            return None
+        folder = folder.parent
+    if rate := whole_job.measure(folder, samples, interface, job.key.settings.source):
+        say(f"{job.name}: {rate}.")
+    return rate
 
 
 def _source_on_gpu(model: Callable[[], Snapshot], half: bool, feed: Arrays) -> Callable[[], None] | None:

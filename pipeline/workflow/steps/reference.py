@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from pipeline.checks import reference
 from pipeline.console import say
-from pipeline.data import probing
+from pipeline.data import probing, raw, texts
 from pipeline.data.batches import samples, without_repeats
 from pipeline.data.interface import Interface
 from pipeline.data.ranges import resolve, stated_profiles
 from pipeline.data.store import ReferenceFacts
 from pipeline.errors import ShapeError
+from pipeline.tasks.kinds import PAIRED
 from pipeline.workflow.job import Job
 from pipeline.workflow.key import planned
 
@@ -34,6 +35,11 @@ def run(job: Job) -> None:
             raise
         ranges = stepped
         facts = record()
+    task = interface.task.get("name")
+    if task and job.key.stage == "reference" and (given := raw.of(data.settings, as_pairs=task == "reranking")):
+        kind = "text" if texts.is_text(given[0]) else raw.kind_of(given)
+        given = list(texts.singly(given)) if kind == "text" and task not in PAIRED else given
+        raw.write(given, job.output / raw.FOLDER, kind)
     covered = "".join(f", {axis} {sizes}" for axis, sizes in ranges.items())
     accuracy = "" if facts.accuracy is None else f", accuracy {facts.accuracy:.2%}"
     covered += f", {facts.steps} steps with its state fed back" * bool(facts.steps)

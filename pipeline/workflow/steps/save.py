@@ -68,8 +68,11 @@ def run(job: Job) -> None:
             example = next(batches.samples(data, interface, interface.ranges, limit=1)).inputs
             outputs = tuple(source.save(folder, interface, example))
     interface = replace(interface, outputs=outputs, mixes_samples=source.mixes_samples)
-    task, images = {key: value for key, value in data.task.items() if key != "state"}, data.settings.images
-    interface = replace(interface, state=state, task=task, images=images.model_dump(mode="json") if images else {})
+    task, images = (
+        {key: value for key, value in data.task.items() if key != "state"},
+        data.settings.images or data.images,
+    )
+    interface = replace(interface, state=state, task=task, images=images.to_json() if images else {})
     sequences.check_names(interface)
     if data.processor is not None:  # so that it is versioned with the engine, and serving needs no hub
         data.processor.save_pretrained(folder / PROCESSOR)

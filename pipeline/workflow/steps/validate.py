@@ -9,10 +9,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pipeline import paths
-from pipeline.checks.comparator import Comparator
 from pipeline.checks.reference import NO_TOP1
-from pipeline.console import say
-from pipeline.data import holdout
+from pipeline.console import say, warn
+from pipeline.data import holdout, raw
 from pipeline.files import copy_file
 from pipeline.graph import files
 from pipeline.paths.base import BuildInputs
@@ -28,7 +27,7 @@ from pipeline.results import (
     SimplifyResult,
     Verdict,
 )
-from pipeline.runtime.manifest import Gpu, Manifest
+from pipeline.runtime.manifest import Manifest
 from pipeline.validation import advice, verdict
 from pipeline.workflow.job import Job
 from pipeline.workflow.stamps import REPAIRED, SKIPPED
@@ -72,7 +71,7 @@ def run(job: Job) -> None:
             job.result_of("simplify", SimplifyResult),
             job.result_of("precision", PrecisionResult),
         )
-    found = _validate(job.name, engine, job.comparator(holdout.load_seen(converted)), history, job.key.gpu)
+    found = _validate(job, engine, converted, history)
     if (
         job.key.settings.conversion
         and found.first_difference == "engine"
@@ -86,7 +85,7 @@ def run(job: Job) -> None:
 def _repair(job: Job, history: History) -> Verdict:
     """Convert and build again, with each trial scored as an engine. The result goes into this job's own output."""
     first = Manifest.load(job.input("build"))
-    hashes = {name: digest for name, digest in first.hashes.items() if name not in ("engine", "onnx")}
+    hashes = {name: digest for name, digest in first.hashes.items() if name not in ("engine", "onnx", "onnx_data")}
     provenance = {**first.provenance, "repaired_from": first.hashes["engine"]}
     spec = replace(job.build_spec(job.key), hashes=hashes, provenance=provenance)
     with tempfile.TemporaryDirectory() as scratch:
@@ -95,14 +94,16 @@ def _repair(job: Job, history: History) -> Verdict:
         built = build.write(spec, BuildInputs(job.input("build"), graph, job.snapshot, job.comparator), job.output)
         converted = shutil.copytree(scratch, job.output / REPAIRED)
     history = replace(history, build=built, graphs={**history.graphs, "precision": converted / files.MODEL})
-    return _validate(job.name, job.output, job.comparator(holdout.load_seen(converted)), history, job.key.gpu)
+    return _validate(job, job.output, converted, history)
 
 
-def _validate(name: str, engine: Path, comparator: Comparator, history: History, gpu: Gpu | None) -> Verdict:
-    """Run the engine in a folder on `gpu`; with none, run its graph on the CPU."""
+def _validate(job: Job, engine: Path, converted: Path, history: History) -> Verdict:
+    """Run the engine in a folder on the GPU; with none, run its graph on the CPU."""
+    name, gpu, comparator = job.name, job.key.gpu, job.comparator(holdout.load_seen(converted))
     manifest, reference, tolerances = Manifest.load(engine), comparator.reference, comparator.tolerances
     again = paths.named(manifest.path).validate_again_after_jit
-    found = verdict.reach(engine, history.graphs, comparator, again, bool(gpu), history.build.parsed_shapes)
+    images = raw.stored(job.input("reference")) if manifest.preprocessing else []
+    found = verdict.reach(engine, history.graphs, comparator, again, bool(gpu), history.build.parsed_shapes, images)
     advised = []
     if found.status == FAILED:
         advised.append(advice.for_failure(found, history.precision, manifest.precision))
@@ -115,6 +116,9 @@ def _validate(name: str, engine: Path, comparator: Comparator, history: History,
     say(f"{name}: {found.status}: {reason}")
     steps = history.export, history.simplify, history.precision, history.build
     of_data = [text for text in reference.facts.warnings if not (tolerances.metric and text.startswith(NO_TOP1))]
+    if found.gpu_decoding and found.gpu_decoding.reason:
+        of_data.append(text := f"The task decodes images on the CPU, as on the GPU {found.gpu_decoding.reason}.")
+        warn(text)
     last = "engine" if gpu or not history.graphs else "precision"
     return Verdict.model_validate(
         {

@@ -1,0 +1,57 @@
+"""Read recordings, cut long ones into pieces, and make Whisper's spectrograms of them."""
+
+from __future__ import annotations
+
+import io
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from pipeline.errors import PipelineError, require
+from pipeline.runtime.manifest import Array
+
+_FRAMES_A_PIECE, _FRAMES_A_PAUSE = 1500, 15  # 0.3 s of Whisper's 30
+
+
+def sound(file: Path | bytes, rate: int) -> Array:
+    """Return a recording as one channel, at a sampling rate."""
+    soundfile, soxr = require("soundfile", extra="speech"), require("soxr", extra="speech")
+    try:
+        stored = io.BytesIO(file) if isinstance(file, bytes) else file
+        channels, own_rate = soundfile.read(stored, dtype="float32", always_2d=True)
+    except soundfile.SoundFileError as error:
+        name = "It" if isinstance(file, bytes) else file
+        raise PipelineError(f"{name} cannot be read as audio ({error}). Replace or remove it.") from None
+    wave = channels.mean(axis=1) if channels.shape[1] > 1 else channels[:, 0]
+    return np.asarray(wave if own_rate == rate else soxr.resample(wave, own_rate, rate))
+
+
+def pieces(wave: Array, most: int) -> list[Array]:
+    """Cut at the quietest moment of each piece's second half, so that no word is cut, and leave no short end."""
+    found, frame = [], max(1, most // _FRAMES_A_PIECE)
+    while len(wave) > most:
+        part = wave[most // 2 : min(most, len(wave) - most // 6)]
+        power = np.square(part[: len(part) // frame * frame]).reshape(-1, frame).sum(axis=1)
+        quietest = int(sliding_window_view(power, _FRAMES_A_PAUSE).sum(axis=1).argmin())
+        cut = most // 2 + (quietest + _FRAMES_A_PAUSE // 2) * frame
+        found.append(wave[:cut])
+        wave = wave[cut:]
+    return [*found, wave]
+
+
+def log_mel(wave: Array, extractor: Any) -> Array:
+    """Return what a `WhisperFeatureExtractor` gives for one piece. Without PyTorch, that loops over the frames."""
+    size, hop = extractor.n_fft, extractor.hop_length
+    padded = np.pad(np.pad(wave, (0, extractor.n_samples - len(wave))), size // 2, "reflect")
+    count = min(extractor.nb_max_frames, (len(wave) + size) // hop + 1)  # the others are silent
+    frames = sliding_window_view(padded, size)[::hop][:count] * np.hanning(size + 1)[:-1].astype(np.float32)
+    spectrum = np.fft.rfft(frames)
+    power = np.ascontiguousarray((spectrum.real**2 + spectrum.imag**2).T)
+    mel = np.zeros((extractor.feature_size, extractor.nb_max_frames), np.float32)
+    for band, weights in zip(mel, extractor.mel_filters.T.astype(np.float32), strict=True):
+        used = np.flatnonzero(weights)  # few, and so a matmul would only start threads of its own
+        band[:count] = (weights[used, None] * power[used]).sum(axis=0)
+    mel = np.log10(np.maximum(mel, 1e-10))
+    return np.asarray((np.maximum(mel, mel.max() - 8) + 4) / 4)[None]

@@ -1,0 +1,187 @@
+"""Take a window of samples through an engine, in batches of its tuned shapes. The rows come back in order."""
+
+from __future__ import annotations
+
+import bisect
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pipeline.config.model import Images
+from pipeline.data import gpu_images, images, raw
+from pipeline.errors import EngineError, InputError
+from pipeline.runtime import Engine
+from pipeline.runtime.cuda import Device
+from pipeline.runtime.manifest import Array, Arrays, Manifest
+from pipeline.runtime.rows import best_batch
+from pipeline.tasks import streaming, text
+from pipeline.tasks.kinds import PAIRED, PROCESSOR
+from pipeline.tasks.processors import Pretrained
+
+# What a call costs by itself, in the work that would take as long. It decides when a few samples fill a large batch.
+_CALL_TOKENS, _CALL_IMAGES = 2048, 8
+_TEXTS_A_WINDOW = 1024
+
+_ALL = slice(None)
+
+Size = tuple[int, int]
+
+
+class Rows(NamedTuple):
+    outputs: Arrays
+    image_sizes: Sequence[Size | None] = ()  # width and height
+
+
+def saved_processor(folder: Path, manifest: Manifest) -> Pretrained:
+    """Return the tokenizer or processor of the model that an engine was built from."""
+    if not manifest.task:
+        raise EngineError(f"Engine '{manifest.name}' has no task, so it takes arrays. Add `task` to its model.")
+    if not (manifest.preprocessing or (folder / PROCESSOR).is_dir()):
+        raise EngineError(
+            f"{folder} has no `{PROCESSOR}` folder. Copy the engine's whole folder, and if its model's "
+            "`data` is arrays, set that to images or audio."
+        )
+    return Pretrained(str(folder.absolute() / PROCESSOR))
+
+
+def as_file(sample: Any) -> Path | bytes:
+    if isinstance(sample, bytes | bytearray | memoryview):
+        return bytes(sample)
+    if isinstance(sample, str | os.PathLike):
+        return Path(sample)
+    raise InputError(f"This engine takes the path or the bytes of a file, and not a {type(sample).__name__}.")
+
+
+class Texts:
+    """Sorts texts by length, so that little of a batch is padding."""
+
+    window = _TEXTS_A_WINDOW
+
+    def __init__(self, manifest: Manifest, folder: Path) -> None:
+        self._names, self._task = [tensor.name for tensor in manifest.inputs], manifest.task["name"]
+        batch, self._axis = manifest.inputs[0].shape[:2]
+        self._rows, self._range = manifest.batch_sizes(batch), manifest.range(self._axis)
+        self._lengths = self._range.buckets
+        self._format = text.TextFormat(saved_processor(folder, manifest), manifest.task, self._range.max, is_saved=True)
+        self._may_pad = self._format.has_padding and text.MASK in self._names
+        # Outputs with a row for each token can be joined only at one length.
+        self.is_by_token = self._axis in manifest.dims and any(self._axis in t.shape for t in manifest.outputs)
+
+    def _checked(self, samples: Sequence[Any]) -> Sequence[Any]:
+        samples = [text.checked(sample, self._task in PAIRED) for sample in samples]
+        if self._task == "reranking" and not all(isinstance(sample, tuple) for sample in samples):
+            raise InputError("This engine scores pairs of texts. Pass each as (query, passage).")
+        return samples
+
+    def feed(self, samples: Sequence[Any]) -> Arrays:
+        """Return all samples as one batch."""
+        length = self._range.nearest(int(self._format.tokens(samples := self._checked(samples)).lengths.max()))
+        return self._format.feed(samples, length, self._names)
+
+    def _length(self, count: int) -> int:
+        return self._lengths[bisect.bisect_left(self._lengths, count)] if self._may_pad else self._range.nearest(count)
+
+    def _batches(self, lengths: Array) -> Iterator[tuple[Array, int, int]]:
+        """Yield the places of each batch's texts, with its rows and its length."""
+        order = np.argsort(-lengths, kind="stable")
+        while len(order):
+            length = self._length(longest := int(lengths.max() if self.is_by_token else lengths[order[0]]))
+            count = len(order) if self._may_pad or self.is_by_token else int((lengths[order] == longest).sum())
+            rows = best_batch(count, self._rows, _CALL_TOKENS / length)
+            yield order[: min(rows, count)], rows, length
+            order = order[min(rows, count) :]
+
+    def rows(self, engine: Engine, samples: Sequence[Any]) -> Rows:
+        tokens = self._format.tokens(self._checked(samples))
+        batches = list(self._batches(tokens.lengths))
+        padded = self._format.padded(tokens, batches[0][2], self._names)
+        feeds = (
+            {name: array[np.resize(places, rows), self._real(length)] for name, array in padded.items()}
+            for places, rows, length in batches
+        )
+        results = engine.map(feeds) if len(batches) > 1 else map(engine, feeds)
+        outputs: Arrays = {}
+        for (places, _, _), result in zip(batches, results, strict=True):
+            for name, array in result.items():
+                if name not in outputs:
+                    outputs[name] = np.empty((len(samples), *array.shape[1:]), array.dtype)
+                outputs[name][places] = array[: len(places)]
+        for tensor in engine.manifest.outputs if self.is_by_token else ():
+            real = self._real(self._range.nearest(int(tokens.lengths.max())))
+            outputs[tensor.name] = outputs[tensor.name][tuple(real if a == self._axis else _ALL for a in tensor.shape)]
+        return Rows(outputs)
+
+    def _real(self, length: int) -> slice:
+        return slice(-length, None) if self._format.pads_left else slice(length)
+
+
+class Files:
+    """Prepares images or recordings on all cores, or JPEGs on the GPU where validation has checked that."""
+
+    is_by_token = False
+
+    def __init__(self, manifest: Manifest, folder: Path, cores: Executor, device: Device | None = None) -> None:
+        self._manifest, self._found, self._cores = manifest, saved_processor(folder, manifest), cores
+        self._images = Images.model_validate(manifest.preprocessing) if manifest.preprocessing else None
+        self._rows = manifest.batch_sizes(manifest.inputs[0].shape[0])
+        self._rows = self._rows if manifest.dims.keys() <= {manifest.inputs[0].shape[0]} else self._rows[:1]
+        self.window, self._on_gpu = self._rows[-1], None
+        if device and self._images and manifest.findings.gpu_decoding and gpu_images.is_installed():
+            self._on_gpu = gpu_images.Decoders(device, manifest, cores, streaming.AT_ONCE)
+
+    def _prepared(self, sample: Any) -> tuple[Arrays, Size | None]:
+        file, inputs, size = as_file(sample), self._manifest.inputs, None
+        if self._images:
+            size = (image := images.opened(file, self._images.mode)).size
+            return {
+                inputs[0].name: images.prepared(image, self._images)[None].astype(inputs[0].dtype, copy=False)
+            }, size
+        if raw.is_image(file):
+            size = (image := images.opened(file, "RGB")).size
+            feed = self._found.pixels(image)
+        else:
+            feed = self._found.features(file)
+        if not feed.keys() >= (names := {tensor.name for tensor in inputs}):
+            raise InputError(f"The engine takes {', '.join(sorted(names))}, which this kind of file does not give.")
+        return {tensor.name: feed[tensor.name] for tensor in inputs}, size
+
+    def feed(self, samples: Sequence[Any]) -> Arrays:
+        """Return all samples as one batch."""
+        return _joined([feed for feed, _ in self._cores.map(self._prepared, samples)])
+
+    def rows(self, engine: Engine, samples: Sequence[Any]) -> Rows:
+        results, sizes = [], []
+        left = list(samples if self._on_gpu else self._cores.map(self._prepared, samples))
+        while left:
+            rows = best_batch(len(left), self._rows, _CALL_IMAGES)
+            own, left = left[:rows], left[rows:]
+            if self._on_gpu:
+                with self._on_gpu.batch(list(map(as_file, own)), rows) as (feed, found):
+                    outputs = engine.to_host(feed)
+            else:
+                outputs = engine(_joined([feed for feed, _ in own + own[-1:] * (rows - len(own))]))
+                found = [size for _, size in own]
+            results.append({name: array[: len(own)] for name, array in outputs.items()})
+            sizes += found
+        return Rows(joined_rows(results), sizes)
+
+
+def _joined(feeds: Sequence[Arrays]) -> Arrays:
+    if len({tuple(array.shape for array in feed.values()) for feed in feeds}) > 1:
+        raise InputError("The model's processor gives these files different sizes. Pass one at a time.")
+    return joined_rows(feeds)
+
+
+def joined_rows(parts: Sequence[Arrays]) -> Arrays:
+    if any(array.shape[1:] != parts[0][name].shape[1:] for part in parts for name, array in part.items()):
+        most = len(next(iter(parts[0].values())))
+        raise InputError(f"The outputs have other shapes in each batch. Pass at most {most} samples at a time.")
+    return parts[0] if len(parts) == 1 else {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def of(manifest: Manifest, folder: Path, cores: Executor, device: Device | None = None) -> Texts | Files:
+    return Texts(manifest, folder) if "max_length" in manifest.task else Files(manifest, folder, cores, device)

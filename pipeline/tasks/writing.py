@@ -1,0 +1,83 @@
+"""Take a window of prompts or recordings through a decoder, in batches, to their texts."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.errors import InputError
+from pipeline.runtime import DeviceArray, Engine, cuda, generation
+from pipeline.runtime.manifest import Array
+from pipeline.tasks import audio, routes, text
+
+
+class Writer:
+    """`engines` is a decoder, after its encoder if it has one."""
+
+    def __init__(self, engines: Sequence[Engine], folders: Sequence[Path], cores: Executor) -> None:
+        self._engines, self._decoder, self._cores = engines, engines[-1], cores
+        found = [routes.saved_processor(folder, e.manifest) for folder, e in zip(folders, engines, strict=True)]
+        self._of_audio, self._tokenizer, self._lock = found[0], found[-1].tokenizer, threading.Lock()
+        self._extractor = found[0].of_audio if len(engines) > 1 else None
+        self.window = generation.batch_sizes(self._decoder.manifest)[-1]
+
+    def check(self, most: int | None, language: str | None) -> None:
+        if most is not None and most < 0:
+            raise InputError(f"max_new_tokens is {most}. Give a count, or None to fill the cache.")
+        known = self._decoder.manifest.task.get("languages") or ["en"]
+        if self._extractor and language and language not in known:
+            raise InputError(f"The model has no language '{language}'. Choose from: {', '.join(known)}.")
+
+    def texts(self, samples: Sequence[Any], most: int | None, language: str | None) -> list[str]:
+        if not self._extractor:
+            with self._lock:
+                prompts = self._tokenizer(list(map(text.checked, samples)))["input_ids"]
+            return [
+                each
+                for some, rows in self._batches(prompts)
+                for each in self._written(generation.Decoding(self._decoder, rows), some, most)
+            ]
+        recordings = list(self._cores.map(self._of_audio.pieces, map(routes.as_file, samples)))
+        written = []
+        for some, rows in self._batches([piece for pieces in recordings for piece in pieces]):
+            decoding = generation.Decoding(self._decoder, rows, **self._heard(some, rows))
+            written += self._written(decoding, decoding.speech_prompts(len(some), language), most)
+        parts = iter(written)
+        return ["".join(next(parts) for _ in pieces) for pieces in recordings]
+
+    def _batches(self, samples: Sequence[Any]) -> Iterator[tuple[Sequence[Any], int]]:
+        while samples:
+            rows = generation.rows_for(self._decoder.manifest, len(samples))
+            yield samples[:rows], rows
+            samples = samples[rows:]
+
+    def _heard(self, waves: Sequence[Array], rows: int) -> dict[str, Any]:
+        """Return the encoder's output, which stays on the GPU. One piece is work enough for a call."""
+        encoder, spectrograms = self._engines[0], functools.partial(audio.log_mel, extractor=self._extractor)
+        (taken,), (given,) = encoder.manifest.inputs, encoder.manifest.outputs
+        feeds = ({taken.name: features} for features in self._cores.map(spectrograms, waves))
+        if not encoder.device:
+            each = [encoder(feed)[given.name] for feed in feeds]
+            return {given.name: np.concatenate(each + each[-1:] * (rows - len(each)))}
+        if rows == 1:
+            return encoder(encoder.to_device(next(feeds)))
+        with encoder.device:
+            heard = DeviceArray(encoder.device, (rows, *map(int, given.shape[1:])), np.dtype(given.dtype))
+            cuda.fill_with_zeros(heard.memory.address, heard.memory.size, cuda.DEFAULT_STREAM)
+            cuda.synchronize(cuda.DEFAULT_STREAM)
+        for row, feed in enumerate(feeds):  # a call with an input on the host returns when it has finished
+            encoder(feed, out={given.name: heard.rows(row, 1)})
+        return {given.name: heard}
+
+    def _written(self, decoding: generation.Decoding, prompts: Sequence[list[int]], most: int | None) -> list[str]:
+        """Some tokenizers drop the space before their first token, so the prompt is decoded with it."""
+        wholes = [prompt + made for prompt, made in zip(prompts, decoding.generate(prompts, most), strict=True)]
+        decoded = functools.partial(self._tokenizer.decode, skip_special_tokens=True)
+        with self._lock:
+            return [decoded(whole).removeprefix(decoded(own)) for own, whole in zip(prompts, wholes, strict=True)]
