@@ -121,7 +121,7 @@ def _choice(logits: Array, task: Mapping[str, Any], tokens: list[int], count: in
         return int(first)
 
     def goes_on(words: Sequence[int]) -> bool:
-        return len(words) <= len(tokens) and tokens[len(tokens) - len(words) + 1 :] == list(words[:-1])
+        return len(words) - 1 <= len(tokens) and tokens[len(tokens) - len(words) + 1 :] == list(words[:-1])
 
     for words, bias in task.get("sequence_bias", ()):
         logits[words[-1]] += bias * goes_on(words)

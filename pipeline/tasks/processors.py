@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -57,12 +58,20 @@ class Pretrained:
         with self.loading(f"{name} of ", "The hub's cache does not say whether the model has that file."):
             try:
                 return Path(client.hf_hub_download(self.location, name, revision=self.revision))
-            except client.errors.LocalEntryNotFoundError:  # the hub did not answer
-                if client.try_to_load_from_cache(self.location, name, revision=self.revision) is None:
+            except client.errors.LocalEntryNotFoundError:  # the hub did not answer, or a mirror did in its own way
+                if not self._lacks(client, name):
                     raise
             except client.errors.EntryNotFoundError:
                 pass
         return None
+
+    def _lacks(self, client: Any, name: str) -> bool:
+        """The cache may have noted that a file is missing, or have the list of all files."""
+        if client.try_to_load_from_cache(self.location, name, revision=self.revision) is not None:
+            return True
+        with contextlib.suppress(client.errors.CachedRepoTreeNotFoundError):
+            return all(file.path != name for file in client.get_cached_repo_tree(self.location, revision=self.revision))
+        return name not in client.list_repo_files(self.location, revision=self.revision)
 
     def json(self, name: str) -> Any:
         with self.loading(f"{name} of "):

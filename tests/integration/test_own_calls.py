@@ -322,3 +322,15 @@ def test_a_file_that_is_not_in_the_hubs_cache_is_not_taken_for_absent(tmp_path, 
     (absent := Path(repository, ".no_exist", found.revision)).mkdir(parents=True)
     (absent / "modules.json").touch()
     assert found.file("modules.json") is None
+
+
+@slow
+def test_the_list_of_a_models_files_says_offline_which_it_lacks(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    snapshot = huggingface_hub.snapshot_download("distilbert/distilgpt2", allow_patterns="config.json")
+    found = Pretrained("distilbert/distilgpt2", Path(snapshot).name)
+    assert found.file("modules.json") is None
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert found.file("modules.json") is None
+    with pytest.raises(PipelineError, match="does not say whether"):
+        found.file("merges.txt")
