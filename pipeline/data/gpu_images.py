@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
+import math
 import queue
 import re
 from collections.abc import Iterator, Sequence
@@ -131,13 +132,17 @@ class Decoders:
                 table[row, :5] = upright(image.__cuda_array_interface__, _orientation(contents[row]))
         table[done, 5:7], table[done, 7:] = images.placement(table[done, 1:3], settings)
         cuda.copy(lane.table.address, table.ctypes.data, table.nbytes, stream)
-        (height, width), addresses = settings.size, (lane.table, self._levels.memory, lane.batch.memory)
-        how = _SAMPLINGS.index(settings.sampling), settings.pad, settings.color == "bgr", settings.layout == "nchw"
-        grid = -(-width * height // _THREADS), len(contents)
-        self._kernel.launch(grid, _THREADS, stream, [own.address for own in addresses], [width, height, *map(int, how)])
+        addresses = [memory.address for memory in (lane.table, self._levels.memory, lane.batch.memory)]
+        grid = math.ceil(math.prod(settings.size) / _THREADS), len(contents)
+        self._kernel.launch(grid, _THREADS, stream, addresses, kernel_numbers(settings))
         lane.stream.synchronize()
         self.has_decoded |= bool(done)
         return {row: (int(table[row, 1]), int(table[row, 2])) for row in done}
+
+
+def kernel_numbers(settings: Images) -> list[int]:
+    is_bgr, is_planar = settings.color == "bgr", settings.layout == "nchw"
+    return [*settings.size[::-1], _SAMPLINGS.index(settings.sampling), settings.pad, int(is_bgr), int(is_planar)]
 
 
 def _orientation(content: bytes) -> int:

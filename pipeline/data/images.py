@@ -90,14 +90,19 @@ def _resize(image: Image.Image, settings: Images) -> Image.Image:
         gain, offset = placement(image.size, settings)
         if (scaled_size := np.round(image.size * gain).astype(int)).prod() > _MOST_SCALED:  # a very narrow strip
             return image.resize(size, method, box=(*(-offset / gain), *((size - offset) / gain)))
-        return image.resize(tuple(scaled_size), method).crop((*-offset, *(size - offset)))
+        return _across_first(image, tuple(scaled_size), method).crop((*-offset, *(size - offset)))
     if settings.resize == "crop":
         return ImageOps.fit(image, size, method, bleed=(1 - settings.crop_fraction) / 2)
     if settings.resize == "letterbox":
         return ImageOps.pad(image, size, method, color=(settings.pad,) * len(image.getbands()))
     if settings.resize == "fit":
         return ImageOps.contain(image, size, method)
-    return image.resize(size, method)
+    return _across_first(image, size, method)
+
+
+def _across_first(image: Image.Image, size: tuple[int, int], method: Image.Resampling) -> Image.Image:
+    """As torchvision does. From release 13 on, Pillow may take the other order, which rounds differently."""
+    return image.resize((size[0], image.height), method).resize(size, method)
 
 
 def _as_opencv_resizes(pixels: Array, height: int, width: int) -> Array:

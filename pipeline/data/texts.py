@@ -25,9 +25,8 @@ _NAME_THEM = "Name the columns `text`, or `query` and `passage`, or remove the o
 def read(files: Sequence[Path], as_pairs: bool = False) -> Iterator[Text]:
     """Yield a sample for each line or row that is not blank. With `as_pairs`, each must be a pair."""
     for file in files:
-        suffix, number = file.suffix.lower(), 0
-        reader = {".csv": _of_csv, ".tsv": _of_tsv, ".jsonl": _of_json}.get(suffix, _of_tsv if as_pairs else _of_lines)
-        for number, sample in reader(file):
+        number = 0
+        for number, sample in _numbered(file, as_pairs):
             if as_pairs and isinstance(sample, str):
                 advice = "Give a query and a passage, as two columns or with a tab between them."
                 raise PipelineError(f"{file}:{number} holds one text, and the task scores pairs. {advice}")
@@ -52,6 +51,17 @@ def singly(samples: Iterable[Text]) -> Iterator[str]:
         yield from [sample] if isinstance(sample, str) else sample
 
 
+def _numbered(file: Path, as_pairs: bool) -> Iterator[tuple[int, Text]]:
+    """Yield each sample with the number of its line."""
+    if (suffix := file.suffix.lower()) == ".jsonl":
+        return _of_json(file)
+    if suffix == ".csv":
+        return _of_table(file, _csv_rows(file), as_pairs)
+    if suffix == ".tsv" or as_pairs:  # a quote is part of the text here, as it is in public data sets
+        return _of_table(file, ((n, line.split("\t")) for n, line in enumerate(_lines(file), 1)), as_pairs)
+    return _of_lines(file)
+
+
 def _lines(file: Path) -> Iterator[str]:
     try:
         with file.open(encoding="utf-8-sig") as lines:
@@ -67,20 +77,15 @@ def _of_lines(file: Path) -> Iterator[tuple[int, str]]:
     return ((number, text) for number, line in enumerate(_lines(file), 1) if (text := line.strip()))
 
 
-def _of_tsv(file: Path) -> Iterator[tuple[int, Text]]:
-    """A quote is part of the text here, as it is in public data sets."""
-    return _of_table(file, ((n, line.rstrip("\n").split("\t")) for n, line in enumerate(_lines(file), 1)))
-
-
-def _of_csv(file: Path) -> Iterator[tuple[int, Text]]:
+def _csv_rows(file: Path) -> Iterator[tuple[int, list[str]]]:
     rows = csv.reader(_lines(file), strict=True, skipinitialspace=True)
     try:
-        yield from _of_table(file, ((rows.line_num, row) for row in rows))
+        yield from ((rows.line_num, row) for row in rows)
     except csv.Error as error:
         raise PipelineError(f"{file}:{rows.line_num} is not CSV ({error}). Correct it, or use .jsonl.") from None
 
 
-def _of_table(file: Path, rows: Iterable[tuple[int, list[str]]]) -> Iterator[tuple[int, Text]]:
+def _of_table(file: Path, rows: Iterable[tuple[int, list[str]]], as_pairs: bool) -> Iterator[tuple[int, Text]]:
     """Without a header that names the texts, they are the columns that hold more than numbers."""
     rows = ((number, [cell.strip() for cell in row]) for number, row in rows if "".join(row).strip())
     if not (first := list(itertools.islice(rows, _ROWS_LOOKED_AT))):
@@ -93,6 +98,8 @@ def _of_table(file: Path, rows: Iterable[tuple[int, list[str]]]) -> Iterator[tup
     if not columns:
         below = [row for row in others or [top] if len(row) == len(top)] or [top]
         columns = [n for n in range(len(top)) if not all(_NUMBER.fullmatch(row[n]) for row in below)]
+        if as_pairs and len(columns) < 2:  # a text may be a number too
+            columns = [n for n, cell in enumerate(top) if n in columns or len(top) == 2 or not _NUMBER.fullmatch(cell)]
         has_header = any(not _NUMBER.fullmatch(cell) for n, cell in enumerate(top) if n not in columns)
     if len(columns) not in (1, 2):
         raise PipelineError(f"{file} has {len(columns)} columns of text, and a sample has one or two. {_NAME_THEM}")

@@ -17,12 +17,12 @@ from pipeline.tasks.processors import Pretrained
 
 # Wide and tall, large and small, square, and with margins that round each way.
 _PROBES = ((500, 375), (333, 500), (403, 301), (405, 300), (97, 131), (300, 300), (901, 203))
-_MOST_LEVELS, _MEAN_LEVELS = 3, 0.1  # PyTorch and Pillow round a few pixels differently
+_MOST_LEVELS, _MEAN_LEVELS = 2, 0.35  # PyTorch and Pillow can round differently
 
 
 def of(found: Pretrained) -> Images | None:
-    draw = np.random.default_rng(0)
-    probes = [Image.fromarray(draw.integers(0, 256, (height, width, 3), np.uint8)) for width, height in _PROBES]
+    draw = np.random.default_rng(0)  # noise shows any shift or other filter, and in this range no filter overshoots
+    probes = [Image.fromarray(draw.integers(48, 208, (height, width, 3), np.uint8)) for width, height in _PROBES]
     try:
         given = [found.pixels(probe) for probe in probes]
     except ValueError:  # it does not take every size

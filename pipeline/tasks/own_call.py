@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import tempfile
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -62,7 +63,8 @@ def check(source: SourceSettings, data: DataSettings, interface: Interface, run:
         return
     with code.blaming("Comparing the task with its library's own call"), tempfile.TemporaryDirectory() as scratch:
         parts = [(module.encoder(source, interface, Path(scratch)), Path(scratch))] if source.part else []
-        parts.append((stand_in(interface, run), folder))
+        # Settings that stand for a processor have been held to its pixels, which is a closer check than this one.
+        parts.append((stand_in(interface if data.images else replace(interface, images={}), run), folder))
         options = {"threshold": LEAST_SCORE, "top_k": None, "max_new_tokens": new_tokens(interface)}
         try:
             with Task([engine for engine, _ in parts], [own for _, own in parts]) as task:

@@ -300,6 +300,13 @@ def test_whisper_keeps_its_pinned_language_and_task(project, pinned):
         for language in (None, "en"):
             wanted = model.generate(features, max_new_tokens=10, language=language)[0, -10:]
             assert task.generate(file, 10, language).split() == tokenizer.decode(wanted).split()
+        soundfile.write(long := project.root / "long.wav", np.concatenate([wave, np.zeros(2000), wave[::-1]]), 16000)
+        texts = task.generate([file, long.read_bytes(), long], 10, "en")
+        assert texts[0].split() == tokenizer.decode(wanted).split() and texts[1] == texts[2]
+        assert len(texts[1].split()) > 10
+    if not pinned:
+        with tasks.load(pipeline.optimize(folder, [long], output_dir=project.root / "both").folder, DEVICE) as task:
+            assert task.generate([file, long], 10, "en") == texts[:2]
 
 
 def test_a_letterbox_has_no_antialiasing_and_rounds_a_half_margin_down(tmp_path):
