@@ -68,6 +68,7 @@ REWRITES = LOWERINGS | {  # `build` runs those of these that the backend's `Pars
     "layer-norm-bias": "graph.rewrites.explicit:AddLayerNormBias",
     "kernel-shapes": "graph.rewrites.explicit:StateKernelShapes",
     "quantizer-defaults": "graph.rewrites.explicit:StateQuantizerDefaults",
+    "one-sided-clip": "graph.rewrites.explicit:OneSidedClips",
     "space-to-depth": "graph.rewrites.stem:SpaceToDepth",
     "fused-qkv": "graph.rewrites.transformer:FuseQkv",
     "sigmoid-gelu": "graph.rewrites.transformer:GeluWithSigmoid",

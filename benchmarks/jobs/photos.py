@@ -42,9 +42,10 @@ def scenes(photos: Sequence[Path], folder: Path) -> list[Path]:
     def draw(number: int) -> Path:
         random, path = np.random.default_rng(number), folder / f"{number:04}.jpg"
         image = Image.open(photos[number]).convert("RGB").resize((640, 480)).point(lambda level: level * 3 // 8)
+        pen = ImageDraw.Draw(image)
         for _ in range(random.integers(1, 5)):
             (x, y), (w, h) = random.integers(0, (570, 410)), random.integers(20, 36, 2)
-            shape = (pen := ImageDraw.Draw(image)).rectangle if random.integers(2) else pen.ellipse
+            shape = pen.rectangle if random.integers(2) else pen.ellipse
             shape((x, y, x + w, y + h), tuple(random.integers(128, 256, 3).tolist()))
         image.save(path, quality=90)
         return path

@@ -39,7 +39,7 @@ class Rtx(BackendSpec):
         )
         for_old_parser = ("bicubic",) if release(version) < (1, 7) else ()
         return Parser(
-            rewrites=("fixed-nms", "roi-align", "rnn-input", *for_old_parser, *for_wrong_kernels),
+            rewrites=("fixed-nms", "roi-align", "rnn-input", "one-sided-clip", *for_old_parser, *for_wrong_kernels),
             faster=("space-to-depth", "fused-qkv", "sigmoid-gelu"),
         )
 

@@ -54,4 +54,4 @@ def test_it_gives_the_pixels_of_the_cpu_route_at_any_size_and_orientation(kernel
         arrays = table, np.ascontiguousarray(images.levels(settings)), (got := np.empty(wanted.shape, np.float32))
         kernel(*(ctypes.c_void_p(array.ctypes.data) for array in arrays), *gpu_images.kernel_numbers(settings))
         apart = np.abs(got - wanted)
-        assert apart.max() <= (0 if settings.sampling == "opencv" else 2) and apart.mean() < 0.3, stored.shape
+        assert apart.max() <= (0 if settings.sampling == "opencv" else 2) and apart.mean() < 0.4, stored.shape

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import ClassVar
 
 import numpy as np
 import onnx_ir as ir
 
 from pipeline.graph import edit
 from pipeline.graph.ops import END, Ops
-from pipeline.graph.rewrites.base import Rewrite
+from pipeline.graph.rewrites.base import Lowering, Rewrite, Rule, inputs
 
 
 class SliceShapes(Rewrite):
@@ -75,3 +76,16 @@ class StateQuantizerDefaults(Rewrite):
             if "axis" not in node.attributes and np.prod(scale.shape.numpy()) > 1:
                 node.attributes["axis"] = ir.AttrInt64("axis", 1)
                 yield node.name
+
+
+def _one_sided_clip(node: ir.Node, op: Ops) -> ir.Value | None:
+    x, low, high = inputs(node, 3)
+    if x.dtype != ir.DataType.FLOAT16 or (low is None) == (high is None):
+        return None
+    return op.Min(x, high) if low is None else op.Max(x, low)
+
+
+class OneSidedClips(Lowering):
+    """TensorRT-RTX gives a missing bound float32's limit, and prints for each profile that fp16 cannot hold that."""
+
+    rules: ClassVar[dict[str, Rule]] = {"Clip": _one_sided_clip}
