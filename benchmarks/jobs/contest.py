@@ -40,7 +40,7 @@ class Job:
     count: int  # of the samples in one call
     ours: Callable[[Task], Any]
     peers: Mapping[str, Mapping[Any, Call]]  # each with a call for each batch size. The first is the library
-    check: Callable[[Any, Any], dict[str, float]]  # takes our answers and a peer's, and raises if they differ
+    check: Callable[[Any, Any], dict[str, float]]  # takes our answers and a peer's, and says if they `agree`
     parts: Callable[[Task], Mapping[str, Call]] = field(default=lambda _: {})  # what comes before the engine, alone
 
 
@@ -108,7 +108,5 @@ def rows(job: Job, task: Task) -> Iterable[dict[str, Any]]:
         }
 
 
-def required(found: dict[str, float], holds: bool) -> dict[str, float]:
-    if not holds:
-        raise ValueError(f"The answers differ: {found}")
-    return {name: round(float(value), 5) for name, value in found.items()}
+def agreement(found: dict[str, float], holds: bool) -> dict[str, float]:
+    return {"agree": bool(holds), **{name: round(float(value), 5) for name, value in found.items()}}

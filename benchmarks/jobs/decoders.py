@@ -17,7 +17,7 @@ import soundfile
 import transformers
 
 from benchmarks.jobs import contest
-from benchmarks.jobs.contest import Job, required
+from benchmarks.jobs.contest import Job, agreement
 from pipeline.tasks import audio
 
 GPT, WHISPER = "distilbert/distilgpt2", "openai/whisper-base"
@@ -47,7 +47,7 @@ def _as_close_as_the_peer(exact: Sequence[str], ours: Sequence[str], theirs: Seq
 
     same = sum(a.strip() == b.strip() for a, b in zip(exact, ours, strict=True)) / len(exact)
     found = {"same_text_as_fp32": same, "words_as_fp32": shared(ours), "peer_words_as_fp32": shared(theirs)}
-    return required(found, found["words_as_fp32"] >= min(found["peer_words_as_fp32"], 0.98) - 0.02)
+    return agreement(found, found["words_as_fp32"] >= min(found["peer_words_as_fp32"], 0.98) - 0.02)
 
 
 def generation(model: str, sentences: Sequence[str]) -> list[Job]:

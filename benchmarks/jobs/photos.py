@@ -17,7 +17,7 @@ from torchvision import io
 from torchvision.transforms import v2
 
 from benchmarks.jobs import contest
-from benchmarks.jobs.contest import Job, required
+from benchmarks.jobs.contest import Job, agreement
 from pipeline.detection.final_boxes import iou
 from pipeline.tasks.serving import Task
 
@@ -112,7 +112,7 @@ def classification(model: str, paths: list[Path]) -> list[Job]:
         truth = np.array([net.config.id2label[number] for number in range(len(paths))])
         own = np.array([answer[0]["label"] for answer in ours])
         found = {"top1": 100 * (own == truth).mean(), "peer_top1": 100 * (truth == theirs).mean()}
-        return required(
+        return agreement(
             {**found, "same_label": (own == theirs).mean()}, abs(found["top1"] - found["peer_top1"]) < 0.301
         )
 
@@ -157,7 +157,7 @@ def detection(model: str, paths: list[Path]) -> list[Job]:
             for some, rest in ((own, other), (other, own)):
                 for box in some[some[:, 4] > 0.5]:
                     matched.append(iou(box[:4], rest[rest[:, 5] == box[5], :4]).max(initial=0) > 0.7)
-        return required({"clear_boxes": len(matched) / 2, "matched": np.mean(matched)}, np.mean(matched) > 0.98)
+        return agreement({"clear_boxes": len(matched) / 2, "matched": np.mean(matched)}, np.mean(matched) > 0.98)
 
     peers = {
         "Ultralytics' predict": {n: predicted(n) for n in (16, 64)},

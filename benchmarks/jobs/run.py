@@ -84,20 +84,24 @@ def _race(name: str, options: argparse.Namespace, ready: Any, turn: Any) -> None
     try:
         model = _model(name, options, options.work / "races")
         jobs = model.jobs()
-        for call in (call for job in jobs for calls in job.peers.values() for call in calls.values()):
-            call()
+        for job, peer in [(own, name) for own in jobs for name in own.peers]:
+            try:
+                for call in job.peers[peer].values():
+                    call()
+            except Exception:  # the other races go on
+                traceback.print_exc()
+                options.failures.value += 1
+                del job.peers[peer]
     finally:
         ready.wait()
     with turn:
+        print(f"{name}: racing.", flush=True)
         first = str(model.samples[0]) if isinstance(model.samples[0], Path) else model.samples[0]
         start = contest.start_seconds(options.work / name, first, model.imports)
         with tasks.load(options.work / name, require_passed=True) as task:
             for job in jobs:
-                try:
-                    _save(job.name, [{**row, "start_s": start} for row in contest.rows(job, task)], task)
-                except ValueError:
-                    traceback.print_exc()
-                    options.failures.value += 1
+                _save(job.name, rows := [{**row, "start_s": start} for row in contest.rows(job, task)], task)
+                options.failures.value += sum(not row["answers"]["agree"] for row in rows)
 
 
 def _save(job: str, rows: list[dict[str, Any]], task: Any) -> None:

@@ -18,7 +18,7 @@ from scipy.stats import spearmanr
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from benchmarks.jobs import contest
-from benchmarks.jobs.contest import Job, required
+from benchmarks.jobs.contest import Job, agreement
 
 MINILM, MPNET = "sentence-transformers/all-MiniLM-L6-v2", "sentence-transformers/all-mpnet-base-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -89,7 +89,7 @@ def _same_vectors(ours: Any, theirs: Any, scores: Sequence[float] | None = None)
     for name, side in zip(("spearman", "peer_spearman"), sides, strict=True) if scores else ():
         found[name] = 100 * spearmanr((side[::2] * side[1::2]).sum(axis=1), scores)[0]
     is_close = abs(found.get("spearman", 0) - found.get("peer_spearman", 0)) <= 0.1
-    return required(found, found["least_cosine"] > 0.999 and is_close)
+    return agreement(found, found["least_cosine"] > 0.999 and is_close)
 
 
 def embedding(model: str, corpus: Corpus) -> list[Job]:
@@ -132,7 +132,7 @@ def reranking(model: str, corpus: Corpus) -> list[Job]:
 
     def check(ours: Any, theirs: Any) -> dict[str, float]:
         apart = np.abs(np.array(ours) - theirs).max()
-        return required(
+        return agreement(
             {"largest_score_difference": apart, "score_range": np.ptp(theirs)}, apart < 0.005 * np.ptp(theirs)
         )
 
