@@ -17,13 +17,17 @@ from unittest import mock
 
 import torch
 
-from pipeline.tasks.serving import Task
+from pipeline import backends
+from pipeline.runtime import Manifest
+from pipeline.tasks.serving import Task, folders_of
 
 GPU = "cuda"
 Call = Callable[[], Any]
 _ROUNDS, _SECONDS = 7, 2.0
 _START = """
 import ast, sys, time
+import PIL.JpegImagePlugin, cuda.bindings.driver, tokenizers
+import {backend}
 from pipeline import tasks
 from pipeline.tasks import serving
 {imports}
@@ -80,7 +84,8 @@ def engine_seconds(task: Task, call: Call) -> float:
 
 def start_seconds(folder: Path, sample: Any, imports: str) -> float:
     """Return the time from `load` to the first answer, in a new process."""
-    command = [sys.executable, "-c", _START.format(imports=imports), str(folder), repr(sample)]
+    backend = backends.named(Manifest.load(folders_of(folder)[0]).backend).module
+    command = [sys.executable, "-c", _START.format(imports=imports, backend=backend), str(folder), repr(sample)]
     return round(float(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.split()[-1]), 2)
 
 

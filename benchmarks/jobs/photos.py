@@ -63,7 +63,8 @@ def _decoder_alone(paths: Sequence[Path], task: Task) -> dict[str, contest.Call]
     def share(number: int) -> None:
         own, lane = contents[number :: len(lanes)], lanes[number]
         for first in range(0, len(own), task._open.window):
-            lane.decoder.decode(own[first : first + task._open.window], cuda_stream=lane.stream.address)
+            some = own[first : first + task._open.window]
+            lane.decoder.decode(some, images=lane.images[: len(some)], cuda_stream=lane.stream.address)
 
     def run() -> None:
         with ThreadPoolExecutor(len(lanes)) as pool:

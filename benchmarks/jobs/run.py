@@ -32,6 +32,7 @@ from pipeline.runtime import cuda
 RESULTS = Path(__file__).parents[1] / "jobs.json"
 _MODELS = ("minilm", "mpnet", "reranker", "resnet50", "yolo", "distilgpt2", "whisper")
 _VERSIONS = ("torch", "torchvision", "transformers", "sentence-transformers", "ultralytics", "faster-whisper")
+_CODEC = "from nvidia import nvimgcodec"
 _TRANSFORMERS = "import soundfile, soxr; from transformers import AutoFeatureExtractor, AutoTokenizer"
 
 
@@ -50,10 +51,13 @@ def _model(name: str, options: argparse.Namespace, scratch: Path) -> Model:
         files = photos.files(options.photos)
         if name == "resnet50":
             return Model(
-                f"hf://{photos.RESNET}", files[::32], functools.partial(photos.classification, photos.RESNET, files)
+                f"hf://{photos.RESNET}",
+                files[::32],
+                functools.partial(photos.classification, photos.RESNET, files),
+                imports=_CODEC,
             )
         files, path = photos.scenes(files, scratch / "scenes"), str(options.yolo)
-        return Model(path, files[:32], functools.partial(photos.detection, path, files), photos.YOLO_SETTINGS)
+        return Model(path, files[:32], functools.partial(photos.detection, path, files), photos.YOLO_SETTINGS, _CODEC)
     from benchmarks.jobs import decoders, texts
 
     corpus = texts.Corpus(options.stsb)

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import io
 import math
 import queue
-import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from importlib import metadata
@@ -15,10 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image
 
 from pipeline.config.model import Images
-from pipeline.data import images
+from pipeline.data import images, jpeg
 from pipeline.data.folders import JPEG_DECODER
 from pipeline.errors import require
 from pipeline.runtime import DeviceArray, cuda
@@ -29,11 +26,6 @@ from pipeline.runtime.manifest import Array, Manifest
 _SAMPLINGS = ("bilinear", "bicubic", "opencv")
 _C_TYPES = {"uint8": "unsigned char", "float16": "unsigned short", "float32": "float"}  # values are only copied
 _THREADS = 256
-_HEADER_BYTES = 1 << 17
-# A JPEG of YCbCr or grey has one of the first two markers, and no marker of Adobe's that says otherwise.
-_USUAL, _OTHER_COLOURS = re.compile(rb"\xff\xd8\xff[\xe0\xe1]"), re.compile(rb"\xff\xee\x00\x0eAdobe.{6}[^\x01]", re.S)
-# By EXIF orientation: whether the stored x and y run backwards, and whether they are swapped.
-_TURNS = {2: (1, 0, 0), 3: (1, 1, 0), 4: (0, 1, 0), 5: (0, 0, 1), 6: (0, 1, 1), 7: (1, 1, 1), 8: (1, 0, 1)}
 
 
 @functools.cache
@@ -60,6 +52,7 @@ class _Lane:
             self.decoder = library.Decoder(device.index, options=":fancy_upsampling=1")
             self.stream, self.table = cuda.Stream(device), cuda.DeviceMemory(device, most * 9 * 8)
             self.batch = DeviceArray(device, (most, *map(int, tensor.shape[1:])), np.dtype(tensor.dtype))
+            self.images: list[Any] = [None] * most  # the decoder's outputs, kept as allocating them is slow
             cuda.fill_with_zeros(self.batch.memory.address, self.batch.memory.size, self.stream.address)
 
 
@@ -86,11 +79,10 @@ class Decoders:
     def batch(self, files: Sequence[Path | bytes], rows: int) -> Iterator[tuple[dict[str, Any], list[Any]]]:
         """Give a feed of `rows` that starts with these images, and each one's width and height."""
         contents = [file if isinstance(file, bytes) else file.read_bytes() for file in files]
-        streams = {row: own for row, content in enumerate(contents) if (own := self._code_stream(content))}
         lane = self._free.get()
         try:
             with self._device:
-                sizes = self._decode(lane, streams, contents)
+                sizes = self._decode(lane, contents)
                 others = [row for row in range(len(files)) if row not in sizes]
                 for row, (pixels, size) in zip(
                     others, self._cores.map(self._on_host, [files[n] for n in others]), strict=True
@@ -104,32 +96,22 @@ class Decoders:
         finally:
             self._free.put(lane)
 
-    def _code_stream(self, content: bytes) -> Any:
-        """Return None for a file on which the two decoders could differ, such as one that is cut short."""
-        if not (_USUAL.match(content) and content.endswith(b"\xff\xd9")) or _OTHER_COLOURS.search(
-            content, 0, _HEADER_BYTES
-        ):
-            return None
-        try:
-            stream = self._library.CodeStream(content)
-            is_plain = stream.num_channels in (1, 3) and stream.dtype == np.uint8
-            return stream if is_plain and stream.width * stream.height <= (Image.MAX_IMAGE_PIXELS or np.inf) else None
-        except RuntimeError:
-            return None
-
     def _on_host(self, file: Path | bytes) -> tuple[Array, tuple[int, int]]:
         image = images.opened(file, "RGB")
         return np.ascontiguousarray(images.prepared(image, self._settings), self._tensor.dtype), image.size
 
-    def _decode(self, lane: _Lane, streams: dict[int, Any], contents: Sequence[bytes]) -> dict[int, tuple[int, int]]:
-        if not streams:
+    def _decode(self, lane: _Lane, contents: Sequence[bytes]) -> dict[int, tuple[int, int]]:
+        """Return the size of each image that is now in the lane's batch, by its row."""
+        plain = {row: turn for row, own in enumerate(contents) if (turn := jpeg.plain_orientation(own)) is not None}
+        if not plain:
             return {}
-        settings, stream, table = self._settings, lane.stream.address, np.zeros((len(contents), 9))
-        decoded = lane.decoder.decode(list(streams.values()), params=self._as_stored, cuda_stream=stream)
-        done = [row for row, image in zip(streams, decoded, strict=True) if image is not None]
-        for row, image in zip(streams, decoded, strict=True):
+        settings, stream, table, done = self._settings, lane.stream.address, np.zeros((len(contents), 9)), []
+        how = {"images": lane.images[: len(plain)], "params": self._as_stored, "cuda_stream": stream}
+        lane.images[: len(plain)] = decoded = lane.decoder.decode([contents[row] for row in plain], **how)
+        for (row, orientation), image in zip(plain.items(), decoded, strict=True):
             if image is not None:
-                table[row, :5] = upright(image.__cuda_array_interface__, _orientation(contents[row]))
+                table[row, :5] = jpeg.upright(image.__cuda_array_interface__, orientation)
+                done.append(row)
         table[done, 5:7], table[done, 7:] = images.placement(table[done, 1:3], settings)
         cuda.copy(lane.table.address, table.ctypes.data, table.nbytes, stream)
         addresses = [memory.address for memory in (lane.table, self._levels.memory, lane.batch.memory)]
@@ -143,20 +125,3 @@ class Decoders:
 def kernel_numbers(settings: Images) -> list[int]:
     is_bgr, is_planar = settings.color == "bgr", settings.layout == "nchw"
     return [*settings.size[::-1], _SAMPLINGS.index(settings.sampling), settings.pad, int(is_bgr), int(is_planar)]
-
-
-def _orientation(content: bytes) -> int:
-    if content.find(b"Exif\0", 0, _HEADER_BYTES) < 0 and content.find(b"tiff:Orientation", 0, _HEADER_BYTES) < 0:
-        return 1
-    with Image.open(io.BytesIO(content)) as image:
-        return image.getexif().get(ExifTags.Base.Orientation, 1)  # type: ignore[no-any-return]
-
-
-def upright(array: dict[str, Any], orientation: int) -> tuple[int, ...]:
-    """Return the address of the top left pixel, the width, the height, and the steps to the right and down."""
-    (height, width, _), (address, _) = array["shape"], array["data"]
-    down, right = (array.get("strides") or (3 * width, 3))[:2]
-    flips_x, flips_y, swaps = _TURNS.get(orientation, (0, 0, 0))
-    address += flips_x * (width - 1) * right + flips_y * (height - 1) * down
-    right, down = -right if flips_x else right, -down if flips_y else down
-    return (address, height, width, down, right) if swaps else (address, width, height, right, down)

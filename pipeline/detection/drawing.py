@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypedDict
@@ -35,23 +36,20 @@ def check_drawing(manifest: Manifest, inputs: Sequence[Path], target: Path) -> N
         raise SettingsError("--draw takes the name of a .jpg or .png file, other than the input.")
 
 
-def in_image(corners: Array, size: tuple[int, int], settings: Images) -> Array:
-    """Take boxes from the pixels of the engine's input to those of an image of this width and height."""
-    gain, offset = images.placement(size, settings)
-    return np.asarray(np.clip((corners.reshape(-1, 2, 2) - offset) / gain, 0, size)).reshape(-1, 4)
+def in_image(corners: Array, sizes: Any, settings: Images) -> Array:
+    """Take boxes from the pixels of the engine's input to those of an image. `sizes` is its width and height, or has
+    those for each box."""
+    sizes = np.reshape(sizes, (-1, 1, 2))
+    gain, offset = images.placement(sizes, settings)
+    return np.asarray(np.clip((corners.reshape(-1, 2, 2) - offset) / gain, 0, sizes)).reshape(-1, 4)
 
 
 def in_images(outputs: Arrays, sizes: Sequence[Any], settings: Images) -> list[list[Detection]]:
-    found = []
-    for size, rows in zip(sizes, final_boxes.images(outputs, None), strict=True):
-        corners = in_image(rows[:, :4], size, settings).round(1).tolist() if len(rows) else []
-        found.append(
-            [
-                Detection(box=box, score=round(float(r[4]), 4), label=int(r[5]))
-                for box, r in zip(corners, rows, strict=True)
-            ]
-        )
-    return found
+    counts = list(map(len, tables := list(final_boxes.images(outputs, None))))
+    corners = in_image((rows := np.concatenate(tables))[:, :4], np.repeat(sizes, counts, axis=0), settings)
+    columns = corners.round(1).tolist(), rows[:, 4].round(4).tolist(), rows[:, 5].astype(int).tolist()
+    found = (Detection(box=box, score=score, label=label) for box, score, label in zip(*columns, strict=True))
+    return [list(itertools.islice(found, count)) for count in counts]
 
 
 def draw(file: Path, detections: Sequence[Detection], target: Path) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -148,9 +148,14 @@ class Engine:
         """
         return self._implementation.run(feed, out)
 
-    def to_host(self, feed: Mapping[str, Any]) -> Arrays:
-        """Run one batch of `DeviceArray`s or host arrays, and return NumPy arrays."""
-        return self._stepping()(feed)
+    def run_all(self, feeds: Sequence[Mapping[str, Any]]) -> list[Arrays]:
+        """Run some small batches back to back, and return NumPy arrays. An input may be one of our `DeviceArray`s.
+
+        All are queued before any is waited for, so other threads have Python to themselves meanwhile.
+        """
+        if isinstance(self._implementation, NativeEngine):
+            return self._implementation.run_all(feeds)
+        return [self(feed) for feed in feeds]
 
     def map(self, feeds: Iterable[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
         """Yield the results of many batches in order, with their uploads, computing and downloads overlapped.
@@ -161,13 +166,8 @@ class Engine:
 
     def session(self) -> Session:
         """Return a fresh state for one caller of an engine that has `state`. Call that in the engine's place."""
-        if not self.manifest.state:
+        if not (self.manifest.state and isinstance(self._implementation, NativeEngine | HostEngine)):
             raise EngineError(f"Engine '{self.manifest.name}' has no state. Add `state` to its model, on `path: onnx`.")
-        return self._stepping()
-
-    def _stepping(self) -> Session:
-        if isinstance(self._implementation, FrameworkEngine):
-            raise EngineError(f"Engine '{self.manifest.name}' runs inside its framework. This needs `path: onnx`.")
         return Session(self.manifest, self._implementation.step)
 
     def pinned_inputs(self, **sizes: int) -> Arrays:

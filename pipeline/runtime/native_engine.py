@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from pipeline.errors import InputError
 from pipeline.runtime import compatibility, device_arrays, inflight, introspect, plugins, profiling, refit, rows
+from pipeline.runtime.burst import Burst
 from pipeline.runtime.context_pool import PROMOTE_AFTER
 from pipeline.runtime.executor import Executor
 from pipeline.runtime.inflight import InflightRequest
@@ -51,6 +52,7 @@ class NativeEngine:
         self._open: Executor | None = Executor(loaded, max_graphs)
         self._signature = self._open.signature
         self._spare_requests: list[InflightRequest] = []
+        self._spare_bursts: list[Burst] = []
         findings = self.manifest.findings
         self.padding = Padding(self.manifest, findings.padded_axes) if pad and findings.padded_axes else None
         self._steady: tuple[Lengths, int] = {}, 0  # the last call's lengths, and how many in a row have had them
@@ -145,6 +147,22 @@ class NativeEngine:
                 self._spare_requests.append(request)
             yield self._cut(results, lengths)
 
+    def run_all(self, feeds: Sequence[Mapping[str, Any]]) -> list[Arrays]:
+        with self.device:
+            with self._lock:
+                burst = self._spare_bursts.pop() if self._spare_bursts else Burst(self.executor)
+                try:
+                    for feed in feeds:
+                        burst.submit(self._signature.inputs(feed))
+                except BaseException:
+                    self.executor.loaded.stream.synchronize()  # before its memory is freed
+                    raise
+                burst.end()
+            results = burst.collect()
+        if self._open:
+            self._spare_bursts.append(burst)
+        return results
+
     def step(self, inputs: Mapping[str, Any], state: dict[str, Any]) -> Arrays:
         with self._lock, self.device:
             return self.executor.step(inputs, state)
@@ -177,4 +195,5 @@ class NativeEngine:
         with self._lock:
             self._open = None
             self._spare_requests.clear()
+            self._spare_bursts.clear()
             self._release()

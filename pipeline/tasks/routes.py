@@ -72,7 +72,8 @@ class Texts:
         self.is_by_token = self._axis in manifest.dims and any(self._axis in t.shape for t in manifest.outputs)
 
     def _checked(self, samples: Sequence[Any]) -> Sequence[Any]:
-        samples = [text.checked(sample, self._task in PAIRED) for sample in samples]
+        if set(map(type, samples)) != {str}:
+            samples = [text.checked(sample, self._task in PAIRED) for sample in samples]
         if self._task == "reranking" and not all(isinstance(sample, tuple) for sample in samples):
             raise InputError("This engine scores pairs of texts. Pass each as (query, passage).")
         return samples
@@ -98,12 +99,10 @@ class Texts:
     def rows(self, engine: Engine, samples: Sequence[Any]) -> Rows:
         tokens = self._format.tokens(self._checked(samples))
         batches = list(self._batches(tokens.lengths))
-        padded = self._format.padded(tokens, batches[0][2], self._names)
-        feeds = (
-            {name: array[np.resize(places, rows), self._real(length)] for name, array in padded.items()}
-            for places, rows, length in batches
-        )
-        results = engine.map(feeds) if len(batches) > 1 else map(engine, feeds)
+        feeds = [
+            self._format.padded(tokens, length, _filled(places, rows), self._names) for places, rows, length in batches
+        ]
+        results = list(engine.map(feeds)) if self.is_by_token else engine.run_all(feeds)
         outputs: Arrays = {}
         for (places, _, _), result in zip(batches, results, strict=True):
             for name, array in result.items():
@@ -161,13 +160,17 @@ class Files:
             own, left = left[:rows], left[rows:]
             if self._on_gpu:
                 with self._on_gpu.batch(list(map(as_file, own)), rows) as (feed, found):
-                    outputs = engine.to_host(feed)
+                    (outputs,) = engine.run_all([feed])
             else:
                 outputs = engine(_joined([feed for feed, _ in own + own[-1:] * (rows - len(own))]))
                 found = [size for _, size in own]
             results.append({name: array[: len(own)] for name, array in outputs.items()})
             sizes += found
         return Rows(joined_rows(results), sizes)
+
+
+def _filled(places: Array, rows: int) -> Array:
+    return places if len(places) == rows else np.resize(places, rows)
 
 
 def _joined(feeds: Sequence[Arrays]) -> Arrays:

@@ -50,12 +50,11 @@ class _AttentionToAudio(torch.nn.Module):
     def forward(self, hidden_states: torch.Tensor, key_value_states: torch.Tensor, **_: Any) -> tuple[Any, None]:
         (batch, tokens, width), heads, audio = hidden_states.shape, len(self.keys), key_value_states
 
-        def by_head(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-            return (rows.reshape(batch * tokens, heads, -1).transpose(0, 1) @ weight).transpose(0, 1)
-
-        queries = by_head(self.q_proj(hidden_states), self.keys).reshape(batch, tokens * heads, width)
-        heard = by_head((queries @ audio.mT).softmax(-1) @ audio, self.values)
-        return self.out_proj(heard.reshape(batch, tokens, width) + self.bias), None
+        # With the heads first, as [heads, rows, size], TensorRT-RTX 1.4 gets these matmuls wrong.
+        queries = self.q_proj(hidden_states).view(batch, tokens, heads, -1).transpose(1, 2) @ self.keys
+        weights = (queries.reshape(batch, heads * tokens, width) @ audio.mT).softmax(-1)
+        heard = (weights @ audio).view(batch, heads, tokens, width) @ self.values
+        return self.out_proj(heard.transpose(1, 2).reshape(batch, tokens, width) + self.bias), None
 
 
 class WhisperDecoder(generation.Decoder):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import array
 import itertools
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,10 +21,25 @@ _PROBES = ("Ünïcode, 42 CATS!", " a  b\n", "")
 
 
 class Tokens(NamedTuple):
-    """Each sample's length, and by input name the values of all samples, end to end."""
+    """By input name the values of all samples, end to end, or one that they all have."""
 
-    lengths: Array
     values: Mapping[str, Array | int]
+    lengths: Array
+    starts: Array
+
+    @classmethod
+    def of(cls, samples: Sequence[Sized], values: Mapping[str, Array | int]) -> Tokens:
+        lengths = np.fromiter(map(len, samples), np.int64, len(samples))
+        return cls(values, lengths, lengths.cumsum() - lengths)
+
+
+def _end_to_end(rows: Iterable[list[int]]) -> Array:
+    """One list at a time, as many lists at once would set off Python's garbage collector."""
+    values = array.array("q")
+    for row in rows:
+        values.fromlist(row)
+    values.append(0)  # so that there is one, even if no text has a token
+    return np.frombuffer(values, np.int64)
 
 
 def checked(sample: Any, takes_pairs: bool = False) -> Any:
@@ -82,27 +98,27 @@ class TextFormat:
             return self._found.tokenizer(list(samples), **how, add_special_tokens="chat" not in self._facts)
 
     def tokens(self, samples: Sequence[Text]) -> Tokens:
-        samples, same = self._prompted(samples), {}
-        if self._plain:
-            found, same = self._plain.encode_batch_fast(samples), {MASK: 1, TYPES: 0}
-            rows = {IDS: [each.ids for each in found]}
-            if any(found[0].type_ids) or not all(isinstance(own, str) for own in samples):
-                rows[TYPES] = [each.type_ids for each in found]
-        else:
+        samples = self._prompted(samples)
+        if not self._plain:
             rows = self._by_transformers(samples, self._max_length)
             for ids in rows[IDS] if self._ending else ():
                 ids[-len(self._ending) :] = self._ending[-len(ids) :]
-        lengths = np.fromiter(map(len, rows[IDS]), np.int64, len(samples))
-        total = int(lengths.sum())
-        values = {name: np.fromiter(itertools.chain.from_iterable(own), np.int64, total) for name, own in rows.items()}
-        return Tokens(lengths, {**same, **values})
+            return Tokens.of(rows[IDS], {name: _end_to_end(own) for name, own in rows.items()})
+        with self._lock:  # it takes all cores, and the first window should be on the GPU before the next is done
+            found = self._plain.encode_batch_fast(samples)
+        has_types = any(found[0].type_ids) or tuple in set(map(type, samples))
+        types = _end_to_end(each.type_ids for each in found) if has_types else 0
+        return Tokens.of(found, {IDS: _end_to_end(each.ids for each in found), TYPES: types, MASK: 1})
 
-    def padded(self, tokens: Tokens, length: int, names: Sequence[str] | None = None) -> Arrays:
-        places = np.arange(length - 1, -1, -1) if self.pads_left else np.arange(length)
-        is_real, feed = places < tokens.lengths[:, None], {}
+    def padded(self, tokens: Tokens, length: int, rows: Array, names: Sequence[str] | None = None) -> Arrays:
+        """Return a batch of some of the samples."""
+        lengths, places = tokens.lengths[rows, None], np.arange(length)
+        places = places + lengths - length if self.pads_left else places
+        is_real, places = places >= 0 if self.pads_left else places < lengths, tokens.starts[rows, None] + places
+        feed = {}
         for name in names or tokens.values:
-            feed[name] = np.full(is_real.shape, self._facts["padding"].get(name) or 0, np.int64)
-            feed[name][is_real] = tokens.values[name]
+            own = values if isinstance(values := tokens.values[name], int) else values.take(places, mode="clip")
+            feed[name] = np.where(is_real, own, self._facts["padding"].get(name) or 0)
         return feed
 
     def feed(self, samples: Sequence[Text], length: int = 0, names: Sequence[str] | None = None) -> Arrays:
@@ -110,7 +126,7 @@ class TextFormat:
         tokens = self.tokens(samples)
         if tokens.lengths.min() < (length := max(length, int(tokens.lengths.max()))) and not self.has_padding:
             raise PipelineError("The model's tokenizer has no padding token. Prepare the samples in a `data` function.")
-        return self.padded(tokens, length, names)
+        return self.padded(tokens, length, np.arange(len(samples)), names)
 
 
 def _with_text(messages: Any, text: str) -> Any:

@@ -31,7 +31,7 @@ def check(engine: Engine, files: Sequence[Path], comparator: Comparator) -> Deco
 
         def run(feed: Arrays) -> Arrays:
             with decoders.batch([file_of[_mark(row)] for row in feed[name]], len(feed[name])) as (served, _):
-                return engine.to_host(served)
+                return engine.run_all([served])[0]
 
         findings = comparator(run)
     reason = "; ".join(findings.problems) or (None if decoders.has_decoded else "no sample is a JPEG that it takes")

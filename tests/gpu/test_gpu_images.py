@@ -11,7 +11,7 @@ from support import assert_close
 
 import pipeline
 from pipeline import tasks
-from pipeline.data import gpu_images
+from pipeline.data import gpu_images, jpeg
 from pipeline.runtime import InputError, Manifest
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not gpu_images.is_installed(), reason="needs the `images` extra")]
@@ -62,8 +62,8 @@ def test_every_kind_of_file_gives_the_answer_of_the_cpu_route(tmp_path):
 
 
 def test_an_engine_that_fails_on_the_decoders_pixels_is_served_from_the_cpu(tmp_path, monkeypatch):
-    real = gpu_images.upright
-    monkeypatch.setattr(gpu_images, "upright", lambda array, orientation: real(array, 2))
+    real = jpeg.upright
+    monkeypatch.setattr(jpeg, "upright", lambda array, orientation: real(array, 2))
     result = classifier(tmp_path, precision="fp16", validate={"max_error": 0.01})
     assert result.status == "passed" and "decodes images on the CPU" in result.verdict.warnings[0]
     with tasks.load(result.folder) as task:

@@ -43,9 +43,10 @@ def test_a_stream_of_texts_runs_at_tuned_shapes_and_comes_back_in_order(project,
     assert result.verdict.padding["sequence"].same_result
     with tasks.load(result.folder, DEVICE) as task, ThreadPoolExecutor(3) as pool:
         engine, shapes = task.engines[0], set()
-        real = engine._implementation.map
-        seen = lambda feeds: (shapes.add(feed["input_ids"].shape) or feed for feed in feeds)  # noqa: E731
-        monkeypatch.setattr(engine._implementation, "map", lambda feeds: real(seen(feeds)))
+        real = engine.run_all
+        monkeypatch.setattr(
+            engine, "run_all", lambda own: shapes.update(f["input_ids"].shape for f in own) or real(own)
+        )
         for got in pool.map(task.predict, [texts, iter(texts), np.array(texts)]):
             assert np.abs(np.array(got) - source.encode(texts)).max() < 5e-3
         assert (
@@ -85,7 +86,9 @@ def test_outputs_for_each_token_are_as_long_as_the_longest_text(project):
 
 
 def test_a_reranker_scores_pairs_as_its_library_does_from_python_and_from_files(project, loadable, run):
-    _, tokenizer = saved(project, transformers.BertForSequenceClassification, num_labels=1, **MLP)
+    model, tokenizer = saved(project, transformers.BertForSequenceClassification, num_labels=1, **MLP)
+    torch.nn.init.constant_(model.classifier.bias, 1.5)  # the relative error of a logit near zero means little
+    model.save_pretrained(project.root / "models/net")
     pair = tokenizers.processors.TemplateProcessing("$A", "$A:0 0:0 $B:1", [("0", WORDS.index("0"))])
     tokenizer.backend_tokenizer.post_processor = pair
     names = ["input_ids", "token_type_ids", "attention_mask"]

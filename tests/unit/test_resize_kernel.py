@@ -5,11 +5,12 @@ import io
 
 import numpy as np
 import pytest
+from gpu.test_gpu_images import photo
 from PIL import Image
 from support import REPOSITORY, shell
 
 from pipeline.config.model import Images
-from pipeline.data import gpu_images, images
+from pipeline.data import gpu_images, images, jpeg
 
 ON_THE_CPU = """
 #include <math.h>
@@ -49,9 +50,17 @@ def test_it_gives_the_pixels_of_the_cpu_route_at_any_size_and_orientation(kernel
         (exif := Image.Exif())[274] = orientation = 1 + number % 8
         Image.fromarray(stored).save(content := io.BytesIO(), "png", exif=exif)
         wanted = images.load(content.getvalue(), settings)
-        source = np.array(gpu_images.upright(stored.__array_interface__, orientation), float)
+        source = np.array(jpeg.upright(stored.__array_interface__, orientation), float)
         table = np.concatenate([source, *images.placement(source[1:3], settings)])
         arrays = table, np.ascontiguousarray(images.levels(settings)), (got := np.empty(wanted.shape, np.float32))
         kernel(*(ctypes.c_void_p(array.ctypes.data) for array in arrays), *gpu_images.kernel_numbers(settings))
         apart = np.abs(got - wanted)
         assert apart.max() <= (0 if settings.sampling == "opencv" else 2) and apart.mean() < 0.4, stored.shape
+
+
+def test_only_a_whole_jpeg_in_the_usual_colours_goes_to_the_gpu():
+    assert [jpeg.plain_orientation(photo(1, orientation=n)) for n in (1, 6)] == [1, 6]
+    assert jpeg.plain_orientation(photo(1, "L", progressive=True)) == 1
+    whole = photo(1)
+    others = [photo(1, "CMYK"), photo(1, keep_rgb=True), photo(1, kind="png"), whole[:-9], whole[:60] + whole[-2:], b""]
+    assert set(map(jpeg.plain_orientation, others)) == {None}
