@@ -63,8 +63,8 @@ def _decoder_alone(paths: Sequence[Path], task: Task) -> dict[str, contest.Call]
     def share(number: int) -> None:
         own, lane = contents[number :: len(lanes)], lanes[number]
         for first in range(0, len(own), task._open.window):
-            some = own[first : first + task._open.window]
-            lane.decoder.decode(some, images=lane.images[: len(some)], cuda_stream=lane.stream.address)
+            some = sorted(own[first : first + task._open.window], key=len, reverse=True)
+            lane.decoders[0].decode(some, images=lane.images[: len(some)], cuda_stream=lane.stream.address)
 
     def run() -> None:
         with ThreadPoolExecutor(len(lanes)) as pool:

@@ -25,6 +25,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pipeline
+from benchmarks.jobs import full_tensorrt
 from pipeline import tasks
 from pipeline.files import cache_folder, read_json_object, write_json
 from pipeline.runtime import cuda
@@ -81,6 +82,30 @@ def _build(name: str, options: argparse.Namespace) -> None:
     print(f"{name}: {result.status} in {time.monotonic() - start:.0f} s. {result.reason}", flush=True)
 
 
+def _build_on_tensorrt(options: argparse.Namespace) -> None:
+    model = _model("minilm", options, options.work / "samples")
+    full_tensorrt.build(options.tensorrt, model.source, model.samples, options.work / "tensorrt")
+
+
+def _on_tensorrt(job: Any, options: argparse.Namespace) -> list[dict[str, Any]]:
+    """Return the rows of `embed-sentences` again, for the engine of full TensorRT."""
+    from benchmarks.jobs.texts import Corpus
+
+    own, vectors = full_tensorrt.timed(options.tensorrt, Corpus(options.stsb).sentences, options.work / "tensorrt")
+    return [
+        {
+            **{key: row[key] for key in ("peer", "theirs", "peer_batch")},
+            **own,
+            "job": f"{job.name}-tensorrt",
+            "ratio": round(own["ours"] / row["theirs"], 2),
+            "share_of_limit": None,
+            "answers": job.check(vectors, job.peers[row["peer"]][row["peer_batch"]]()),
+        }
+        for row in read_json_object(RESULTS)["jobs"]
+        if row["job"] == job.name
+    ]
+
+
 def _race(name: str, options: argparse.Namespace, ready: Any, turn: Any) -> None:
     """Let the peers compile, wait until nothing else is running, and time the model's jobs."""
     from benchmarks.jobs import contest
@@ -104,14 +129,16 @@ def _race(name: str, options: argparse.Namespace, ready: Any, turn: Any) -> None
         start = contest.start_seconds(options.work / name, first, model.imports)
         with tasks.load(options.work / name, require_passed=True) as task:
             for job in jobs:
-                _save(job.name, rows := [{**row, "start_s": start} for row in contest.rows(job, task)], task)
-                options.failures.value += sum(not row["answers"]["agree"] for row in rows)
+                _save([{**row, "start_s": start} for row in contest.rows(job, task)], task, options)
+            if name == "minilm" and options.tensorrt:
+                _save(_on_tensorrt(jobs[0], options), task, options)
 
 
-def _save(job: str, rows: list[dict[str, Any]], task: Any) -> None:
+def _save(rows: list[dict[str, Any]], task: Any, options: argparse.Namespace) -> None:
+    options.failures.value += sum(not row["answers"]["agree"] for row in rows)
     versions = {name: own.version for name in _VERSIONS for own in metadata.distributions(name=name)}
     about = {"gpu": cuda.describe().name, "cores": os.cpu_count(), **task.engines[0].manifest.toolchain, **versions}
-    others = [row for row in read_json_object(RESULTS).get("jobs", ()) if row["job"] != job]
+    others = [row for row in read_json_object(RESULTS).get("jobs", ()) if row["job"] != rows[0]["job"]]
     write_json(RESULTS, {"machine": about, "jobs": sorted([*others, *rows], key=lambda row: row["job"])})
     print(*map(json.dumps, rows), sep="\n", flush=True)
 
@@ -122,10 +149,12 @@ def main() -> None:
     for name in ("stsb", "photos", "speech"):
         parser.add_argument(f"--{name}", type=Path, required=True)
     parser.add_argument("--yolo", type=Path, default=Path("examples/yolo/models/shapes.pt"))
+    parser.add_argument("--tensorrt", metavar="PYTHON", help="an interpreter with full TensorRT, for one more job")
     parser.add_argument("--work", type=Path, default=cache_folder() / "benchmarks", help="for the engines")
     options, spawn = parser.parse_args(), multiprocessing.get_context("spawn")
     options.failures, ready, turn = spawn.Value("i"), spawn.Barrier(len(options.models) + 1), spawn.Lock()
     builds = [spawn.Process(target=_build, args=(name, options)) for name in options.models]
+    builds += [spawn.Process(target=_build_on_tensorrt, args=(options,))] * bool(options.tensorrt)
     races = [spawn.Process(target=_race, args=(name, options, ready, turn)) for name in options.models]
     for process in (*builds, *races):
         process.start()

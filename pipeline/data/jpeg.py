@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import struct
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import ExifTags, Image
 
@@ -14,11 +14,16 @@ _SCAN, _EXIF_OR_XMP, _ADOBE = 0xDA, 0xE1, 0xEE
 _TURNS = {2: (1, 0, 0), 3: (1, 1, 0), 4: (0, 1, 0), 5: (0, 0, 1), 6: (0, 1, 1), 7: (1, 1, 1), 8: (1, 0, 1)}
 
 
-def plain_orientation(content: bytes) -> int | None:
-    """Return the EXIF orientation of a whole 8-bit JPEG in YCbCr or grey, and None for any other file."""
+class Header(NamedTuple):
+    pixels: int
+    orientation: int = 1
+
+
+def header(content: bytes) -> Header | None:
+    """Return that of a whole 8-bit JPEG in YCbCr or grey, and None for any other file."""
     if not (content.startswith(b"\xff\xd8\xff") and content.endswith(b"\xff\xd9")):
         return None
-    place, is_plain, may_be_turned = 2, False, False
+    place, pixels, may_be_turned = 2, 0, False
     try:
         while (segment := struct.unpack_from(">BBH", content, place))[:2] != (0xFF, _SCAN):
             start, marker, length = segment
@@ -26,14 +31,15 @@ def plain_orientation(content: bytes) -> int | None:
                 return None
             if marker in _FRAMES:
                 bits, height, width, channels, first = struct.unpack_from(">BHHBB", content, place + 4)
-                is_small = 0 < width * height <= (Image.MAX_IMAGE_PIXELS or 2**32)
-                is_plain = bits == 8 and channels in (1, 3) and first != ord("R") and is_small
+                pixels = width * height * (bits == 8 and channels in (1, 3) and first != ord("R"))
             may_be_turned |= marker == _EXIF_OR_XMP
             place += 2 + length
-        if not (is_plain and may_be_turned):
-            return 1 if is_plain else None
+        if not 0 < pixels <= (Image.MAX_IMAGE_PIXELS or pixels):
+            return None
+        if not may_be_turned:
+            return Header(pixels)
         with Image.open(io.BytesIO(content)) as image:
-            return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+            return Header(pixels, int(image.getexif().get(ExifTags.Base.Orientation, 1)))
     except Exception:  # Pillow then says what is wrong with it
         return None
 

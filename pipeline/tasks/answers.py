@@ -73,12 +73,15 @@ class Answers:
         outputs = "; ".join(map(str, manifest.outputs))
         raise NoAnswer(f"Engine '{manifest.name}' gives {outputs}, which `predict` cannot read. Call the task itself.")
 
+    @functools.cached_property
+    def _names(self) -> list[str]:
+        return list(map(str, self._facts.get("labels", ())))
+
     def _label(self, number: int) -> str:
-        labels = self._facts.get("labels", ())
-        return str(labels[number] if number < len(labels) else number)
+        return self._names[number] if number < len(self._names) else str(number)
 
     def _activated(self, rows: Rows) -> Array:
-        return ACTIVATIONS[self._facts["activation"]](rows.outputs["logits"].astype(np.float64))
+        return ACTIVATIONS[self._facts["activation"]](rows.outputs["logits"].astype(np.float32, copy=False))
 
     def _scores(self, rows: Rows) -> list[Answer]:
         scores = self._activated(rows)
@@ -89,8 +92,9 @@ class Answers:
         count = min(top_k or scores.shape[1], scores.shape[1])
         best = np.sort(np.argpartition(-scores, count - 1)[:, :count])
         best = np.take_along_axis(best, np.argsort(-np.take_along_axis(scores, best, 1), kind="stable"), 1)
+        names = self._names if len(self._names) >= scores.shape[1] else list(map(self._label, range(scores.shape[1])))
         return [
-            [{"label": self._label(number), "score": score} for number, score in zip(*own, strict=True)]
+            [{"label": names[number], "score": score} for number, score in zip(*own, strict=True)]
             for own in zip(best.tolist(), np.take_along_axis(scores, best, 1).tolist(), strict=True)
         ]
 

@@ -131,6 +131,7 @@ class Files:
         self.window, self._on_gpu = self._rows[-1], None
         if device and self._images and manifest.findings.gpu_decoding and gpu_images.is_installed():
             self._on_gpu = gpu_images.Decoders(device, manifest, cores, streaming.AT_ONCE)
+            self.window = self._on_gpu.window
 
     def _prepared(self, sample: Any) -> tuple[Arrays, Size | None]:
         file, inputs, size = as_file(sample), self._manifest.inputs, None
@@ -152,21 +153,24 @@ class Files:
         """Return all samples as one batch."""
         return _joined([feed for feed, _ in self._cores.map(self._prepared, samples)])
 
+    def _batches(self, count: int) -> Iterator[tuple[int, int]]:
+        """Yield each batch's first sample and its rows."""
+        first = 0
+        while first < count:
+            yield first, (rows := best_batch(count - first, self._rows, _CALL_IMAGES))
+            first += rows
+
     def rows(self, engine: Engine, samples: Sequence[Any]) -> Rows:
-        results, sizes = [], []
-        left = list(samples if self._on_gpu else self._cores.map(self._prepared, samples))
-        while left:
-            rows = best_batch(len(left), self._rows, _CALL_IMAGES)
-            own, left = left[:rows], left[rows:]
-            if self._on_gpu:
-                with self._on_gpu.batch(list(map(as_file, own)), rows) as (feed, found):
-                    (outputs,) = engine.run_all([feed])
-            else:
-                outputs = engine(_joined([feed for feed, _ in own + own[-1:] * (rows - len(own))]))
-                found = [size for _, size in own]
-            results.append({name: array[: len(own)] for name, array in outputs.items()})
+        batches, sizes = list(self._batches(len(samples))), list[Size | None]()
+        if self._on_gpu:
+            with self._on_gpu.prepared(list(map(as_file, samples))) as (array, found):
+                results = engine.run_all([{engine.manifest.inputs[0].name: array.rows(*own)} for own in batches])
             sizes += found
-        return Rows(joined_rows(results), sizes)
+        else:
+            feeds, sizes[:] = zip(*self._cores.map(self._prepared, samples), strict=True)
+            feeds += feeds[-1:] * (sum(batches[-1]) - len(feeds))
+            results = [engine(_joined(feeds[first : first + rows])) for first, rows in batches]
+        return Rows({name: array[: len(samples)] for name, array in joined_rows(results).items()}, sizes)
 
 
 def _filled(places: Array, rows: int) -> Array:

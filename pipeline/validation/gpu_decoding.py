@@ -30,8 +30,8 @@ def check(engine: Engine, files: Sequence[Path], comparator: Comparator) -> Deco
             return DecodingResult(error=None, by_default=False, reason=f"the decoder does not start ({error})")
 
         def run(feed: Arrays) -> Arrays:
-            with decoders.batch([file_of[_mark(row)] for row in feed[name]], len(feed[name])) as (served, _):
-                return engine.run_all([served])[0]
+            with decoders.prepared([file_of[_mark(row)] for row in feed[name]]) as (batch, sizes):
+                return engine.run_all([{name: batch.rows(0, len(sizes))}])[0]
 
         findings = comparator(run)
     reason = "; ".join(findings.problems) or (None if decoders.has_decoded else "no sample is a JPEG that it takes")

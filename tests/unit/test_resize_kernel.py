@@ -59,8 +59,8 @@ def test_it_gives_the_pixels_of_the_cpu_route_at_any_size_and_orientation(kernel
 
 
 def test_only_a_whole_jpeg_in_the_usual_colours_goes_to_the_gpu():
-    assert [jpeg.plain_orientation(photo(1, orientation=n)) for n in (1, 6)] == [1, 6]
-    assert jpeg.plain_orientation(photo(1, "L", progressive=True)) == 1
+    assert [jpeg.header(photo(1, orientation=n)).orientation for n in (1, 6)] == [1, 6]
+    assert jpeg.header(photo(1, "L", progressive=True)) == (157 * 101, 1)
     whole = photo(1)
     others = [photo(1, "CMYK"), photo(1, keep_rgb=True), photo(1, kind="png"), whole[:-9], whole[:60] + whole[-2:], b""]
-    assert set(map(jpeg.plain_orientation, others)) == {None}
+    assert set(map(jpeg.header, others)) == {None}
