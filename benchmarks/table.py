@@ -10,6 +10,7 @@ from pipeline.files import read_json
 
 RESULTS = Path(__file__).with_name("results.json")
 PREDICTIONS = Path(__file__).with_name("prediction.json")
+JOBS = Path(__file__).with_name("jobs.json")
 ZOO = Path(__file__).with_name("zoo.json")
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 START, END = "<!-- results -->\n", "<!-- end of results -->\n"
@@ -118,6 +119,19 @@ def render_zoo(results: dict[str, Any]) -> str:
     return _table(["Model", "From", "Result", "Error", "Backend and GPU", "Rewritten"], rows)
 
 
+def render_jobs(results: dict[str, Any]) -> str:
+    def cells(row: dict[str, Any]) -> tuple[Any, ...]:
+        limits = row.get("limits")
+        share = f"{row['share_of_limit']:.0%} of the {min(limits, key=limits.get)}" if limits else ""
+        rates = (f"{row[side]:,.{0 if row[side] >= 100 else 1}f}" for side in ("ours", "theirs"))
+        return f"`{row['job']}`", row["peer"], *rates, f"{row['ratio']:.2f}", share, row.get("start_s", "")
+
+    about = dict(results["machine"])
+    machine = f"{about.pop('gpu')} and {about.pop('cores')} cores; {', '.join(f'{k} {v}' for k, v in about.items())}."
+    head = ["Job", "Peer", "Ours", "Theirs", "Ratio", "Share of the limit", "Start, s"]
+    return f"{machine}\n\n{_table(head, map(cells, results['jobs']))}"
+
+
 def _with_tables(page: Path, *tables: str) -> str:
     """Put each table between the next pair of markers."""
     before, *sections = page.read_text(encoding="utf-8").split(START)
@@ -132,6 +146,7 @@ def updated_pages() -> dict[Path, str]:
     others = {
         "precision.md": [render_predictions(read_json(PREDICTIONS))],
         "architectures.md": [render_zoo(read_json(ZOO))],
+        "serving.md": [render_jobs(read_json(JOBS))],
         "operators.md": [operators.table(file) + "\n" for file in (operators.RESULTS, operators.TENSORRT_RESULTS)],
     }
     pages = {PAGE.with_name(name): tables for name, tables in others.items()}
