@@ -27,7 +27,7 @@ def test_the_copied_form_is_nhwc_unless_torch_mode_is_given(run, means_engine):
     ("arguments", "code", "message"),
     [
         (["--shapes=image:99999999999x3x8x8"], 1, "batch 1 to 4"),
-        (["--input", "gone.npz"], 2, "gone.npz is not a file"),
+        (["--input", "gone.npz"], 2, "gone.npz does not exist"),
         (["--input", "flat.npz"], 2, "has shape [2, 5]"),
         (["--input", "objects.npz"], 1, "never unpickled"),
         (["--input", "flat.npz", "--output", "flat.npz"], 2, "other than the input"),

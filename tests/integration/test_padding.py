@@ -45,6 +45,7 @@ def test_only_a_model_that_ignores_its_padding_may_be_padded(tmp_path, kind):
         "independent_axis": "batch",
         "padded_axes": ("n",),
         "split_batches": ((4, 1),),
+        "gpu_decoding": False,
     }
     failed = manifest.with_verdict(result.verdict.model_copy(update={**changes, "status": "failed"}))
     assert not failed.findings.padded_axes and "has not shown" in rows.obstacle(failed)

@@ -12,7 +12,7 @@ import tokenizers
 import torch
 import transformers
 from sentence_transformers import CrossEncoder
-from support import DEVICE, GOOD, HAS_GPU, assert_close, shell
+from support import BACKEND, DEVICE, GOOD, HAS_GPU, assert_close, shell
 
 import pipeline
 from integration.test_own_calls import MLP, photos, sentence_model
@@ -190,3 +190,17 @@ def test_a_list_of_samples_is_checked_and_a_changed_one_is_not_missed(project):
     with pytest.raises(PipelineError, match="Only a hub model prepares those"):
         pipeline.optimize(torch.nn.ReLU(), ["a dog"])
     assert [optimized(project, TEXTS[:count]).verdict.samples for count in (3, 4)] == [3, 4]
+
+
+@pytest.mark.skipif(BACKEND.name != "rtx", reason="these are RTX's sure wins")
+def test_an_fp16_engine_gets_the_backends_sure_wins_with_no_tuning(project):
+    torch.manual_seed(0)
+    net = transformers.ViTModel(transformers.ViTConfig(image_size=16, patch_size=8, **SIZES, **MLP))
+    wins, samples = {"space-to-depth", "fused-qkv", "sigmoid-gelu"}, {"pixel_values": torch.randn(4, 3, 16, 16)}
+    for settings, wanted in (
+        ({"precision": "fp16"}, wins),
+        ({"precision": "fp16", "skip_rewrites": ["sigmoid-gelu"]}, wins - {"sigmoid-gelu"}),
+        ({"precision": "fp32"}, set()),
+    ):
+        result = pipeline.optimize(net, samples, **settings)
+        assert (result.status, result.verdict.rewrites.keys() & wins) == (GOOD, wanted)
