@@ -13,9 +13,10 @@ import numpy as np
 
 from pipeline import tasks
 from pipeline.cli import samples
-from pipeline.console import say
+from pipeline.console import say, warn
+from pipeline.data import folders, texts
 from pipeline.errors import PipelineError, SettingsError
-from pipeline.files import replacing_file
+from pipeline.files import replacing_file, visible_files
 from pipeline.runtime.manifest import Manifest
 
 SUFFIXES = (".jsonl", ".npy")
@@ -26,14 +27,27 @@ def run(path: Path, manifest: Manifest, options: Namespace, permissions: dict[st
     if options.draw or (output and output.suffix != ".jsonl" and not is_numbers):
         raise SettingsError("This engine's answers go into a .jsonl file. Name one as --output, and remove --draw.")
     samples.refuse_changes(options)
+    for folder in filter(Path.is_dir, options.input):
+        kind, taken = folders.by_kind(files := visible_files(folder)) or ("", [])
+        if (
+            kind == "text"
+            and output
+            and output.suffix == ".jsonl"
+            and output.resolve().is_relative_to(folder.resolve())
+        ):
+            raise SettingsError(f"--output is inside {folder}, whose texts are the input. Name a file outside it.")
+        if taken and (left := sorted(set(files) - set(taken) - {output})):
+            warn(f"{len(left)} files in {folder} are left out, such as {left[0].name}.")
     given, listed = itertools.tee(samples.texts_or_files(options, manifest))
     with tasks.load(path, options.device, **permissions) as task:
         answers = task.map(given, max_new_tokens=options.maxNewTokens, language=options.language)
         if not output:
-            texts = list(answers)
-            say(json.dumps({"engine": str(path), "texts": texts}, indent=2) if options.json else "\n".join(texts))
+            written = list(answers)
+            say(json.dumps({"engine": str(path), "texts": written}, indent=2) if options.json else "\n".join(written))
             return
         count = _save(zip(answers, listed, strict=True), output)
+    if output.suffix == ".npy" and (blank := sum(map(texts.blank_lines, filter(Path.is_file, options.input)))):
+        warn(f"{blank:,} blank lines of the input have no row in {output}. A .jsonl file names each row's sample.")
     result = {"engine": str(path), "answers": count, "saved": str(output)}
     say(json.dumps(result, indent=2) if options.json else f"Wrote {count:,} answers to {output}.")
 

@@ -29,6 +29,7 @@ def engine_interface(interface: Interface, settings: Preprocess | None) -> Inter
         problem = f"name the image inputs, which are floats with 4 axes. {suggest(''.join(names), images)}"
         raise BadSetting(("preprocess", "inputs"), problem)
     pixels = {name: _pixels(images[name], settings) for name in names}
+    _refuse_another_normalisation(interface.images, settings)
     inputs = tuple(
         Tensor(t.name, "uint8", tuple(t.shape[a] for a in TO_NHWC) if pixels[t.name].nchw else t.shape)
         if t.name in pixels
@@ -36,6 +37,17 @@ def engine_interface(interface: Interface, settings: Preprocess | None) -> Inter
         for t in interface.inputs
     )
     return replace(interface, inputs=inputs, pixels=pixels, images=_as_raw(interface.images, settings))
+
+
+def _refuse_another_normalisation(images: dict[str, Any], settings: Preprocess) -> None:
+    """Validation would undo the settings on the samples, and so not see that real pixels come out wrong."""
+    if not images:
+        return
+    own = {"scale": images["scale"] or 1, "mean": images["mean"], "std": images["std"]}
+    ends = [(np.array([[0], [255]]) * side["scale"] - side["mean"]) / side["std"] for side in (own, dict(settings))]
+    if np.abs(ends[0] - ends[1]).max() > np.ptp(ends[0], axis=0).min() / 255:
+        problem = f"the samples are made with {', '.join(f'{key} {value}' for key, value in own.items())}."
+        raise BadSetting(("preprocess",), f"{problem} Use those here too.")
 
 
 def _as_raw(images: dict[str, Any], settings: Preprocess) -> dict[str, Any]:

@@ -34,8 +34,11 @@ def kind_of(samples: Sequence[Any]) -> str:
     first = samples[0]
     if isinstance(first, bytes):
         return "images" if is_image(first) else "audio"
-    found = folders.by_kind([Path(first)]) if isinstance(first, str | os.PathLike) else None
-    return found[0] if found and found[0] != "text" and os.path.isfile(first) else "text"  # noqa: PTH113
+    kind = (folders.by_kind([Path(first)]) or ["text"])[0] if isinstance(first, str | os.PathLike) else "text"
+    is_a_file = not isinstance(first, list | tuple) and os.path.isfile(first)  # noqa: PTH113
+    if kind == "text" and is_a_file and folders.by_kind([Path(first)]):
+        raise BadSetting(("data",), f"{first} is a file of texts. Pass its path itself, or a list of the texts.")
+    return kind if is_a_file or not any(map(str.isspace, str(first))) else "text"
 
 
 def is_image(sample: Path | bytes) -> bool:
@@ -54,7 +57,7 @@ def write(samples: Sequence[Any], folder: Path, kind: str) -> None:
     for number, sample in enumerate(samples):
         is_a_file = isinstance(sample, str | os.PathLike) and os.path.isfile(sample)  # noqa: PTH113
         if not (texts.is_text(sample) if kind == "text" else is_a_file or isinstance(sample, bytes)):
-            wanted = "a text or a pair of texts" if kind == "text" else f"a file of {kind}, as the first is"
+            wanted = "a text or a pair of texts" if kind == "text" else f"an existing file of {kind}"
             raise BadSetting(("data",), f"sample {number + 1}, {sample!r:.80}, is not {wanted}. Correct the list.")
         if kind == "text":
             continue

@@ -12,11 +12,16 @@ from pathlib import Path
 from pipeline.errors import PipelineError
 
 Text = str | tuple[str, str]
-_FIRST = re.compile(r"(query|question|premise|anchor|prompt)|(text|sentence|question)_?[1a]", re.IGNORECASE)
-_SECOND = re.compile(
-    r"(passage|document|doc|context|answer|hypothesis|positive|text_pair)|(text|sentence|question)_?[2b]", re.IGNORECASE
-)
-_EITHER = re.compile(r"text|sentence|content", re.IGNORECASE)
+_NAMES = [  # of a pair's first text, of any text, and of a pair's second
+    re.compile(names, re.IGNORECASE)
+    for names in (
+        r"query|question|premise|anchor|prompt|(text|sentence|question)_?[1a]",
+        r"text|sentence|content",
+        r"passage|document|doc|context|answer|hypothesis|positive|text_pair|(text|sentence|question)_?[2b]",
+    )
+]
+_NOT_TEXT = re.compile(r"(\w*_)?(ids?|labels?|url|split|lang)", re.IGNORECASE)
+_WORD = re.compile(r"[\w.:-]{0,40}", re.ASCII)
 _NUMBER = re.compile(r"\s*([-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?)?\s*", re.IGNORECASE)  # or nothing
 _ROWS_LOOKED_AT = 100
 _NAME_THEM = "Name the columns `text`, or `query` and `passage`, or remove the others."
@@ -40,6 +45,10 @@ def write(samples: Iterable[Text], file: Path) -> None:
     file.write_text("".join(f"{json.dumps(sample)}\n" for sample in samples), encoding="utf-8")
 
 
+def blank_lines(file: Path) -> int:
+    return sum(not line.strip() for line in _lines(file)) if file.suffix.lower() in (".txt", ".tsv", ".jsonl") else 0
+
+
 def is_text(sample: object) -> bool:
     is_two = isinstance(sample, list | tuple) and len(sample) == 2
     return isinstance(sample, str) or (is_two and all(isinstance(part, str) for part in sample))  # type: ignore[attr-defined]
@@ -54,7 +63,7 @@ def singly(samples: Iterable[Text]) -> Iterator[str]:
 def _numbered(file: Path, as_pairs: bool) -> Iterator[tuple[int, Text]]:
     """Yield each sample with the number of its line."""
     if (suffix := file.suffix.lower()) == ".jsonl":
-        return _of_json(file)
+        return _of_json(file, as_pairs)
     if suffix == ".csv":
         return _of_table(file, _csv_rows(file), as_pairs)
     if suffix == ".tsv" or as_pairs:  # a quote is part of the text here, as it is in public data sets
@@ -78,6 +87,7 @@ def _of_lines(file: Path) -> Iterator[tuple[int, str]]:
 
 
 def _csv_rows(file: Path) -> Iterator[tuple[int, list[str]]]:
+    csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))
     rows = csv.reader(_lines(file), strict=True, skipinitialspace=True)
     try:
         yield from ((rows.line_num, row) for row in rows)
@@ -85,22 +95,37 @@ def _csv_rows(file: Path) -> Iterator[tuple[int, list[str]]]:
         raise PipelineError(f"{file}:{rows.line_num} is not CSV ({error}). Correct it, or use .jsonl.") from None
 
 
+def _columns(top: list[str], others: list[list[str]], as_pairs: bool) -> tuple[list[int], bool]:
+    """Return the places of the texts, and whether the first row is a header.
+
+    Without a header that names them, the texts are the columns that hold more than numbers, ids and labels.
+    """
+    if named := _named(top):
+        return named, True
+    below = [row for row in others if len(row) == len(top)] or [top]
+
+    def holds(kind: re.Pattern[str], column: int) -> bool:
+        return all(kind.fullmatch(row[column]) for row in below)
+
+    columns = [n for n in range(len(top)) if not holds(_NUMBER, n)]
+    if len(long := [n for n in columns if not holds(_WORD, n)]) > as_pairs:
+        columns = long
+    if as_pairs and len(columns) < 2:  # a text may be a number too
+        columns = [n for n, cell in enumerate(top) if n in columns or not _NUMBER.fullmatch(cell)]
+    names_numbers = any(
+        holds(_NUMBER, n) and not _NUMBER.fullmatch(top[n]) for n in range(len(top)) if n not in columns
+    )
+    names_texts = len(below) > 1 and not any(_WORD.fullmatch(row[n]) for row in below for n in columns)
+    return columns, all(map(_WORD.fullmatch, top)) and (names_numbers or names_texts)
+
+
 def _of_table(file: Path, rows: Iterable[tuple[int, list[str]]], as_pairs: bool) -> Iterator[tuple[int, Text]]:
-    """Without a header that names the texts, they are the columns that hold more than numbers."""
     rows = ((number, [cell.strip() for cell in row]) for number, row in rows if "".join(row).strip())
     if not (first := list(itertools.islice(rows, _ROWS_LOOKED_AT))):
         return
-    (_, top), others = first[0], [row for _, row in first[1:]]
-    if len(top) == 1 and all(_is_a_name(name) for name in top[0].split(";")[-2:]) and ";" in top[0]:
+    if len(top := first[0][1]) == 1 and ";" in top[0] and _named(top[0].split(";")):
         raise PipelineError(f"{file} has semicolons between its columns. Save it with commas, or as .tsv.")
-    columns = _named(top)
-    has_header = bool(columns)
-    if not columns:
-        below = [row for row in others or [top] if len(row) == len(top)] or [top]
-        columns = [n for n in range(len(top)) if not all(_NUMBER.fullmatch(row[n]) for row in below)]
-        if as_pairs and len(columns) < 2:  # a text may be a number too
-            columns = [n for n, cell in enumerate(top) if n in columns or len(top) == 2 or not _NUMBER.fullmatch(cell)]
-        has_header = any(not _NUMBER.fullmatch(cell) for n, cell in enumerate(top) if n not in columns)
+    columns, has_header = _columns(top, [row for _, row in first[1:]], as_pairs)
     if len(columns) not in (1, 2):
         raise PipelineError(f"{file} has {len(columns)} columns of text, and a sample has one or two. {_NAME_THEM}")
     for number, row in itertools.chain(first[has_header:], rows):
@@ -110,7 +135,7 @@ def _of_table(file: Path, rows: Iterable[tuple[int, list[str]]], as_pairs: bool)
         yield number, _sample([row[n] for n in columns])
 
 
-def _of_json(file: Path) -> Iterator[tuple[int, Text]]:
+def _of_json(file: Path, as_pairs: bool) -> Iterator[tuple[int, Text]]:
     for number, line in _of_lines(file):
         try:
             found = json.loads(line)
@@ -118,7 +143,8 @@ def _of_json(file: Path) -> Iterator[tuple[int, Text]]:
             raise PipelineError(f"{file}:{number} is not JSON ({error}). Write one value on each line.") from None
         if isinstance(found, dict):
             values = list(found.values())
-            found = [values[n] for n in _named(list(found))] or [value for value in values if isinstance(value, str)]
+            others = [own for key, own in found.items() if isinstance(own, str) and not _NOT_TEXT.fullmatch(key)]
+            found = [values[n] for n in _named(list(found))] or (others if len(others) == 1 + as_pairs else None)
         found = found[0] if isinstance(found, list) and len(found) == 1 else found
         if not is_text(found):
             advice = 'Write a string, a list of two, or an object with "text", or with "query" and "passage".'
@@ -126,13 +152,10 @@ def _of_json(file: Path) -> Iterator[tuple[int, Text]]:
         yield number, found if isinstance(found, str) else _sample(found)
 
 
-def _is_a_name(name: str) -> bool:
-    return any(kind.fullmatch(name) for kind in (_FIRST, _EITHER, _SECOND))
-
-
 def _named(names: Sequence[str]) -> list[int]:
     """Return the places of the texts among some column names, with a query before its passage."""
-    return [n for kind in (_FIRST, _EITHER, _SECOND) for n, name in enumerate(names) if kind.fullmatch(name)]
+    first, either, second = ([n for n, name in enumerate(names) if kind.fullmatch(name)] for kind in _NAMES)
+    return [*first[:1], *either[:1], *second[:1]][:2] if first or either else []
 
 
 def _sample(texts: Sequence[str]) -> Text:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +14,37 @@ from numpy.lib.stride_tricks import sliding_window_view
 from pipeline.errors import PipelineError, require
 from pipeline.runtime.manifest import Array
 
+_BLOCK = 2**22  # frames that are read at once
 _FRAMES_A_PIECE, _FRAMES_A_PAUSE = 1500, 15  # 0.3 s of Whisper's 30
+
+
+@contextlib.contextmanager
+def _opened(file: Path | bytes) -> Iterator[Any]:
+    soundfile = require("soundfile", extra="speech")
+    try:
+        with soundfile.SoundFile(io.BytesIO(file) if isinstance(file, bytes) else file) as stored:
+            yield stored
+    except soundfile.SoundFileError as error:
+        name = "It" if isinstance(file, bytes) else file
+        raise PipelineError(f"{name} cannot be read as audio ({error}). Replace or remove it.") from None
+
+
+def seconds(file: Path | bytes) -> float:
+    with _opened(file) as stored:
+        return float(stored.frames / stored.samplerate)
 
 
 def sound(file: Path | bytes, rate: int) -> Array:
     """Return a recording as one channel, at a sampling rate."""
-    soundfile, soxr = require("soundfile", extra="speech"), require("soxr", extra="speech")
-    try:
-        stored = io.BytesIO(file) if isinstance(file, bytes) else file
-        channels, own_rate = soundfile.read(stored, dtype="float32", always_2d=True)
-    except soundfile.SoundFileError as error:
-        name = "It" if isinstance(file, bytes) else file
-        raise PipelineError(f"{name} cannot be read as audio ({error}). Replace or remove it.") from None
-    wave = channels.mean(axis=1) if channels.shape[1] > 1 else channels[:, 0]
-    return np.asarray(wave if own_rate == rate else soxr.resample(wave, own_rate, rate))
+    with _opened(file) as stored:
+        stream, blocks = require("soxr", extra="speech").ResampleStream(stored.samplerate, rate, 1), []
+        while True:
+            block = stored.read(_BLOCK, dtype="float32", always_2d=True).mean(axis=1)
+            blocks.append(
+                block if stored.samplerate == rate else stream.resample_chunk(block, last=len(block) < _BLOCK)
+            )
+            if len(block) < _BLOCK:
+                return np.concatenate(blocks)
 
 
 def pieces(wave: Array, most: int) -> list[Array]:

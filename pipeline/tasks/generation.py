@@ -279,6 +279,8 @@ def dataset(source: SourceSettings, settings: DataSettings) -> Dataset:
     @functools.cache
     def continued(line: str, to_the_end: bool) -> tuple[list[int], int]:
         prompt = found.tokenizer(line, truncation=True, max_length=max(1, shapes.length // 2))["input_ids"]
+        if not prompt:
+            raise BadSetting(("data",), f"the prompt {line!r} has no tokens. Remove it.")
         return _greedy(module, [prompt], **token_counts(shapes.length - len(prompt), to_the_end))[0], len(prompt)
 
     def read() -> Iterator[Feed]:

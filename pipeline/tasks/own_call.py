@@ -24,8 +24,9 @@ from pipeline.errors import BadSetting
 from pipeline.runtime import Engine
 from pipeline.runtime.host_engine import HostEngine
 from pipeline.runtime.manifest import BuiltFor, Manifest
+from pipeline.tasks import text
 from pipeline.tasks.answers import NoAnswer
-from pipeline.tasks.kinds import GENERATING, PAIRED
+from pipeline.tasks.kinds import GENERATING, PAIRED, PROCESSOR
 from pipeline.tasks.processors import Pretrained
 from pipeline.tasks.serving import Task
 from pipeline.user import code
@@ -56,8 +57,32 @@ def in_batches(samples: Sequence[Any], size: int) -> list[Sequence[Any]]:
     return [samples[first : first + size] for first in range(0, len(samples), size)]
 
 
+def with_padding_tried(interface: Interface, run: Run, folder: Path) -> Interface:
+    """Record whether a text model gives the same outputs for a padded text. One with convolutions may not."""
+    task, axis = interface.task, interface.inputs[0].shape[-1]
+    if "padding" not in task or axis not in interface.ranges:
+        return interface
+    form = text.TextFormat(Pretrained(str(folder / PROCESSOR)), task, (sizes := interface.ranges[axis]).max)
+    tokens, names = form.tokens(_TEXTS[1:]), [tensor.name for tensor in interface.inputs]
+    is_ignored = form.has_padding and text.MASK in names and set(names) <= tokens.values.keys()
+    if is_ignored:
+        length, rows = int(tokens.lengths[0]), np.zeros(interface.fixed_batch or 1, int)
+        with code.blaming("Running the model on a padded text"):
+            plain, padded = (run(form.padded(tokens, n, rows, names)) for n in (length, min(length + 8, sizes.max)))
+        for name, wanted in plain.items():
+            real = tuple(slice(-n, None) if form.pads_left else slice(n) for n in wanted.shape)
+            is_ignored &= bool(np.linalg.norm(padded[name][real] - wanted) <= _VECTOR_ERROR * np.linalg.norm(wanted))
+    return replace(interface, task={**task, "ignores_padding": is_ignored})
+
+
 def check(source: SourceSettings, data: DataSettings, interface: Interface, run: Run, folder: Path) -> None:
     """`folder` has the processor. With `weights`, the model is no longer the one that its library would load."""
+    if "padding" in interface.task:  # `inputs` may give the engine a lower limit
+        axis = interface.inputs[0].shape[-1]
+        interface = replace(
+            interface,
+            task={**interface.task, "max_length": interface.ranges[axis].max if isinstance(axis, str) else axis},
+        )
     module, samples = tasks.named(source.task), _samples(source, data, interface)
     if not samples or source.weights or source.part == "encoder":
         return

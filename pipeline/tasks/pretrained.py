@@ -13,7 +13,7 @@ from pipeline.data import folders, images, raw, texts
 from pipeline.data.feeds import Dataset, Feed
 from pipeline.data.infer_signature import DEFAULT_MAX_BATCH
 from pipeline.data.interface import BATCH, Declared, Interface
-from pipeline.errors import BadSetting
+from pipeline.errors import BadSetting, PipelineError
 from pipeline.runtime.manifest import Range
 from pipeline.tasks import answers, audio, image_settings, own_call, text
 from pipeline.tasks.kinds import PAIRED
@@ -38,20 +38,16 @@ def saved_class(found: Pretrained) -> str:
     return str((found.config.architectures or ["AutoModel"])[0])
 
 
-def _is_a_reranker(found: Pretrained, data: DataSettings) -> bool:
-    """It gives one score, and sentence-transformers has saved it, or its samples are pairs."""
-    if found.config.num_labels != 1:
+def _holds_pairs(data: DataSettings) -> bool:
+    try:
+        return any(isinstance(own, tuple) for own in raw.of(data.model_copy(update={"max_samples": 1}), as_pairs=True))
+    except PipelineError:
         return False
-    marks = "sbert_ce_default_activation_function", "sentence_transformers"
-    if any(hasattr(found.config, mark) for mark in marks) or found.file("modules.json"):
-        return True
-    first = raw.of(data.model_copy(update={"max_samples": 1}))
-    return any(isinstance(own, tuple) or (isinstance(own, str) and "\t" in own) for own in first)
 
 
 def pick_task(found: Pretrained, data: DataSettings) -> str | None:
     kind = saved_class(found)
-    if kind.endswith("ForSequenceClassification") and _is_a_reranker(found, data):
+    if kind.endswith("ForSequenceClassification") and found.config.num_labels == 1 and _holds_pairs(data):
         return "reranking"
     task = next((task for ending, task in _BY_CLASS.items() if kind.endswith(ending)), None)
     if not task and (found.file("modules.json") or "ColBERT" in kind):  # of sentence-transformers

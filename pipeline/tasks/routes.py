@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.config.model import Images
+from pipeline.console import warn
 from pipeline.data import gpu_images, images, raw
-from pipeline.errors import EngineError, InputError
+from pipeline.errors import EngineError, InputError, PipelineError
 from pipeline.runtime import Engine
 from pipeline.runtime.cuda import Device
 from pipeline.runtime.manifest import Array, Arrays, Manifest
@@ -67,7 +68,9 @@ class Texts:
         self._rows, self._range = manifest.batch_sizes(batch), manifest.range(self._axis)
         self._lengths = self._range.buckets
         self._format = text.TextFormat(saved_processor(folder, manifest), manifest.task, self._range.max, is_saved=True)
-        self._may_pad = self._format.has_padding and text.MASK in self._names
+        # The folders of release 0.2 do not say. Their batches are as long as their longest text, as they were.
+        self._ignores_padding = manifest.task.get("ignores_padding")
+        self._may_pad = self._ignores_padding is not False and self._format.has_padding
         # Outputs with a row for each token can be joined only at one length.
         self.is_by_token = self._axis in manifest.dims and any(self._axis in t.shape for t in manifest.outputs)
 
@@ -84,7 +87,9 @@ class Texts:
         return self._format.feed(samples, length, self._names)
 
     def _length(self, count: int) -> int:
-        return self._lengths[bisect.bisect_left(self._lengths, count)] if self._may_pad else self._range.nearest(count)
+        if not self._ignores_padding:
+            return self._range.nearest(count)
+        return self._lengths[bisect.bisect_left(self._lengths, count)]
 
     def _batches(self, lengths: Array) -> Iterator[tuple[Array, int, int]]:
         """Yield the places of each batch's texts, with its rows and its length."""
@@ -130,8 +135,11 @@ class Files:
         self._rows = self._rows if manifest.dims.keys() <= {manifest.inputs[0].shape[0]} else self._rows[:1]
         self.window, self._on_gpu = self._rows[-1], None
         if device and self._images and manifest.findings.gpu_decoding and gpu_images.is_installed():
-            self._on_gpu = gpu_images.Decoders(device, manifest, cores, streaming.AT_ONCE)
-            self.window = self._on_gpu.window
+            try:
+                self._on_gpu = gpu_images.Decoders(device, manifest, cores, streaming.AT_ONCE)
+                self.window = self._on_gpu.window
+            except (PipelineError, RuntimeError) as error:
+                warn(f"Images are decoded on the CPU, as the GPU's decoder does not start: {error}")
 
     def _prepared(self, sample: Any) -> tuple[Arrays, Size | None]:
         file, inputs, size = as_file(sample), self._manifest.inputs, None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, overload
@@ -70,11 +70,11 @@ class Task:
             raise closed(self.engines[-1].manifest)
         return self._route
 
-    def __call__(self, samples: Sequence[Sample]) -> Arrays:
+    def __call__(self, samples: Iterable[Sample]) -> Arrays:
         """Return the engine's outputs, with one row for each sample."""
         if isinstance(route := self._open, Writer):
             raise InputError("This engine generates text. Call `generate`.")
-        if not len(_listed(samples)):
+        if not (samples := list(_listed(samples))):
             raise InputError("Pass a list of at least one sample.")
         work, window = (
             functools.partial(route.rows, self.engines[0]),
@@ -110,7 +110,12 @@ class Task:
             finish, engine = self._answers.finisher(threshold, top_k), self.engines[0]
             work = lambda some: finish(route.rows(engine, some))  # noqa: E731
         windows = streaming.results(work, _listed(samples), route.window, self._windows)
-        return (answer for answers in windows for answer in answers)
+        return self._each(windows)
+
+    def _each(self, windows: Generator[list[Answer], None, None]) -> Iterator[Answer]:
+        with contextlib.closing(windows):
+            while self._open and (answers := next(windows, None)):
+                yield from answers
 
     def predict(self, samples: Iterable[Sample], **options: Any) -> list[Answer]:
         """Return the answers of `map` as a list."""

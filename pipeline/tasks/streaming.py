@@ -19,7 +19,9 @@ AT_ONCE = 3  # windows
 _BAR_AFTER_SECONDS = 2
 
 
-def results(work: Callable[[list[Any]], R], samples: Iterable[Any], window: int, pool: Executor) -> Iterator[R]:
+def results(
+    work: Callable[[list[Any]], R], samples: Iterable[Any], window: int, pool: Executor
+) -> Generator[R, None, None]:
     """Yield the result of each window, in order. A fault is raised after the results of all samples before it.
 
     The stream itself is read on the caller's thread.

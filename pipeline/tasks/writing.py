@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
@@ -15,6 +16,8 @@ from pipeline.errors import InputError
 from pipeline.runtime import DeviceArray, Engine, cuda, generation
 from pipeline.runtime.manifest import Array
 from pipeline.tasks import audio, routes, text
+
+_MOST_SECONDS = 1800  # of the recordings that are in memory together, beside the first
 
 
 class Writer:
@@ -43,7 +46,13 @@ class Writer:
                 for some, rows in self._batches(prompts)
                 for each in self._written(generation.Decoding(self._decoder, rows), some, most)
             ]
-        recordings = list(self._cores.map(self._of_audio.pieces, map(routes.as_file, samples)))
+        files = list(map(routes.as_file, samples))
+        ends = itertools.accumulate(map(audio.seconds, files))
+        groups = itertools.groupby(zip(files, ends, strict=True), lambda pair: pair[1] // _MOST_SECONDS)
+        return [each for _, own in groups for each in self._transcripts([file for file, _ in own], most, language)]
+
+    def _transcripts(self, files: Sequence[Path | bytes], most: int | None, language: str | None) -> list[str]:
+        recordings = list(self._cores.map(self._of_audio.pieces, files))
         written = []
         for some, rows in self._batches([piece for pieces in recordings for piece in pieces]):
             decoding = generation.Decoding(self._decoder, rows, **self._heard(some, rows))

@@ -109,6 +109,7 @@ def test_a_reranker_scores_pairs_as_its_library_does_from_python_and_from_files(
     run("infer", folder, "--text", *pairs[0], "--output", "scores.jsonl")
     line = json.loads((project.root.parent / "scores.jsonl").read_text())
     assert line == {"sample": list(pairs[0]), "answer": pytest.approx(wanted[0], abs=2e-3)}
+    assert "is inside" in run("infer", folder, "--input", project.root, "--output", project.root / "a.jsonl", code=2)
     project.write("bad.tsv", file.read_text() + "one text\n")
     message = run("infer", folder, "--input", project.root / "bad.tsv", "--output", "scores.npy", code=1)
     assert "bad.tsv:80 has 1 columns" in message and "79 answers before it are in scores.partial.npy" in message
@@ -135,6 +136,10 @@ def test_images_are_served_from_paths_bytes_and_folders_without_pytorch(project,
         with pytest.raises(InputError, match=r"Sample 2 \(.*none\.png"):
             task.predict([files[0], files[0].with_name("none.png")])
     assert run("infer", folder, "--input", files[0].parent, "--output", "labels.jsonl", "--json")["answers"] == 40
+    with pytest.raises(PipelineError, match=r"preprocess: the samples are made with .*mean \[0.5"):
+        optimized(project, files[:2], preprocess={"scale": 1 / 255, "mean": 0.45, "std": 0.5})
+    with pytest.raises(PipelineError, match=r"sample 1, 'none\.jpg', is not an existing file"):
+        optimized(project, ["none.jpg", *files])
     code = "import sys; sys.modules['torch'] = sys.modules['transformers'] = None; from pipeline import tasks; "
     code += f"print(tasks.load({str(folder)!r}, {DEVICE!r}).predict([{str(files[0])!r}])[0][0]['label'])"
     assert shell(sys.executable, "-c", code, cwd=project.root).split()[-1] == got[0][0]["label"]
@@ -204,3 +209,16 @@ def test_an_fp16_engine_gets_the_backends_sure_wins_with_no_tuning(project):
     ):
         result = pipeline.optimize(net, samples, **settings)
         assert (result.status, result.verdict.rewrites.keys() & wins) == (GOOD, wanted)
+
+
+def test_a_model_that_padding_changes_gets_each_text_at_its_own_length(project):
+    model, tokenizer = saved(
+        project, transformers.ConvBertForSequenceClassification, embedding_size=32, num_labels=8, **MLP
+    )
+    wanted = [model(**tokenizer(text, return_tensors="pt")).logits[0].detach().numpy() for text in TEXTS * 3]
+    with tasks.load(optimized(project, TEXTS, validate={"max_error": 0.02}).folder, DEVICE) as task:
+        assert task.engines[0].manifest.task["ignores_padding"] is False
+        assert_close(task(iter(TEXTS * 3))["logits"], wanted)
+        late = task.map(TEXTS)
+    with pytest.raises(EngineError, match="is closed"):
+        next(late)

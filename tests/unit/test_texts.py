@@ -29,6 +29,14 @@ def test_pairs_are_read_as_users_save_them(tmp_path, name, content):
         ("a.csv", 'label,text\ngood,"a\ndog"\n', ["a\ndog"]),
         ("a.jsonl", '"a dog"\n{"review": "a cat", "stars": 3}', ["a dog", "a cat"]),
         ("a.txt", "a\tdog\n", ["a\tdog"]),
+        ("a.tsv", "a dog\tpositive\na cat\tnegative\n", ["a dog", "a cat"]),
+        ("a.csv", "review,sentiment\na dog,good\na cat,bad\n", ["a dog", "a cat"]),
+        ("a.csv", "id,title\nd1,a dog\nd2,a cat\n", ["a dog", "a cat"]),
+        ("a.csv", "review\na dog\na cat\n", ["a dog", "a cat"]),
+        ("a.csv", "cat\na dog\ndog\n", ["cat", "a dog", "dog"]),
+        ("a.jsonl", '{"id": "d1", "body": "cat"}', ["cat"]),
+        ("a.jsonl", '{"question": "a", "context": "b", "answer": "c"}', [("a", "b")]),
+        pytest.param("a.csv", "a " * 70_000 + "b", ["a " * 70_000 + "b"], id="long"),
     ],
 )
 def test_labels_and_headers_are_no_texts(tmp_path, name, content, wanted):
@@ -40,7 +48,7 @@ def test_labels_and_headers_are_no_texts(tmp_path, name, content, wanted):
     ("name", "content", "message"),
     [
         ("a.txt", "a dog\n", "a.txt:1 holds one text"),
-        ("a.tsv", "a\tb\tc\n", "has 3 columns of text"),
+        ("a.tsv", "a a\tb b\tc c\n", "has 3 columns of text"),
         ("a.csv", "a,b\nc,d,e\n", "a.csv:2 has 3 columns, and the first row 2. Quote"),
         ("a.csv", 'a,"b\n', "a.csv:1 is not CSV"),
         ("a.csv", "query;passage\na;b\n", "has semicolons"),

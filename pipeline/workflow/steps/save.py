@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from dataclasses import replace
 from pathlib import Path
@@ -76,10 +77,13 @@ def run(job: Job) -> None:
     sequences.check_names(interface)
     if data.processor is not None:  # so that it is versioned with the engine, and serving needs no hub
         data.processor.save_pretrained(folder / PROCESSOR)
+    restored = functools.cache(functools.partial(source.restore, folder, interface))
+    if "padding" in task:
+        interface = own_call.with_padding_tried(interface, restored().run, folder)
     if task.get("name"):
-        own_call.check(settings, data.settings, interface, source.restore(folder, interface).run, folder)
+        own_call.check(settings, data.settings, interface, restored().run, folder)
     if interface.batch and batches.row_count(example, interface) == 2 and common.may_be_one_per_sample(outputs, 2):
-        interface = probing.with_one_sample_at_a_time(source.restore(folder, interface).run, example, interface)
+        interface = probing.with_one_sample_at_a_time(restored().run, example, interface)
         example = next(batches.samples(data, interface, interface.ranges, limit=2)).inputs
     if _may_pair_samples(interface):
         interface = probing.with_batches_apart(source.restore(folder, interface).run, example, interface)
