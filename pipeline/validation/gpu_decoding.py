@@ -34,7 +34,9 @@ def check(engine: Engine, files: Sequence[Path], comparator: Comparator) -> Deco
                 return engine.run_all([{name: batch.rows(0, len(sizes))}])[0]
 
         findings = comparator(run)
-    reason = "; ".join(findings.problems) or (None if decoders.has_decoded else "no sample is a JPEG that it takes")
+    if not decoders.has_decoded:
+        return None
+    reason = "; ".join(findings.problems) or None
     return DecodingResult(error=rounded(findings.error), by_default=not reason, reason=reason)
 
 

@@ -14,7 +14,7 @@ from support import GOOD, RTX, fetch, shell
 from end_to_end.test_examples import copy
 from pipeline import tasks
 from pipeline.data.store import Reference
-from pipeline.tasks.processors import sound
+from pipeline.tasks.audio import sound
 
 pytestmark = [pytest.mark.slow, pytest.mark.engine_or_graph]
 NEAR_TIE = 0.1  # between two logits

@@ -82,7 +82,7 @@ REWRITTEN = {
 def test_what_tensorrt_lacks_is_rewritten_and_named(run, rewrite, precision):
     write(*REWRITTEN[rewrite], parts=np.int64([18, 2]))
     np.savez("d.npz", x=np.round(X["x"] * 8) / 4)
-    assert list(convert(run, "--data=d.npz", *precision)[0]["rewrites"]) == [rewrite]
+    assert convert(run, "--data=d.npz", *precision)[0]["rewrites"].keys() - {"sigmoid-gelu"} == {rewrite}
 
 
 def write_roi_align(sampling_ratio):

@@ -18,6 +18,7 @@ from pipeline.errors import PipelineError
 from pipeline.runtime import InputError
 from pipeline.tasks import generation
 
+NEAR_TIE = 0.01  # of the logits' spread: about twice the error of fp16 here
 TEXTS = ["the cat sat on the mat", "a dog", "on a mat the dog and the cat sat and sat", "cat and dog"]
 WORDS = ["[PAD]", "[UNK]", *sorted({word for text in TEXTS for word in text.split()}), *map(str, range(40))]
 SIZES = {"vocab_size": len(WORDS), "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -79,9 +80,12 @@ def test_generation_gives_the_greedy_text_of_transformers(project, loadable, run
     with tasks.load(folder) as task:
         for prompt in ("the dog", "cat"):
             given = tokenizer(prompt, return_tensors="pt")
-            made = model.generate(**given, do_sample=False, max_new_tokens=10)[0, given["input_ids"].shape[1] :]
+            made = model.generate(**given, max_new_tokens=10, return_dict_in_generate=True, output_logits=True)
+            ties = [-own[0].topk(2).values.diff() < NEAR_TIE * own.std() for own in made.logits]
+            clear = made.sequences[0, given["input_ids"].shape[1] :][: [*ties, True].index(True)]
             texts.append(task.generate(prompt, max_new_tokens=10))
-            assert texts[-1].split() == tokenizer.decode(made, skip_special_tokens=True).split() != []
+            wanted = tokenizer.decode(clear, skip_special_tokens=True).split()
+            assert texts[-1].split()[: len(wanted) if any(ties) else None] == wanted and len(wanted) > 2
         kept = [node["name"] for node in project.metrics["engines"]["net-fp16"]["fp32_nodes"]]
         assert any("Cos" in name for name in kept) == (kind is transformers.LlamaForCausalLM)
         assert len(task.generate("cat " * 24).split()) <= 1
