@@ -23,7 +23,7 @@ _NAMES = [  # of a pair's first text, of any text, and of a pair's second
 _NOT_TEXT = re.compile(r"(\w*_)?(ids?|labels?|url|split|lang)", re.IGNORECASE)
 _WORD = re.compile(r"[\w.:-]{0,40}", re.ASCII)
 _NUMBER = re.compile(r"\s*([-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?)?\s*", re.IGNORECASE)  # or nothing
-_ROWS_LOOKED_AT = 100
+_ROWS_LOOKED_AT, _TITLE_ROWS = 100, 8
 _NAME_THEM = "Name the columns `text`, or `query` and `passage`, or remove the others."
 
 
@@ -123,8 +123,12 @@ def _of_table(file: Path, rows: Iterable[tuple[int, list[str]]], as_pairs: bool)
     rows = ((number, [cell.strip() for cell in row]) for number, row in rows if "".join(row).strip())
     if not (first := list(itertools.islice(rows, _ROWS_LOOKED_AT))):
         return
-    if len(top := first[0][1]) == 1 and ";" in top[0] and _named(top[0].split(";")):
-        raise PipelineError(f"{file} has semicolons between its columns. Save it with commas, or as .tsv.")
+    top = first[0][1]
+    if len(top) == 1 and len(names := re.split("[;,\t]", top[0])) > 1 and len(_named(names)) > 1:
+        raise PipelineError(f"{file} has {top[0][len(names[0])]!r} between its columns. Use commas, or tabs in a .tsv.")
+    for number, row in first[1:_TITLE_ROWS]:
+        if not _named(top) and _named(row) and all(map(_WORD.fullmatch, row)) and len(row) > 1:
+            raise PipelineError(f"{file}:{number} looks like its header. Remove the rows above it.")
     columns, has_header = _columns(top, [row for _, row in first[1:]], as_pairs)
     if len(columns) not in (1, 2):
         raise PipelineError(f"{file} has {len(columns)} columns of text, and a sample has one or two. {_NAME_THEM}")
@@ -132,6 +136,8 @@ def _of_table(file: Path, rows: Iterable[tuple[int, list[str]]], as_pairs: bool)
         if len(row) != len(top):
             advice = "Quote each text that has a comma." if file.suffix.lower() == ".csv" else "Check its tabs."
             raise PipelineError(f"{file}:{number} has {len(row)} columns, and the first row {len(top)}. {advice}")
+        if not any(row[n] for n in columns):
+            raise PipelineError(f"{file}:{number} has no text. Remove that row.")
         yield number, _sample([row[n] for n in columns])
 
 
