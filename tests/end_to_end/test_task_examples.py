@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from PIL import Image
 from sentence_transformers import SentenceTransformer
 from support import GOOD, RTX, fetch, shell
 
 from end_to_end.test_examples import copy
 from pipeline import tasks
+from pipeline.data import images
 from pipeline.data.store import Reference
 from pipeline.tasks.audio import sound
 
@@ -106,7 +106,7 @@ def test_a_yolo_keeps_its_map_in_fp16_and_int8_and_its_own_nms_export_builds(tmp
     (found,) = run("infer", project.engine_folder("shapes-fp16"), "--input", photo, "--json")["detections"].values()
     label, x, y, *_ = np.loadtxt(project.root / "data/labels/0003.txt", ndmin=2)[0]
     centres = [np.reshape(each["box"], (2, 2)).mean(axis=0) for each in found if each["label"] == label]
-    assert abs(np.array(centres) - np.multiply((x, y), Image.open(photo).size)).max(axis=1).min() < 4
+    assert abs(np.array(centres) - np.multiply((x, y), images.opened(photo, "L").size)).max(axis=1).min() < 4
 
     predict = f"print(u.YOLO('shapes.pt').predict('{photo}', imgsz=128, rect=False)[0].boxes.data[0].tolist())"
     wanted = json.loads(
