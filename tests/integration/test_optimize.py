@@ -192,3 +192,14 @@ def test_a_hub_address_is_pinned_to_its_commit():
     feed = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
     result = pipeline.optimize("hf://sentence-transformers/all-MiniLM-L6-v2", feed, outputs=["last_hidden_state"])
     assert (result.status, len(result.verdict.provenance.revision)) == (GOOD, 40)
+
+
+def test_the_cpu_stand_in_tells_graphs_apart_by_the_weights_beside_them(monkeypatch):
+    monkeypatch.setattr("pipeline.graph.files.is_large", lambda model: True)
+    text, x = "(float[batch, 32] x) => (float[batch, 32] y) { y = MatMul(x, w) }", normal(4, 32)
+    weights = [normal(32, 32, seed=seed) for seed in (1, 2)]
+    results = [pipeline.optimize(graph(text, w=w), {"x": x}) for w in weights]
+    assert len({result.verdict.hashes["onnx"] for result in results}) == 1
+    for result, w in zip(results, weights, strict=True):
+        with result.load("cpu") as engine:
+            assert_close(engine({"x": x})["y"], x @ w)

@@ -256,6 +256,7 @@ def test_a_detector_gives_the_boxes_of_the_pipeline(project):
     config = transformers.YolosConfig(
         **SIZES, **MLP, image_size=[32, 32], num_detection_tokens=5, num_labels=3, initializer_range=0.1
     )
+    del config.vocab_size
     processor = transformers.YolosImageProcessor(size={"height": 32, "width": 32}, do_pad=False)
     for part in (transformers.YolosForObjectDetection(config), processor):
         part.save_pretrained(project.root / "models/net")
@@ -266,6 +267,11 @@ def test_a_detector_gives_the_boxes_of_the_pipeline(project):
     assert len(found) == len(wanted) > 0
     for own, other in zip(found, sorted(wanted, key=lambda each: -each["score"]), strict=True):
         assert own["label"] == other["label"] and np.allclose(own["box"], list(other["box"].values()), atol=1.1)
+    settings = {"size": 32, "resize": "letterbox", "layout": "nchw", "scale": 1 / 255}
+    with served(project, "photos", task="detection", images=settings) as task:
+        centres, boxes = task(files[:1])["pred_boxes"][0], task.predict(files[:1], threshold=0)[0]
+    tops = ((centres[:, 1] - centres[:, 3] / 2) * 32 - 5) * 61 / 22  # 90 by 61 pixels became 32 by 22, between bars
+    assert np.allclose(sorted(each["box"][1] for each in boxes), np.sort(tops.clip(0, 61)), atol=0.01)
 
 
 @pytest.mark.engine_or_graph

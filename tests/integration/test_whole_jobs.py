@@ -5,6 +5,7 @@ import json
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -222,3 +223,17 @@ def test_a_model_that_padding_changes_gets_each_text_at_its_own_length(project):
         late = task.map(TEXTS)
     with pytest.raises(EngineError, match="is closed"):
         next(late)
+
+
+def test_a_folder_of_release_0_2_gets_its_labels_from_the_model_that_it_names(project):
+    own = {"num_labels": 3, "problem_type": "multi_label_classification"}
+    saved(project, transformers.BertForSequenceClassification, **MLP, **own)
+    folder = optimized(project, TEXTS, output_dir=project.root / "engine").folder
+    with tasks.load(folder, DEVICE) as task:
+        wanted, manifest = task.predict(TEXTS), task.engines[0].manifest
+    replace(manifest, task={k: manifest.task[k] for k in ("name", "location", "revision", "max_length")}).save(folder)
+    with tasks.load(folder, DEVICE) as task:
+        assert task.predict(TEXTS) == [[{**e, "score": pytest.approx(e["score"], abs=2e-3)} for e in a] for a in wanted]
+    (project.root / "models/net/config.json").unlink()
+    with tasks.load(folder, DEVICE) as task, pytest.raises(PipelineError, match="holds no labels"):
+        task.predict(TEXTS)
