@@ -14,6 +14,7 @@ from pipeline.config import locations
 from pipeline.config.model import DataSettings, Images
 from pipeline.data import arrays, folders, images
 from pipeline.data.arrays import UNNAMED, StoredArray
+from pipeline.data.interface import Declared
 from pipeline.errors import BadSetting
 from pipeline.runtime.manifest import Array, Range
 from pipeline.runtime.signature import flattened, is_same_value
@@ -48,6 +49,7 @@ class Dataset:
     task: Mapping[str, Any] = field(default_factory=dict)  # for the manifest
     processor: Any = None  # of Transformers: what a task prepares its samples with, to be saved beside the engine
     images: Images | None = None  # the settings that do what that processor does
+    inputs: list[Declared] | None = None  # what that tokenizer gives, for a model that does not list its own
 
     @classmethod
     def spool(cls, settings: DataSettings, samples: object, folder: Path) -> Dataset:

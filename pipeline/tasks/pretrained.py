@@ -178,7 +178,8 @@ def dataset(
 
     shortest = min(longest, max(1, found.tokenizer.num_special_tokens_to_add()))
     shortest = int(form.tokens(["a"]).lengths[0]) if task.keys() & {"prompt", "chat"} else shortest
-    return Dataset(settings, None, read if files else None, _text_ranges(shortest, longest), task, found.tokenizer)
+    limits, inputs = _text_ranges(shortest, longest), text_inputs(found.tokenizer) if files else None
+    return Dataset(settings, None, read if files else None, limits, task, found.tokenizer, inputs=inputs)
 
 
 def _text_ranges(shortest: int, longest: int) -> dict[str, Range]:

@@ -36,9 +36,8 @@ def check_model(model: ModelSettings) -> None:
 
 
 def _check_task(model: ModelSettings) -> None:
-    for key in ("max_length", "part") if not model.task else ():
-        if getattr(model, key):
-            raise BadSetting((key,), "this is for a `task`. Add that, or remove this.")
+    if model.part and not model.task:
+        raise BadSetting(("part",), "this is for a `task`. Add that, or remove this.")
     if model.task and model.part not in (parts := PARTS.get(model.task, (None,))):
         advice = (
             f"Choose from: {', '.join(map(str, parts))}; or build them all in a project."
@@ -57,6 +56,9 @@ def check_files(model: ModelSettings, root: Path, read_data: bool = True) -> Non
         problem = "this needs a model of Transformers, as hf://owner/name or a folder, with `framework: torch`."
         raise BadSetting(("task",), f"{problem} Change those, or remove it.")
     is_a_path = read_data and model.data and not locations.function(model.data)
+    reads_text = is_pretrained and is_a_path and (folders.for_a_processor(model, root) or [""])[0] == "text"
+    if model.max_length and not (model.task or reads_text or (is_pretrained and not read_data)):
+        raise BadSetting(("max_length",), "this is for a `task`, or a hub model whose `data` is text. Use `dims`.")
     if is_a_path and not (is_pretrained and folders.for_a_processor(model, root)):
         folders.sample_files(model, root)
 

@@ -80,9 +80,10 @@ def test_default_lengths_give_way_to_the_users_batch_sizes(project):
 
 def test_outputs_for_each_token_are_as_long_as_the_longest_text(project):
     model, tokenizer = saved(project, transformers.BertModel, **MLP)
-    texts = sentences(100, longest=12)
+    texts = sentences(100, longest=20)  # longer than any sample
     given = tokenizer(texts, padding=True, return_tensors="pt")
-    with tasks.load(optimized(project, TEXTS).folder, DEVICE) as task:
+    with tasks.load(optimized(project, TEXTS, max_length=22).folder, DEVICE) as task:
+        assert task.engines[0].manifest.dims["sequence"].max == 22
         assert_close(task(texts)["last_hidden_state"], model(**given).last_hidden_state.detach())
 
 

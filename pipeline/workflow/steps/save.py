@@ -55,7 +55,9 @@ def run(job: Job) -> None:
     data = data.without(constants)
     state = dict(data.task.get("state", settings.state))
     data = sequences.starts(data, state, source.inputs or (), settings) if state and data.settings.data else data
-    interface = infer_signature(source.inputs, source.fallback, settings, data)
+    interface = infer_signature(
+        data.inputs if source.inputs is None else source.inputs, source.fallback, settings, data
+    )
     scalars = tuple(tensor.name for tensor in interface.inputs if tensor.name in numbers and not tensor.shape)
     interface = replace(interface, constants=constants, python_numbers=scalars)
     takes = "; ".join(map(str, interface.inputs))
