@@ -19,6 +19,8 @@ TASKS = {  # each names a module in `pipeline.tasks`
     "embedding": ("feature-extraction", "sentence-similarity"),
     "reranking": ("text-ranking",),
     "classification": (),
+    "token-classification": ("ner",),
+    "question-answering": (),
     "detection": ("object-detection",),
     "generation": ("text-generation",),
     "speech-to-text": ("automatic-speech-recognition", "speech_to_text"),

@@ -12,9 +12,9 @@ from pipeline import sources, tasks
 from pipeline.config import legacy, locations, problems
 from pipeline.config.engine import EngineSettings
 from pipeline.config.model import ModelSettings
+from pipeline.config.task_kinds import PARTS
 from pipeline.data import folders
 from pipeline.errors import BadSetting, SettingsError, require, suggest
-from pipeline.tasks.kinds import PARTS
 from pipeline.user import code
 from pipeline.workflow import rules
 from pipeline.workflow.workspace import RawSamples

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.checks import measures, ties, top1
+from pipeline.checks import measures, task_measures, ties, top1
 from pipeline.checks.accuracy import Accuracy, ClearDrop
 from pipeline.checks.findings import Findings
 from pipeline.checks.measures import Gathered, Measures
@@ -196,6 +196,8 @@ class Comparator:
         """Check one batch. Return its largest error as a share of the tolerance, whether or not that one applies."""
         usage, with_candidates = 0.0, wanted
         wanted = {name: array for name, array in wanted.items() if name != nms.CANDIDATES}
+        interface = self.reference.interface
+        by_task = {} if self._nms else task_measures.of(interface.task, outputs, wanted, self.reference.facts.outputs)
         for name, want in wanted.items():
             got = outputs[name]
             if fault := measures.new_nonfinite(got, want):
@@ -211,7 +213,7 @@ class Comparator:
                 facts = self.reference.facts.outputs[name]
                 got = self._without_near_ties(got, want, wanted)
                 across = Measures(small_error=findings.gathered.setdefault(name, Gathered(facts)).add(got, want))
-                found = measures.measure(got, want, facts).worst(across)
+                found = (by_task.get(name) or measures.measure(got, want, facts)).worst(across)
                 self._check_values(name, found, where, findings)
                 limit = self.tolerances.limit(name)
                 usage = max(

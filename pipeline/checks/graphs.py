@@ -26,7 +26,7 @@ def check(path: Path, reference: Reference) -> Findings | None:
         run = cpu.faithful_runner(path)
     except cpu.CannotRun:
         return None
-    return Comparator(reference, Tolerances().with_defaults("fp32"))(without_repeats(run), _SAMPLES)
+    return Comparator(reference.without_tuned(), Tolerances().with_defaults("fp32"))(without_repeats(run), _SAMPLES)
 
 
 def is_right(findings: Findings | None) -> bool:

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.cli import answers, samples
+from pipeline.config.task_kinds import GENERATING
 from pipeline.console import say
 from pipeline.data import folders, images
 from pipeline.detection import drawing
@@ -26,7 +27,6 @@ from pipeline.runtime.manifest import Array, Arrays
 from pipeline.runtime.signature import Signature
 from pipeline.speed import timing
 from pipeline.tasks import serving
-from pipeline.tasks.kinds import GENERATING
 
 _SHOWN_VALUES = 8
 

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from pipeline.cli import trtexec
 from pipeline.config.model import Images
+from pipeline.config.task_kinds import ONLY_PAIRS
 from pipeline.console import warn
 from pipeline.data import align, arrays, feeds, folders, images, raw, synthetic
 from pipeline.data.interface import BATCH
@@ -81,9 +82,11 @@ def texts_or_files(options: Namespace, manifest: Manifest) -> Iterator[raw.Sampl
         raise SettingsError("Give one kind of sample: --text, or under --input text files, images or audio.")
     if not (options.text or kinds):
         raise SettingsError("There are no samples. Give --text, or under --input text files, images or audio.")
-    if (as_pairs := manifest.task.get("name") == "reranking") and options.text:
+    if (as_pairs := manifest.task.get("name") in ONLY_PAIRS) and options.text:
         if len(options.text) < 2:
-            raise SettingsError("This engine scores pairs. Give --text a query, and then one passage or more.")
+            raise SettingsError(
+                "This engine takes pairs. Give --text a query or a question, and then one passage or more."
+            )
         return ((options.text[0], passage) for passage in options.text[1:])
     return iter(options.text) if options.text else raw.read(options.input, as_pairs)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -75,13 +76,21 @@ def infer_signature(
     interface = Interface(inputs, batch, fixed_batch, {}, {}, random=not data.data, nhwc=source.nchw)
     interface = replace(
         interface,
-        ranges={axis: dataset.limits.get(axis, own) for axis, own in _ranges(interface, seen).items()},
+        ranges={axis: _limited(own, dataset.limits.get(axis)) for axis, own in _ranges(interface, seen).items()},
         values=_values(inputs, seen, source.inputs),
     )
     interface = replace(interface, stated_values=tuple(name for name, given in source.inputs.items() if given.values))
     if interface.random:
         synthetic.check(interface, data.dims)
     return replace(interface, ranges=ranges.resolve(interface, data.dims if interface.random else sums(data.dims)))
+
+
+def _limited(seen: Range, limit: Range | None) -> Range:
+    """A limit with no `opt` is tuned for the samples, and holds them all."""
+    if limit is None or limit.opt:
+        return limit or seen
+    low, high = min(limit.min, seen.min), max(limit.max, seen.max)
+    return Range(low, seen.opt, high, math.gcd(limit.step, *(size - low for size in (limit.min, *seen.opt, high))))
 
 
 def _from_feed(first: feeds.Feed | None, source: SourceSettings, fallback: Declared) -> list[Declared]:

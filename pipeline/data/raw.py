@@ -12,6 +12,7 @@ from typing import Any
 from PIL import Image
 
 from pipeline.config.model import DataSettings
+from pipeline.config.task_kinds import ONLY_PAIRS, PAIRED
 from pipeline.data import folders, texts
 from pipeline.errors import BadSetting
 from pipeline.files import copy_file, visible_files
@@ -69,13 +70,25 @@ def write(samples: Sequence[Any], folder: Path, kind: str) -> None:
         texts.write(samples, folder / _TEXTS)
 
 
-def of(settings: DataSettings, as_pairs: bool = False) -> list[Any]:
+def texts_of(settings: DataSettings, task: str | None, most: int) -> list[Any]:
+    """Return the first texts that `data` names, singly or in pairs as a task takes them."""
+    kind, files = folders.for_a_processor(settings) or ("", [])
+    return list(itertools.islice(read_texts(files, task), most)) if kind == "text" else []
+
+
+def read_texts(files: Sequence[Path], task: str | None) -> Iterator[texts.Text]:
+    samples = texts.read(files, as_pairs=task in ONLY_PAIRS)
+    return samples if task in PAIRED else texts.singly(samples)
+
+
+def of(settings: DataSettings, task: str | None) -> list[Any]:
     """Return the first samples that `data` names, or none if they are arrays."""
     if settings.images:
         return folders.sample_files(settings)[: settings.max_samples]
     kind, files = folders.for_a_processor(settings) or ("", [])
-    most = min(settings.max_samples or _MOST_TEXTS, _MOST_TEXTS) if kind == "text" else settings.max_samples
-    return list(itertools.islice(texts.read(files, as_pairs) if kind == "text" else files, most))
+    if kind == "text":
+        return texts_of(settings, task, min(settings.max_samples or _MOST_TEXTS, _MOST_TEXTS))
+    return files[: settings.max_samples]
 
 
 def read(paths: Iterable[Path], as_pairs: bool = False) -> Iterator[Sample]:

@@ -113,11 +113,16 @@ class Reference:
     def sample_batches(self) -> Iterator[Batch]:
         return self.only([n for n in self.numbers if self.facts.batches[n]["role"] == SAMPLES]).batches()
 
+    def without_tuned(self) -> Reference:
+        """Return a view without the `opt` shapes between the first and the last. Only an engine treats those apart."""
+        tuned = [n for n in self.numbers if self.facts.batches[n]["role"] == "opt"]
+        return self.only([n for n in self.numbers if n not in tuned[1:-1]])
+
     def distinct(self) -> Iterator[Batch]:
-        """Yield the batches, less those that only hold some of the samples again at another batch size."""
-        repeats = self.ranges.keys() <= {self.interface.batch}
-        roles = (entry["role"] for entry in self.facts.batches)
-        return self.only([n for n, role in enumerate(roles) if not (repeats and role in RANGE_POINTS)]).batches()
+        """Yield the batches, less those that only hold some of the samples again at another size."""
+        if not self.ranges.keys() <= {self.interface.batch}:
+            return self.without_tuned().batches()
+        return self.only([n for n in self.numbers if self.facts.batches[n]["role"] not in RANGE_POINTS]).batches()
 
     def with_output_axes(self) -> Interface:
         """Return the interface, with the axes of the outputs named as the runs showed them."""

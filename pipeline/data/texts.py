@@ -34,7 +34,7 @@ def read(files: Sequence[Path], as_pairs: bool = False) -> Iterator[Text]:
         for number, sample in _numbered(file, as_pairs):
             if as_pairs and isinstance(sample, str):
                 advice = "Give a query and a passage, as two columns or with a tab between them."
-                raise PipelineError(f"{file}:{number} holds one text, and the task scores pairs. {advice}")
+                raise PipelineError(f"{file}:{number} holds one text, and the task takes pairs. {advice}")
             yield sample
         if not number and len(files) == 1:
             raise PipelineError(f"{file} has no text. Write one sample on each line.")

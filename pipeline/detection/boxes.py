@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ _FORMS = {
     "final": "`boxes`, `scores` and `labels`, or [N, 6]",
 }
 _DETR = ("logits", "pred_boxes")
+KEPT_SCORE = 0.5  # by the pipeline of Transformers
 LAYOUTS = tuple(_FORMS)
 _SLACK = 1e-3  # a sigmoid that is approximated can leave its range by a rounding error
 
@@ -76,6 +77,19 @@ def softmax(logits: Array) -> Array:
 
 def sigmoid(logits: Array) -> Array:
     return np.asarray((1 + np.tanh(logits / 2)) / 2)
+
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "softmax": softmax,
+    "sigmoid": sigmoid,
+    "tanh": np.tanh,
+    "none": np.asarray,
+}
+
+
+def layout_of_queries(outputs: Mapping[str, Array], labels: int) -> str:
+    """A DETR has one more class, for no object, and gives a query one label. Its successors score each alone."""
+    return "rt-detr" if outputs["logits"].shape[-1] == labels else "detr"
 
 
 def decode(outputs: Mapping[str, Array], layout: str, output: str | None) -> Iterator[Candidates]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 from pipeline import registry
-from pipeline.tasks.kinds import PARTS
+from pipeline.config.task_kinds import PARTS
 
 
 def of_model(entry: Any) -> dict[str | None, Any]:

@@ -11,13 +11,13 @@ from typing import Any
 
 from pipeline import tasks
 from pipeline.config.model import SourceSettings
+from pipeline.config.task_kinds import GENERATING
 from pipeline.console import warn
 from pipeline.data import texts
 from pipeline.data.interface import Interface
 from pipeline.errors import InputError, summary
 from pipeline.results import JobRate
 from pipeline.tasks import own_call
-from pipeline.tasks.kinds import GENERATING
 
 _TEXTS, _FILES, _GENERATED = 4096, 256, 64  # the samples are repeated or cut to so many
 _ROUNDS = 3

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.config import locations
 from pipeline.config.model import DataSettings, SourceSettings
-from pipeline.tasks.kinds import NEED_TRANSFORMERS
+from pipeline.config.task_kinds import NEED_TRANSFORMERS
 
 if TYPE_CHECKING:
     from pipeline.data.feeds import Dataset
@@ -36,7 +36,6 @@ def named(task: str | None) -> Any:
 def libraries(source: SourceSettings) -> list[str]:
     """Return those whose versions can change a task's results."""
     own = {
-        "embedding": ["sentence_transformers"],
         "reranking": ["sentence_transformers"],
         "speech-to-text": ["soundfile", "soxr"],
     }
@@ -46,7 +45,7 @@ def libraries(source: SourceSettings) -> list[str]:
 def optional_libraries(source: SourceSettings) -> frozenset[str]:
     """Return those that count where they are installed."""
     is_a_checkpoint = source.task == "detection" and source.source.endswith(".pt")
-    return frozenset(["ultralytics"] * is_a_checkpoint)
+    return frozenset(["ultralytics"] * is_a_checkpoint + ["sentence_transformers"] * (source.task == "embedding"))
 
 
 def dataset(source: SourceSettings, settings: DataSettings) -> Dataset:

@@ -19,13 +19,6 @@ from pipeline.tasks.routes import Rows
 Answer = Any
 TOP_K = 10
 _YOLO_SCORE, _YOLO_IOU, _YOLO_MOST = 0.25, 0.7, 300  # the defaults of Ultralytics
-_TRANSFORMERS_SCORE = 0.5
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "softmax": boxes.softmax,
-    "sigmoid": boxes.sigmoid,
-    "tanh": np.tanh,
-    "none": np.asarray,
-}
 
 
 class NoAnswer(InputError):
@@ -67,7 +60,7 @@ class Answers:
         if name == "classification" and axes.get("logits") == 2 and self._facts:
             return functools.partial(self._labels, top_k=top_k)
         if name == "detection" and {"logits", "pred_boxes"} <= axes.keys() and self._facts:
-            return functools.partial(self._queries, threshold=_TRANSFORMERS_SCORE if threshold is None else threshold)
+            return functools.partial(self._queries, threshold=boxes.KEPT_SCORE if threshold is None else threshold)
         if name == "detection" and self._images:
             return functools.partial(self._candidates, threshold=threshold)
         outputs = "; ".join(map(str, manifest.outputs))
@@ -81,7 +74,7 @@ class Answers:
         return self._names[number] if number < len(self._names) else str(number)
 
     def _activated(self, rows: Rows) -> Array:
-        return ACTIVATIONS[self._facts["activation"]](rows.outputs["logits"].astype(np.float32, copy=False))
+        return boxes.ACTIVATIONS[self._facts["activation"]](rows.outputs["logits"].astype(np.float32, copy=False))
 
     def _scores(self, rows: Rows) -> list[Answer]:
         scores = self._activated(rows)
@@ -99,8 +92,7 @@ class Answers:
         ]
 
     def _queries(self, rows: Rows, threshold: float) -> list[Answer]:
-        """A DETR has one more class, for no object, and gives a query one label. Its successors score each alone."""
-        layout = "rt-detr" if rows.outputs["logits"].shape[-1] == len(self._facts["labels"]) else "detr"
+        layout = boxes.layout_of_queries(rows.outputs, len(self._facts["labels"]))
         found = []
         for size, (corners, scores) in zip(rows.image_sizes, boxes.decode(rows.outputs, layout, None), strict=True):
             assert size

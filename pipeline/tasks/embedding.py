@@ -1,4 +1,4 @@
-"""`task: embedding`. The source model is sentence-transformers' own, with its pooling and normalisation."""
+"""`task: embedding`: sentence-transformers' own model with its pooling, or the pooled output of one for images."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from pipeline.config.model import DataSettings, SourceSettings
@@ -42,6 +43,16 @@ class Embedding(torch.nn.Module):
         return {"embedding": vectors[:, :size] if size else vectors}
 
 
+class Pooled(torch.nn.Module):
+    def __init__(self, backbone: Any) -> None:
+        super().__init__()
+        self.backbone = backbone
+
+    def forward(self, pixel_values: torch.Tensor) -> dict[str, torch.Tensor]:
+        outputs = self.backbone(pixel_values)
+        return {"embedding": outputs.pooler_output.flatten(1), **outputs}
+
+
 def _without_prompt(mask: torch.Tensor, prompt_length: int) -> torch.Tensor:
     """The library's own way branches on the padding, which no export can follow."""
     return mask * (mask.cumsum(1) > prompt_length)
@@ -76,6 +87,8 @@ def _encoder(settings: SourceSettings) -> Any:
 
 
 def model(settings: SourceSettings) -> pretrained.Model:
+    if pretrained.pools_images(Pretrained.of(settings)):
+        return Pooled(pretrained.weights(settings)), None
     encoder = _encoder(settings)
     return Embedding(encoder), pretrained.text_inputs(encoder.tokenizer)
 
@@ -93,12 +106,28 @@ def _text_facts(encoder: Any) -> dict[str, Any]:
 
 
 def dataset(source: SourceSettings, settings: DataSettings) -> Dataset:
+    if pretrained.pools_images(Pretrained.of(source)):
+        return pretrained.dataset(source, settings)
     encoder, found = _encoder(source), Pretrained.of(source)
     found.tokenizer = encoder.tokenizer
     return pretrained.dataset(source, settings, found, encoder.max_seq_length, _text_facts(encoder))
 
 
+def _pooling_pipeline(settings: SourceSettings, on_gpu: bool) -> own_call.LibraryCall:
+    pipeline = pretrained.pipeline_of(settings, kind := "image-feature-extraction", "image_processor", on_gpu)
+
+    def call(files: Sequence[Path]) -> list[Any]:
+        found = pipeline(
+            [images.opened(f, "RGB") for f in files], pool=True, batch_size=own_call.BATCH if on_gpu else 1
+        )
+        return [np.ravel(own).astype(np.float32) for own in found]
+
+    return own_call.LibraryCall(f"the {kind} pipeline of Transformers", call)
+
+
 def library_call(settings: SourceSettings, interface: Interface, on_gpu: bool) -> own_call.LibraryCall:
+    if pretrained.pools_images(Pretrained.of(settings)):
+        return _pooling_pipeline(settings, on_gpu)
     encoder = own_call.placed(_encoder(settings), on_gpu)
     encoder.max_seq_length = interface.task.get("max_length", encoder.max_seq_length)
 

@@ -17,7 +17,8 @@ import numpy as np
 from pipeline import tasks
 from pipeline.config import locations
 from pipeline.config.model import DataSettings, SourceSettings
-from pipeline.data import folders, ranges, texts
+from pipeline.config.task_kinds import GENERATING, ONLY_PAIRS, PROCESSOR, WINDOWED
+from pipeline.data import folders, ranges, raw
 from pipeline.data.interface import Interface
 from pipeline.data.probing import Run
 from pipeline.errors import BadSetting
@@ -26,7 +27,6 @@ from pipeline.runtime.host_engine import HostEngine
 from pipeline.runtime.manifest import BuiltFor, Manifest
 from pipeline.tasks import text
 from pipeline.tasks.answers import NoAnswer
-from pipeline.tasks.kinds import GENERATING, PAIRED, PROCESSOR
 from pipeline.tasks.processors import Pretrained
 from pipeline.tasks.serving import Task
 from pipeline.user import code
@@ -39,6 +39,7 @@ _TEXTS = ("The cat sat on the mat.", "A dog")  # for a model whose samples are a
 _LONGEST = 512  # a text that is cut at a greater length takes too long on the CPU
 _VECTOR_ERROR, _SCORE_ERROR, _BOX_ERROR = 1e-3, 2e-3, 1.5  # the pipelines of Transformers cut a box to whole pixels
 _BEST = 3
+_SPECIAL_TOKENS = 4
 
 
 class LibraryCall(NamedTuple):
@@ -99,7 +100,7 @@ def check(source: SourceSettings, data: DataSettings, interface: Interface, run:
         call, answers = module.library_call(source, interface, on_gpu=False)
         theirs = answers(samples)
     for sample, own, wanted in zip(samples, ours, theirs, strict=True):
-        if fault := _difference(own, wanted):
+        if fault := difference(own, wanted):
             problem = f"for {str(sample)!r:.80}, an engine would not answer as {call} does: {fault}."
             raise BadSetting(
                 ("task",),
@@ -130,11 +131,17 @@ def _samples(source: SourceSettings, data: DataSettings, interface: Interface) -
         return files[: _SAMPLES if kind == "images" else 1]
     if not (limit := interface.task.get("max_length")):
         return []
-    is_reranking = source.task == "reranking"
-    given: list[Any] = list(itertools.islice(texts.read(files, is_reranking), _SAMPLES)) or [
-        _TEXTS if is_reranking else t for t in _TEXTS
-    ]
-    given = given if source.task in PAIRED else list(texts.singly(given))[:_SAMPLES]
+    given = raw.texts_of(data, source.task, _SAMPLES) or [_TEXTS if source.task in ONLY_PAIRS else t for t in _TEXTS]
+    if source.task in WINDOWED:  # the library cuts a long text
+        fitting = (limit - _SPECIAL_TOKENS) // (2 if source.task in ONLY_PAIRS else 1)
+        if not (tokenizer := Pretrained.of(source).tokenizer).is_fast:
+            return []
+
+        def start(own: str) -> str:
+            spans = tokenizer(own, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
+            return own[: spans[:fitting][-1][1]] if spans else own
+
+        return [start(own) if isinstance(own, str) else tuple(map(start, own)) for own in given]
     if source.task in GENERATING:
         tokenizer, most = Pretrained.of(source).tokenizer, max(1, min(8, limit // 3))
         starts = tokenizer(given, add_special_tokens=False)["input_ids"]
@@ -144,7 +151,7 @@ def _samples(source: SourceSettings, data: DataSettings, interface: Interface) -
     return [*given, *[(query[0], long) if query else long] * (limit <= _LONGEST)]
 
 
-def _difference(ours: Any, theirs: Any) -> str | None:
+def difference(ours: Any, theirs: Any) -> str | None:
     if isinstance(theirs, str):
         return None if ours == theirs else f"it writes {ours!r}, and not {theirs!r}"
     if isinstance(theirs, np.floating):
@@ -155,6 +162,7 @@ def _difference(ours: Any, theirs: Any) -> str | None:
             return f"its vector has {ours.size} values, and not {theirs.size}"
         error = np.linalg.norm(ours - theirs) / max(float(np.linalg.norm(theirs)), 1e-9)
         return None if error <= _VECTOR_ERROR else f"its vector has an error of {error:.2g}"
+    ours, theirs = ([own] if isinstance(own, dict) else own for own in (ours, theirs))
     best = sorted(theirs, key=lambda each: -each["score"])[:_BEST]
     for some, others, verb in ((best, ours, "lacks"), (ours[:1], theirs, "has")):
         for each in some:
@@ -165,7 +173,7 @@ def _difference(ours: Any, theirs: Any) -> str | None:
 
 def _is_among(wanted: dict[str, Any], found: Sequence[dict[str, Any]]) -> bool:
     return any(
-        each["label"] == wanted["label"]
+        all(each[key] == own for key, own in wanted.items() if key not in ("score", "box"))
         and abs(each["score"] - wanted["score"]) <= _SCORE_ERROR * max(1, abs(wanted["score"]))
         and np.allclose(each.get("box", 0), wanted.get("box", 0), rtol=0, atol=_BOX_ERROR)
         for each in found

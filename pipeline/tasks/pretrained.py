@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from pipeline.config.model import DataSettings, SourceSettings
+from pipeline.config.task_kinds import ONLY_PAIRS
 from pipeline.console import warn
-from pipeline.data import folders, images, raw, texts
+from pipeline.data import folders, images, raw
 from pipeline.data.feeds import Dataset, Feed
 from pipeline.data.infer_signature import DEFAULT_MAX_BATCH
 from pipeline.data.interface import BATCH, Declared, Interface
 from pipeline.errors import BadSetting, PipelineError
 from pipeline.runtime.manifest import Range
-from pipeline.tasks import answers, audio, image_settings, own_call, text
-from pipeline.tasks.kinds import PAIRED
+from pipeline.tasks import answers, audio, image_settings, own_call, sizes, text
 from pipeline.tasks.processors import Pretrained
 
 SEQUENCE = "sequence"
@@ -24,7 +26,11 @@ IMAGE_BATCHES = {BATCH: Range(1, (1, DEFAULT_MAX_BATCH), DEFAULT_MAX_BATCH)}
 _MOST_TOKENS = 16384  # in the largest batch, which the source model must run on the CPU
 _MOST_TEXTS, _SHORTEST_TUNED = 64, 16
 _TEXTS_A_FEED = 8
+_MOST_WORD_SCORES = 4096  # tokens, where each has a score for every word of the vocabulary
+_WITH_WORD_SCORES = ("ForMaskedLM", "ForCausalLM", "LMHeadModel", "ForPreTraining")
+_MOST_PIXELS = DEFAULT_MAX_BATCH * 256 * 256  # in a batch of images that are not for classifying
 _BY_CLASS = {
+    "ForTokenClassification": "token-classification",
     "Classification": "classification",
     "ObjectDetection": "detection",
     "WhisperForConditionalGeneration": "speech-to-text",
@@ -40,17 +46,28 @@ def saved_class(found: Pretrained) -> str:
 
 def _holds_pairs(data: DataSettings) -> bool:
     try:
-        return any(isinstance(own, tuple) for own in raw.of(data.model_copy(update={"max_samples": 1}), as_pairs=True))
+        return bool(raw.texts_of(data, ONLY_PAIRS[0], 1))
     except PipelineError:
         return False
+
+
+def pools_images(found: Pretrained) -> bool:
+    """Whether the model is a backbone for images, with a `pooler_output`."""
+    kind = getattr(found.library, saved_class(found), None)
+    if getattr(kind, "main_input_name", None) != "pixel_values" or found.file("modules.json"):
+        return False
+    returned = inspect.signature(kind.forward).return_annotation  # type: ignore[union-attr]
+    return any("pooler_output" in getattr(own, "__dataclass_fields__", ()) for own in (returned, *get_args(returned)))
 
 
 def pick_task(found: Pretrained, data: DataSettings) -> str | None:
     kind = saved_class(found)
     if kind.endswith("ForSequenceClassification") and found.config.num_labels == 1 and _holds_pairs(data):
         return "reranking"
+    if kind.endswith("ForQuestionAnswering") and _holds_pairs(data):
+        return "question-answering"
     task = next((task for ending, task in _BY_CLASS.items() if kind.endswith(ending)), None)
-    if not task and (found.file("modules.json") or "ColBERT" in kind):  # of sentence-transformers
+    if not task and (found.file("modules.json") or "ColBERT" in kind or pools_images(found)):
         return "embedding"
     return task or ("generation" if kind.endswith(("ForCausalLM", "LMHeadModel")) else None)
 
@@ -62,7 +79,7 @@ def arguments(settings: SourceSettings) -> dict[str, Any]:
 
 
 def weights(settings: SourceSettings) -> Any:
-    """Load the class that the model was saved as."""
+    """Load the class that the model was saved as. Weights that its files lack are NaN, so that any use of one shows."""
     found, named = Pretrained.of(settings), arguments(settings)
     kind = saved_class(found)
     if found.is_timm and found.config.model_args:  # Transformers passes this itself, and timm takes it only once
@@ -71,9 +88,9 @@ def weights(settings: SourceSettings) -> Any:
         module, report = getattr(found.library, kind).from_pretrained(
             found.location, revision=found.revision, output_loading_info=True, **named
         )
-    if missing := sorted(report["missing_keys"]):
-        problem = f"it lacks {len(missing)} weights of {kind}, such as '{missing[0]}', which would be random."
-        raise BadSetting(("source",), f"{problem} Load it in a function, with the class that fits.")
+    for name, tensor in module.state_dict().items():
+        if name in report["missing_keys"] and tensor.is_floating_point():
+            tensor.fill_(math.nan)
     return module
 
 
@@ -103,6 +120,13 @@ def described(settings: SourceSettings, **facts: Any) -> dict[str, Any]:
     return {"name": settings.task, "location": Pretrained.of(settings).location, "revision": settings.revision, **facts}
 
 
+def pipeline_of(settings: SourceSettings, kind: str, part: str, on_gpu: bool) -> Any:
+    """Given a name, a pipeline would choose a class by itself, and might draw its head at random."""
+    found, module = Pretrained.of(settings), own_call.placed(weights(settings), on_gpu)
+    named = {part: found.location, "revision": found.revision, "trust_remote_code": False}
+    return found.library.pipeline(kind, module, device=module.device, **named)
+
+
 def library_call(settings: SourceSettings, interface: Interface, on_gpu: bool) -> own_call.LibraryCall:
     """On the CPU, samples go one by one, as a long text would make the others slow."""
     found, axes = Pretrained.of(settings), len(interface.inputs[0].shape)
@@ -118,10 +142,7 @@ def library_call(settings: SourceSettings, interface: Interface, on_gpu: bool) -
     else:
         kind, part = "image-classification", "image_processor"
         options |= {"top_k": min(answers.TOP_K, len(interface.task["labels"]))}
-    # Given a name, a pipeline would choose a class by itself, and might draw its head at random.
-    named = {part: found.location, "revision": found.revision, "trust_remote_code": False}
-    module = own_call.placed(weights(settings), on_gpu)
-    pipeline = found.library.pipeline(kind, module, device=module.device, **named)
+    pipeline = pipeline_of(settings, kind, part, on_gpu)
 
     def given(sample: Any) -> Any:
         if isinstance(sample, Path):
@@ -152,16 +173,15 @@ def dataset(
 ) -> Dataset:
     """Samples that are arrays already are read as they are."""
     found, (kind, files) = found or Pretrained.of(source), folders.for_a_processor(settings) or (None, [])
-    has_labels = source.task in ("classification", "detection")
+    has_labels = source.task in ("classification", "token-classification", "detection")
     task = described(source, **(answers.facts_of(found.config) if has_labels else {}))
     if kind in ("images", "audio"):
         if not (found.is_timm or any(map(found.file, ("preprocessor_config.json", "processor_config.json")))):
             problem = f"it holds {kind}, such as {files[0]}, and {found.location} has no processor for that."
             raise BadSetting(("data",), f"{problem} For a text model, give only .txt files.")
         if kind == "audio":
-            return Dataset(
-                settings, None, lambda: (Feed(str(f), found.features(f)) for f in files), {}, task, found.of_audio
-            )
+            feeds = lambda: (Feed(str(file), found.features(file)) for file in files)  # noqa: E731
+            return Dataset(settings, None, feeds, task=task, processor=found.of_audio, **sizes.of_audio(found))
         return _of_images(source, settings, found, files, task)
     if not hasattr(found.config, "vocab_size"):
         return Dataset(settings, task=task, limits=IMAGE_BATCHES if settings.images else {})
@@ -171,14 +191,15 @@ def dataset(
     form = text.TextFormat(found, task, longest)
 
     def read() -> Iterator[Feed]:
-        samples = texts.read(files, as_pairs=source.task == "reranking")
-        samples = samples if source.task in PAIRED else texts.singly(samples)
+        samples = raw.read_texts(files, source.task)
         while some := list(itertools.islice(samples, _TEXTS_A_FEED if form.has_padding else 1)):
             yield Feed(str(settings.data), form.feed(some))
 
     shortest = min(longest, max(1, found.tokenizer.num_special_tokens_to_add()))
     shortest = int(form.tokens(["a"]).lengths[0]) if task.keys() & {"prompt", "chat"} else shortest
     limits, inputs = _text_ranges(shortest, longest), text_inputs(found.tokenizer) if files else None
+    if not source.task and saved_class(found).endswith(_WITH_WORD_SCORES):
+        limits[BATCH] = Range(1, (1,), max(1, min(DEFAULT_MAX_BATCH, _MOST_WORD_SCORES // longest)))
     return Dataset(settings, None, read if files else None, limits, task, found.tokenizer, inputs=inputs)
 
 
@@ -204,6 +225,11 @@ def _of_images(
             return (Feed(f"the images in {settings.data}", {"pixel_values": b}) for b in images.batches(files, same))
         return (Feed(str(file), found.pixels(images.opened(file, "RGB"))) for file in files)
 
-    is_small = source.task == "classification"  # a detector's large images fill the memory
-    limits = IMAGE_BATCHES if is_small else {BATCH: Range(1, (1,), 1)} if same else {}
-    return Dataset(settings, None, read, limits, task, processor, same)
+    own = {"limits": {}} if same else sizes.of_images(found)
+    if source.task == "classification":
+        own["limits"] |= IMAGE_BATCHES
+    elif not own["limits"]:  # images of several sizes cannot share a batch
+        pixels = math.prod(same.size) if same else _MOST_PIXELS
+        most = 1 if source.task == "detection" else max(1, min(DEFAULT_MAX_BATCH, _MOST_PIXELS // pixels))
+        own["limits"][BATCH] = Range(1, tuple(sorted({1, most})), most)
+    return Dataset(settings, None, read, task=task, processor=processor, images=same, **own)

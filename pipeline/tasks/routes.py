@@ -12,15 +12,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.config.model import Images
+from pipeline.config.task_kinds import ONLY_PAIRS, PAIRED, PROCESSOR
 from pipeline.console import warn
 from pipeline.data import gpu_images, images, raw
+from pipeline.data.gpu_images import Size
 from pipeline.errors import EngineError, InputError, PipelineError
 from pipeline.runtime import Engine
 from pipeline.runtime.cuda import Device
 from pipeline.runtime.manifest import Array, Arrays, Manifest
 from pipeline.runtime.rows import best_batch
 from pipeline.tasks import streaming, text
-from pipeline.tasks.kinds import PAIRED, PROCESSOR
 from pipeline.tasks.processors import Pretrained
 
 # What a call costs by itself, in the work that would take as long. It decides when a few samples fill a large batch.
@@ -28,8 +29,6 @@ _CALL_TOKENS, _CALL_IMAGES = 2048, 8
 _TEXTS_A_WINDOW = 1024
 
 _ALL = slice(None)
-
-Size = tuple[int, int]
 
 
 class Rows(NamedTuple):
@@ -77,39 +76,44 @@ class Texts:
     def _checked(self, samples: Sequence[Any]) -> Sequence[Any]:
         if set(map(type, samples)) != {str}:
             samples = [text.checked(sample, self._task in PAIRED) for sample in samples]
-        if self._task == "reranking" and not all(isinstance(sample, tuple) for sample in samples):
-            raise InputError("This engine scores pairs of texts. Pass each as (query, passage).")
+        if self._task in ONLY_PAIRS and not all(isinstance(sample, tuple) for sample in samples):
+            pair = "(query, passage)" if self._task == "reranking" else "(question, context)"
+            raise InputError(f"This engine takes pairs of texts. Pass each as {pair}.")
         return samples
 
     def feed(self, samples: Sequence[Any]) -> Arrays:
         """Return all samples as one batch."""
-        length = self._range.nearest(int(self._format.tokens(samples := self._checked(samples)).lengths.max()))
-        return self._format.feed(samples, length, self._names)
+        return self._format.feed(self._checked(samples), self._range, self._names)
 
     def _length(self, count: int) -> int:
         if not self._ignores_padding:
             return self._range.nearest(count)
         return self._lengths[bisect.bisect_left(self._lengths, count)]
 
-    def _batches(self, lengths: Array) -> Iterator[tuple[Array, int, int]]:
+    def _batches(self, lengths: Array, at_one_length: bool) -> Iterator[tuple[Array, int, int]]:
         """Yield the places of each batch's texts, with its rows and its length."""
         order = np.argsort(-lengths, kind="stable")
         while len(order):
-            length = self._length(longest := int(lengths.max() if self.is_by_token else lengths[order[0]]))
-            count = len(order) if self._may_pad or self.is_by_token else int((lengths[order] == longest).sum())
+            length = self._length(longest := int(lengths.max() if at_one_length else lengths[order[0]]))
+            count = len(order) if self._may_pad or at_one_length else int((lengths[order] == longest).sum())
             rows = best_batch(count, self._rows, _CALL_TOKENS / length)
             yield order[: min(rows, count)], rows, length
             order = order[min(rows, count) :]
 
-    def rows(self, engine: Engine, samples: Sequence[Any]) -> Rows:
-        tokens = self._format.tokens(self._checked(samples))
-        batches = list(self._batches(tokens.lengths))
+    def _results(
+        self, engine: Engine, tokens: text.Tokens, at_one_length: bool = False
+    ) -> Iterator[tuple[Array, Arrays]]:
+        """Yield the places of each batch's texts, with its outputs."""
+        batches = list(self._batches(tokens.lengths, at_one_length))
         feeds = [
             self._format.padded(tokens, length, _filled(places, rows), self._names) for places, rows, length in batches
         ]
-        results = list(engine.map(feeds)) if self.is_by_token else engine.run_all(feeds)
-        outputs: Arrays = {}
-        for (places, _, _), result in zip(batches, results, strict=True):
+        results = engine.map(feeds) if self.is_by_token else engine.run_all(feeds)
+        return zip((places for places, _, _ in batches), results, strict=True)
+
+    def rows(self, engine: Engine, samples: Sequence[Any]) -> Rows:
+        tokens, outputs = self._format.tokens(self._checked(samples)), dict[str, Array]()
+        for places, result in self._results(engine, tokens, at_one_length=self.is_by_token):
             for name, array in result.items():
                 if name not in outputs:
                     outputs[name] = np.empty((len(samples), *array.shape[1:]), array.dtype)

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, overload
 
+from pipeline.config.task_kinds import GENERATING, PARTS, WINDOWED
 from pipeline.data.raw import Sample
 from pipeline.errors import EngineError, InputError
 from pipeline.runtime import Engine
@@ -18,7 +19,7 @@ from pipeline.runtime.manifest import Arrays
 from pipeline.runtime.signature import closed
 from pipeline.tasks import routes, streaming
 from pipeline.tasks.answers import TOP_K, Answer, Answers
-from pipeline.tasks.kinds import GENERATING, PARTS
+from pipeline.tasks.spans import Spans
 from pipeline.tasks.writing import Writer
 
 _SPEECH = "speech-to-text"
@@ -48,6 +49,8 @@ class Task:
         self._route: routes.Texts | routes.Files | Writer | None
         if manifest.task.get("name") in GENERATING:
             self._route = Writer(engines, parts, self._cores)
+        elif manifest.task.get("name") in WINDOWED:
+            self._route = Spans(manifest, parts[0])
         else:
             self._route = routes.of(manifest, parts[0], self._cores, engines[0].device)
 
@@ -91,7 +94,7 @@ class Task:
         max_new_tokens: int | None = None,
         language: str | None = None,
     ) -> Iterator[Answer]:
-        """Yield an answer for each sample, in order and in bounded memory: a vector, a score, labels, boxes or a text.
+        """Yield each sample's answer, in order and in bounded memory: a vector, score, labels, spans, boxes or text.
 
         A bad sample raises an `InputError` that names it, after the answers before it.
 
@@ -106,6 +109,9 @@ class Task:
         if isinstance(route := self._open, Writer):
             route.check(max_new_tokens, language)
             work = functools.partial(route.texts, most=max_new_tokens, language=language)
+        elif isinstance(route, Spans):
+            route.check()
+            work = functools.partial(route.answers, self.engines[0])
         else:
             finish, engine = self._answers.finisher(threshold, top_k), self.engines[0]
             work = lambda some: finish(route.rows(engine, some))  # noqa: E731

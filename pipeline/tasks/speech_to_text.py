@@ -12,13 +12,13 @@ import numpy as np
 import torch
 
 from pipeline.config.model import DataSettings, SourceSettings
+from pipeline.config.task_kinds import PROCESSOR
 from pipeline.data.feeds import Dataset, Feed
 from pipeline.data.interface import BATCH, Declared, Interface
 from pipeline.errors import BadSetting, require
 from pipeline.runtime import Engine
 from pipeline.runtime.manifest import Arrays, Tensor
 from pipeline.tasks import generation, own_call, pretrained
-from pipeline.tasks.kinds import PROCESSOR
 from pipeline.tasks.processors import Pretrained
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import copy
 import itertools
 import threading
 from collections.abc import Iterable, Mapping, Sequence, Sized
@@ -12,7 +13,7 @@ import numpy as np
 
 from pipeline.data.texts import Text, is_text
 from pipeline.errors import InputError, PipelineError, require
-from pipeline.runtime.manifest import Array, Arrays
+from pipeline.runtime.manifest import Array, Arrays, Range
 from pipeline.tasks.processors import Pretrained
 
 PLACEHOLDER = "\x01"  # for the text, in the messages of a chat
@@ -31,6 +32,11 @@ class Tokens(NamedTuple):
     def of(cls, samples: Sequence[Sized], values: Mapping[str, Array | int]) -> Tokens:
         lengths = np.fromiter(map(len, samples), np.int64, len(samples))
         return cls(values, lengths, lengths.cumsum() - lengths)
+
+    @classmethod
+    def of_encodings(cls, found: Sequence[Any], has_types: bool) -> Tokens:
+        types = _end_to_end(each.type_ids for each in found) if has_types else 0
+        return cls.of(found, {IDS: _end_to_end(each.ids for each in found), TYPES: types, MASK: 1})
 
 
 def _end_to_end(rows: Iterable[list[int]]) -> Array:
@@ -55,6 +61,7 @@ def facts_of(tokenizer: Any) -> dict[str, Any]:
     facts = {
         "padding_side": tokenizer.padding_side,
         "truncation_side": tokenizer.truncation_side,
+        "unknown_token": tokenizer.unk_token_id,
         "padding": {IDS: tokenizer.pad_token_id, TYPES: tokenizer.pad_token_type_id},
     }
     if not hasattr(tokenizer, "backend_tokenizer") or not set(tokenizer.model_input_names) <= {IDS, TYPES, MASK}:
@@ -106,9 +113,13 @@ class TextFormat:
             return Tokens.of(rows[IDS], {name: _end_to_end(own) for name, own in rows.items()})
         with self._lock:  # it takes all cores, and the first window should be on the GPU before the next is done
             found = self._plain.encode_batch_fast(samples)
-        has_types = any(found[0].type_ids) or tuple in set(map(type, samples))
-        types = _end_to_end(each.type_ids for each in found) if has_types else 0
-        return Tokens.of(found, {IDS: _end_to_end(each.ids for each in found), TYPES: types, MASK: 1})
+        return Tokens.of_encodings(found, has_types=any(found[0].type_ids) or tuple in set(map(type, samples)))
+
+    def uncut(self) -> Any:
+        """Return a tokenizer of the tokenizers library that cuts nothing, or None if there is none."""
+        if own := copy.copy(self._plain):
+            own.no_truncation()
+        return own
 
     def padded(self, tokens: Tokens, length: int, rows: Array, names: Sequence[str] | None = None) -> Arrays:
         """Return a batch of some of the samples."""
@@ -121,10 +132,11 @@ class TextFormat:
             feed[name] = np.where(is_real, own, self._facts["padding"].get(name) or 0)
         return feed
 
-    def feed(self, samples: Sequence[Text], length: int = 0, names: Sequence[str] | None = None) -> Arrays:
-        """Return one batch of at least `length` tokens."""
+    def feed(self, samples: Sequence[Text], sizes: Range | None = None, names: Sequence[str] | None = None) -> Arrays:
+        """Return one batch, of a length that is among `sizes`."""
         tokens = self.tokens(samples)
-        if tokens.lengths.min() < (length := max(length, int(tokens.lengths.max()))) and not self.has_padding:
+        length = sizes.nearest(int(tokens.lengths.max())) if sizes else int(tokens.lengths.max())
+        if tokens.lengths.min() < length and not self.has_padding:
             raise PipelineError("The model's tokenizer has no padding token. Prepare the samples in a `data` function.")
         return self.padded(tokens, length, np.arange(len(samples)), names)
 

@@ -12,9 +12,9 @@ from pipeline.config.dims import Dim
 from pipeline.config.engine import EngineSettings
 from pipeline.config.model import ModelSettings
 from pipeline.config.precision import QUANTIZED
+from pipeline.config.task_kinds import GENERATING, NEED_TRANSFORMERS, PARTS
 from pipeline.data import folders
 from pipeline.errors import BadSetting
-from pipeline.tasks.kinds import GENERATING, NEED_TRANSFORMERS, PARTS
 
 
 def check_model(model: ModelSettings) -> None:

@@ -24,10 +24,11 @@ from pipeline.cli import init
 from pipeline.config.model import Images
 from pipeline.data import images
 from pipeline.data.interface import Interface
+from pipeline.detection import boxes
 from pipeline.errors import PipelineError
 from pipeline.runtime.generation import Decoding
 from pipeline.runtime.manifest import Tensor
-from pipeline.tasks import answers, embedding, generation, own_call, text
+from pipeline.tasks import embedding, generation, own_call, text
 from pipeline.tasks.processors import Pretrained
 
 slow = pytest.mark.slow
@@ -207,7 +208,7 @@ def test_a_route_that_is_broken_on_purpose_is_caught(project, monkeypatch, broke
         monkeypatch.setattr(generation.Decoder, "logits", lambda s, i, m, p, c: real(s, i, m, p.clamp(max=20), c))
     elif broken == "scores":
         saved(project, transformers.BertForSequenceClassification, num_labels=3, **MLP)
-        monkeypatch.setitem(answers.ACTIVATIONS, "softmax", answers.ACTIVATIONS["sigmoid"])
+        monkeypatch.setitem(boxes.ACTIVATIONS, "softmax", boxes.ACTIVATIONS["sigmoid"])
     else:
         sentence_model(project, **PROMPTED)
         if broken == "wrapper":

@@ -104,7 +104,7 @@ def test_a_reranker_scores_pairs_as_its_library_does_from_python_and_from_files(
     )
     with tasks.load(folder) as task:
         assert_close(task.predict(pairs), wanted)
-        with pytest.raises(InputError, match="scores pairs of texts"):
+        with pytest.raises(InputError, match="takes pairs of texts"):
             task.predict(["a dog\ta cat"])
     run("infer", folder, "--input", file, "--output", "scores.npy")
     assert_close(np.load("scores.npy"), wanted)

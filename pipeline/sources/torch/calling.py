@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from pipeline.config import locations
 from pipeline.config.model import SourceSettings
+from pipeline.config.task_kinds import OUTPUTS
 from pipeline.errors import BadSetting
 from pipeline.runtime.manifest import Arrays
 from pipeline.sources import common
@@ -71,6 +73,8 @@ class Flat(torch.nn.Module):
         self._arrange = loaded.arrange
         self._names = names
         self._keep = settings.outputs
+        is_picked = not settings.outputs and locations.is_pretrained(settings.source)
+        self._needed = OUTPUTS.get(str(settings.task), ()) if is_picked else ()
         taken, takes_any = parameters(loaded.module)
         self._constants, self._taken = dict(constants), taken
         self.audit: Audit | None = None  # set while TorchScript traces
@@ -122,7 +126,10 @@ class Flat(torch.nn.Module):
             )
             kwargs = self._nested(kwargs)
         result = self.model(*args, **kwargs)
-        return common.named_outputs(result, lambda value: isinstance(value, torch.Tensor), self._keep, self._names)
+        found = common.named_outputs(result, lambda value: isinstance(value, torch.Tensor), self._keep, self._names)
+        return (
+            {name: found[name] for name in self._needed} if self._needed and found.keys() >= {*self._needed} else found
+        )
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Exporters call this. The reference calls `named`, and so has no substitutes."""

@@ -68,6 +68,7 @@ class TorchSource:
             replace_with_hash(folder / _WEIGHTS)
         run = TorchSnapshot(self._loaded, self._settings, interface).run
         outputs = run(example)
+        weights.refuse_missing(self._loaded.module, outputs)
         own_call.refuse_state(self._loaded.module, run, example, outputs)
         if (original := self._loaded.original) is not None:
             own = TorchSnapshot(replace(self._loaded, module=original), self._settings, interface)

@@ -12,6 +12,7 @@ import torch
 
 from pipeline.errors import TRUST_CODE, BadSetting, require, summary
 from pipeline.files import refuse_lfs_pointer
+from pipeline.runtime.manifest import Arrays
 
 _NESTED_UNDER = ("state_dict", "model", "model_state_dict")
 # What DataParallel and torch.compile add to each key; and then, also what a Lightning module adds.
@@ -93,3 +94,13 @@ def _state(stored: Any, path: Path) -> dict[str, Any]:
     raise BadSetting(
         ("weights",), f"{path} holds {holds}. Save a state dict, alone or under one of: {', '.join(_NESTED_UNDER)}."
     )
+
+
+def refuse_missing(module: torch.nn.Module, outputs: Arrays) -> None:
+    """A weight that a hub model's files lack is NaN. That is harmless where only training reads it."""
+    if any(array.dtype.kind == "f" and np.isnan(array).any() for array in outputs.values()):
+        tensors = (*module.named_parameters(), *module.named_buffers())
+        if missing := [name for name, tensor in tensors if tensor.numel() and tensor.isnan().all()]:
+            problem = f"it lacks {len(missing)} weights that its outputs need, such as '{missing[0]}'."
+            advice = "Keep only the `outputs` that do without them, or load it in a function, with the class that fits."
+            raise BadSetting(("source",), f"{problem} {advice}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
+from pipeline.config.task_kinds import PARTS
 from pipeline.console import say, warn
 from pipeline.data import raw
 from pipeline.data.interface import Interface
@@ -15,7 +16,6 @@ from pipeline.runtime.manifest import Arrays, Manifest
 from pipeline.sources.base import Snapshot
 from pipeline.speed import benchmark as measuring
 from pipeline.speed import whole_job
-from pipeline.tasks.kinds import PARTS
 from pipeline.workflow.job import Job
 from pipeline.workflow.stamps import SKIPPED
 

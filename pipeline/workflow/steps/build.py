@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pipeline import paths
+from pipeline.config.task_kinds import PROCESSOR
 from pipeline.console import say, warn
 from pipeline.files import copy_file, hash_file, visible_files
 from pipeline.graph import files
@@ -13,7 +14,6 @@ from pipeline.paths.base import BuildInputs
 from pipeline.paths.build_spec import BuildSpec
 from pipeline.results import BuildResult
 from pipeline.runtime.manifest import Manifest
-from pipeline.tasks.kinds import PROCESSOR
 from pipeline.workflow import provenance
 from pipeline.workflow.job import Job
 

@@ -10,7 +10,6 @@ from pipeline.data.interface import Interface
 from pipeline.data.ranges import resolve, stated_profiles
 from pipeline.data.store import ReferenceFacts
 from pipeline.errors import ShapeError
-from pipeline.tasks.kinds import PAIRED
 from pipeline.workflow.job import Job
 from pipeline.workflow.key import planned
 
@@ -36,10 +35,8 @@ def run(job: Job) -> None:
         ranges = stepped
         facts = record()
     task = interface.task.get("name")
-    if task and job.key.stage == "reference" and (given := raw.of(data.settings, as_pairs=task == "reranking")):
-        kind = "text" if texts.is_text(given[0]) else raw.kind_of(given)
-        given = list(texts.singly(given)) if kind == "text" and task not in PAIRED else given
-        raw.write(given, job.output / raw.FOLDER, kind)
+    if task and job.key.stage == "reference" and (given := raw.of(data.settings, task)):
+        raw.write(given, job.output / raw.FOLDER, "text" if texts.is_text(given[0]) else raw.kind_of(given))
     covered = "".join(f", {axis} {sizes}" for axis, sizes in ranges.items())
     accuracy = "" if facts.accuracy is None else f", accuracy {facts.accuracy:.2%}"
     covered += f", {facts.steps} steps with its state fed back" * bool(facts.steps)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config import locations
+from pipeline.config.task_kinds import PROCESSOR
 from pipeline.console import say
 from pipeline.data import batches, probing, sequences, store
 from pipeline.data.feeds import Dataset
@@ -20,7 +21,6 @@ from pipeline.runtime.manifest import Arrays
 from pipeline.sources import common
 from pipeline.sources.base import Snapshot, Source, TakesPythonValues
 from pipeline.tasks import own_call
-from pipeline.tasks.kinds import PROCESSOR
 from pipeline.user import code
 from pipeline.workflow.job import Job
 from pipeline.workflow.key import planned
@@ -88,9 +88,9 @@ def run(job: Job) -> None:
         interface = probing.with_one_sample_at_a_time(restored().run, example, interface)
         example = next(batches.samples(data, interface, interface.ranges, limit=2)).inputs
     if _may_pair_samples(interface):
-        interface = probing.with_batches_apart(source.restore(folder, interface).run, example, interface)
+        interface = probing.with_batches_apart(restored().run, example, interface)
     if locations.function(settings.source) and not job.workspace.own_process:
-        _write_behaviour(source.restore(folder, interface), example, folder / store.BEHAVIOUR)
+        _write_behaviour(restored(), example, folder / store.BEHAVIOUR)
     interface.save(folder)
     store.save_arrays(folder / store.EXAMPLE, example)
     takes = "; ".join(map(str, interface.inputs))
