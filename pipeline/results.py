@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -69,6 +69,19 @@ class RepairResult(Record):
     lifted_nodes: int  # how many it moved to a higher precision
     error_before: float | None  # None for NaN or infinity
     best_error: float | None
+
+
+class RecordedRepair(Record):
+    """What `validate` has lifted on a GPU, so that a machine with none can build the same graph."""
+
+    FILE: ClassVar = "repair.json"
+
+    format_version: int
+    repaired_on: str
+    graph: dict[str, str]  # the hashes of the graph before the repair
+    lifted: dict[str, str]  # each node, with the reason
+    seen: list[int]
+    repair: RepairResult
 
 
 class PrecisionResult(StepResult):

@@ -111,7 +111,7 @@ class _Call(Workspace):
 
         model_code = uses(finder.of_model(request.model, request.in_memory))
         engine_code = uses(finder.of_tolerances(engine.tolerances, request.in_memory)), uses(finder.of_build(engine))
-        goal = Goal(host, request.model, model_code, engine, *engine_code, paths.named(engine.path).uses_onnx)
+        goal = Goal(host, request.model, model_code, engine, *engine_code, exports=paths.named(engine.path).uses_onnx)
         if refusal := planner.lacking_quantizer(NAME, goal):
             raise refusal
         self.memo.save()

@@ -88,10 +88,19 @@ class Comparator:
             self._check_independence(run, *largest, findings)
         return findings
 
+    def one_by_one(self, run: Run) -> Findings:
+        """Check each batch and step, and no rate over the samples."""
+        findings = Findings()
+        for batch in self.reference.batches():
+            if (outputs := attempt(run, batch.inputs, "", findings)) is not None:
+                self.check(outputs, batch.outputs, "", findings)
+        self.check_steps(run, findings)
+        return findings
+
     def score(self, run: Run, give_up_at: float = math.inf) -> Findings:
         """Measure against the tolerances alone, and stop once more than a share of one is used."""
         findings = self._run(run, None, give_up_at)[0]
-        if len(self.reference.numbers) == len(self.reference.facts.batches) and math.isfinite(findings.usage):
+        if math.isfinite(findings.usage):
             self.check_steps(run, findings, give_up_at)
         return findings
 
@@ -108,12 +117,13 @@ class Comparator:
         drop = ClearDrop(facts, self.tolerances)
         metric = self._metric and Metric(self._metric, self.tolerances, self.reference)
         variations = {name: Variation(facts[name]) for name in facts if self._variation_limit(name)}
-        for batch in self.reference.batches(most_samples):
+        for number, batch in zip(self.reference.numbers, self.reference.batches(most_samples), strict=False):
             where = batches.describe(batch, interface)
             outputs = attempt(run, batch.inputs, where, findings)
             if outputs is None:
                 return findings, None
-            findings.batch_usage.append(self.check(outputs, batch.outputs, where, findings))
+            with findings.of_case(findings.failed_batches, number):
+                findings.batch_usage.append(self.check(outputs, batch.outputs, where, findings))
             if findings.usage > give_up_at:
                 return findings, None
             ends.add(batch, {name: findings.latest.get(name, 0) for name in self._unbounded}, where)
@@ -301,12 +311,13 @@ class Comparator:
         feed: Arrays = {}
         state, facts, strict, since = self.reference.interface.state, self.reference.facts.outputs, self._strict(), 0
         variations = {name: Variation(facts[name]) for name in facts if strict._variation_limit(name)}
-        for inputs, stored in self.reference.steps():
+        for number, (inputs, stored) in zip(self.reference.step_numbers, self.reference.steps(), strict=True):
             feed, since = feed | inputs, since + 1 if state.keys().isdisjoint(inputs) else 1
             if (outputs := attempt(run, feed, where := f"step {since} of a sequence", findings)) is None:
                 return
             wanted = {name: array for name, array in stored.items() if name in outputs}
-            strict.check(outputs, wanted, where, findings)
+            with findings.of_case(findings.failed_steps, number):
+                strict.check(outputs, wanted, where, findings)
             if findings.usage > give_up_at:
                 return
             for name in variations.keys() & wanted.keys():

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from pathlib import Path
 
+from pipeline.checks import failures
 from pipeline.checks.comparator import Comparator, Run
 from pipeline.checks.findings import Findings
 from pipeline.config.tolerances import Tolerances
@@ -78,15 +79,18 @@ def regression(before: Findings | None, after: Findings | None) -> str | None:
     return None
 
 
-def first_difference(graphs: Mapping[str, Path], comparator: Comparator, last: str) -> str:
-    """Return the first stage whose graph fails as the result of the `last` one did."""
-    for stage, path in graphs.items():
+def first_difference(graphs: Mapping[str, Path], comparator: Comparator, last: str, found: Findings) -> str:
+    """Return the stage from which on every graph fails, as the result of the `last` one has."""
+    cases = failures.worst(comparator.reference, found)
+    for stage, path in reversed(list(graphs.items())):
         try:
-            run = cpu.faithful_runner(path)
+            run: Run = cpu.faithful_runner(path)
         except cpu.CannotRun:
             continue
-        if comparator(run if stage == "precision" else _on_model_inputs(run, comparator.reference.interface)).problems:
-            return stage
+        run = run if stage == "precision" else _on_model_inputs(run, comparator.reference.interface)
+        if not (comparator.on(cases).one_by_one(run) if cases else comparator(run)).problems:
+            break
+        last = stage
     return last
 
 

@@ -14,9 +14,8 @@ from typing import Any
 from pipeline import paths
 from pipeline.checks import graphs
 from pipeline.checks.comparator import Run
-from pipeline.checks.findings import Findings
 from pipeline.console import say
-from pipeline.data import holdout, preprocess
+from pipeline.data import batches, preprocess
 from pipeline.errors import PipelineError, SettingsError, printable, suggest
 from pipeline.graph import cpu, files
 from pipeline.graph.rewrites import attention
@@ -30,6 +29,7 @@ from pipeline.user import code
 from pipeline.workflow import stamps
 from pipeline.workflow.job import Job
 from pipeline.workflow.key import Key
+from pipeline.workflow.steps import precision
 
 
 def run(params: Path, engine: str, on_cpu: bool, as_json: bool) -> None:
@@ -68,8 +68,11 @@ def _as_built(job: Job, on_gpu: bool) -> Iterator[Run]:
 
 
 def _examine(job: Job, build: Key, on_gpu: bool) -> dict[str, Any]:
-    comparator, subject = job.comparator(holdout.load_seen(job.input("precision"))), "engine" if on_gpu else "graph"
-    reference, tolerances = comparator.reference, comparator.tolerances
+    comparator, subject = (
+        job.comparator(frozenset(precision.choices(job.input("precision")).seen)),
+        "engine" if on_gpu else "graph",
+    )
+    reference = comparator.reference
     with _as_built(job, on_gpu) as built:
         findings = comparator(built)
     if not findings.problems:
@@ -80,7 +83,7 @@ def _examine(job: Job, build: Key, on_gpu: bool) -> dict[str, Any]:
     if reference.interface.nms:
         return _nothing("Layers cannot be followed through NMS. Bisect the same engine without `postprocess`.")
     early = {stage: job.input(stage) / files.MODEL for stage in ("export", "simplify")}
-    if stage := graphs.first_difference(early, comparator, ""):
+    if stage := graphs.first_difference(early, comparator, "", findings):
         return _nothing(
             f"The float32 graph fails already at `{stage}`, before precision and TensorRT: {findings.problems[0]}."
         )
@@ -91,18 +94,10 @@ def _examine(job: Job, build: Key, on_gpu: bool) -> dict[str, Any]:
     preprocess.FoldPreprocessing(reference.interface).apply(exact)
     if build.settings.precision != "fp32":
         attention.ClampMaskConstants().apply(exact)
-    opener: repair.Opener = functools.partial(building.trial_engine, job.build_spec(build)) if on_gpu else repair.on_cpu
-    # Where the tolerance is not on the error, a layer is wrong once it has half of the output's error.
-    threshold = min(1, worst / 2)
-    bisection = layer_bisect.Bisection(
-        exact,
-        files.load(job.input("precision") / files.MODEL),
-        opener,
-        batch.inputs,
-        lambda outputs: comparator.check(outputs, batch.outputs, "", Findings()) > threshold,
-    )
-    outputs = findings.failing_outputs or list(batch.outputs)
-    found = bisection.run(outputs, threshold * min(map(tolerances.limit, outputs)), _tell)
+    spec = job.build_spec(build).around(batches.point_of(batch.inputs, reference.interface))
+    opener: layer_bisect.Opener = functools.partial(building.trial_engine, spec) if on_gpu else repair.on_cpu
+    both, outputs = (exact, files.load(job.input("precision") / files.MODEL)), findings.failing_outputs
+    found = layer_bisect.on_batch(both, opener, comparator, batch, worst, outputs or list(batch.outputs), _tell)
     return {"summary": _summary(found, subject), **asdict(found)}
 
 
@@ -131,5 +126,4 @@ def _summary(found: layer_bisect.BisectResult, subject: str) -> str:
             lines.append(f"{meaning}: {', '.join(names)}.")
     if not lines:
         return "Every layer that was probed is within the tolerance. The error builds up, or arises in the last cast."
-    suspects = [probe.node for probe in (*found.unseen, first) if probe]
-    return "\n".join([*lines, f"To keep it in float32: keep_fp32: {{nodes: {json.dumps(suspects)}}}"])
+    return "\n".join([*lines, f"To keep it in float32: keep_fp32: {{nodes: {json.dumps(found.suspects)}}}"])

@@ -12,10 +12,8 @@ from pipeline.config.precision import Calibration
 from pipeline.data import batches, store
 from pipeline.data.batches import SAMPLES, Batch
 from pipeline.data.store import Reference
-from pipeline.files import read_json_object, write_json
 from pipeline.runtime.manifest import Arrays, Range
 
-_SEEN = "seen.json"
 _ROWS = 8  # small batches bound the memory, and let a hopeless trial stop early
 _ROWS_AT_RANGE_ENDS = 2
 
@@ -25,15 +23,6 @@ def choose(total: int, settings: Calibration) -> frozenset[int]:
     count = max(1, min(int(total * settings.share), settings.max_samples))
     draw = random.Random(0)
     return frozenset(sorted(range(total), key=lambda _: draw.random())[:count])
-
-
-def save_seen(folder: Path, seen: frozenset[int]) -> None:
-    """Record the samples that shaped the graph in a folder."""
-    write_json(folder / _SEEN, {"samples": sorted(seen)})
-
-
-def load_seen(folder: Path) -> frozenset[int]:
-    return frozenset(read_json_object(folder / _SEEN).get("samples", ()))
 
 
 def samples(reference: Reference, chosen: frozenset[int], rows: int = _ROWS) -> Iterator[Batch]:
@@ -70,7 +59,7 @@ def record(
         store.write_batch(folder, number, replace(batch, outputs=run(batch.inputs)))
         for number, batch in enumerate(stream)
     ]
-    starts = [n for n, (inputs, _) in enumerate(reference.steps()) if not interface.state.keys().isdisjoint(inputs)]
+    starts = reference.sequence_starts()
     steps = starts[len(starts) // 2] if len(starts) > 1 else reference.facts.steps  # the first half of the sequences
     for number, step in enumerate(itertools.islice(reference.steps(), steps)):
         store.write_step(folder, number, *step)

@@ -102,12 +102,12 @@ class Reference:
         self.facts = ReferenceFacts(
             **{**record, "outputs": {k: OutputFacts(**v) for k, v in record["outputs"].items()}}
         )
-        self.numbers = list(range(len(self.facts.batches)))
+        self.numbers, self.step_numbers = list(range(len(self.facts.batches))), range(self.facts.steps)
 
-    def only(self, numbers: Sequence[int]) -> Reference:
-        """Return a view of some batches, in this order."""
+    def only(self, numbers: Sequence[int], steps: range | None = None) -> Reference:
+        """Return a view of some batches, in this order, and of all steps or some from the start of a sequence."""
         view = copy.copy(self)
-        view.numbers = list(numbers)
+        view.numbers, view.step_numbers = list(numbers), self.step_numbers if steps is None else steps
         return view
 
     def sample_batches(self) -> Iterator[Batch]:
@@ -134,7 +134,11 @@ class Reference:
 
     def steps(self) -> Iterator[list[Arrays]]:
         """Yield each step's outputs, after the inputs that are not the state or the inputs of the step before."""
-        return (_sides(load_arrays(self._folder / f"step-{number:05}.npz")) for number in range(self.facts.steps))
+        return (_sides(load_arrays(self._folder / f"step-{number:05}.npz")) for number in self.step_numbers)
+
+    def sequence_starts(self) -> list[int]:
+        steps = zip(self.step_numbers, self.steps(), strict=True)
+        return [number for number, (inputs, _) in steps if not self.interface.state.keys().isdisjoint(inputs)]
 
     def batches(self, most_samples: int | None = None) -> Iterator[Batch]:
         """Yield the batches at the ends of the range, and then the samples."""

@@ -13,7 +13,7 @@ from pipeline.data.interface import Interface
 from pipeline.data.ranges import Ranges
 from pipeline.files import hash_file, visible_files
 from pipeline.runtime.compatibility import this_platform
-from pipeline.runtime.manifest import BuiltFor, Gpu, Manifest, Profile, Tensor
+from pipeline.runtime.manifest import BuiltFor, Gpu, Manifest, Profile, Range, Tensor
 from pipeline.version import __version__
 
 
@@ -32,6 +32,14 @@ class BuildSpec:
     @property
     def title(self) -> str:
         return f"Building {self.name}"
+
+    def around(self, point: sizes.Point) -> BuildSpec:
+        """Return a build that has only the profile in which one shape runs, and so is quick."""
+        if self.settings.build.profiles or any(own.equals for own in self.ranges.values()):
+            return self
+        if point in sizes.opt_points(self.ranges):
+            return replace(self, ranges={axis: Range(size, (size,), size) for axis, size in point.items()})
+        return replace(self, ranges={axis: replace(own, opt=own.opt[-1:]) for axis, own in self.ranges.items()})
 
     def whole_range(self) -> tuple[Profile, ...]:
         """Return the one profile of a path that takes no more."""

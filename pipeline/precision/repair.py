@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
 import onnx_ir as ir
 from rich.progress import Progress
@@ -13,9 +13,9 @@ from rich.progress import Progress
 from pipeline.checks.comparator import Comparator, Run
 from pipeline.checks.findings import Findings
 from pipeline.graph import cpu
-from pipeline.precision import search
+from pipeline.precision import layer_bisect, search
+from pipeline.precision.layer_bisect import Opener
 
-Opener = Callable[[ir.Model], AbstractContextManager[Run]]  # runs a graph, which it may use up
 Variant = Callable[[frozenset[str]], ir.Model]  # the graph with some nodes kept in higher precision
 
 
@@ -32,23 +32,37 @@ class ScoredTrials:
     ):
         self._variant, self._open, self._comparator = variant, opener, comparator
         self._bar, self._task = bar, bar.add_task(title, total=search.MOST_TRIALS)
-        self._end = time.monotonic() + seconds
-        self.count = 0
+        self._start, self._seconds = time.monotonic(), seconds
+        self.count, self._worst, self._failing = 0, 0.0, list[str]()
         self.errors: dict[frozenset[str], float | None] = {}  # of the trials that ran on every batch
 
     def _try(self, kept: frozenset[str], comparator: Comparator, give_up_at: float = math.inf) -> Findings:
-        if self.count and time.monotonic() > self._end:
-            raise search.OutOfTime
+        self._begin()
         with self._open(self._variant(kept)) as run:
-            findings = comparator.score(run, give_up_at)
+            return comparator.score(run, give_up_at)
+
+    def _begin(self) -> None:
+        if self.count and self.time_used() > 1:
+            raise search.OutOfTime
         self.count += 1
         self._bar.update(self._task, completed=self.count)
-        return findings
+
+    def time_used(self) -> float:
+        return (time.monotonic() - self._start) / self._seconds
+
+    def first_wrong(self, exact: ir.Model, kept: frozenset[str]) -> list[str]:
+        """Return the first node that differs on the worst batch, after any whose fusion with it has the fault."""
+        if not (reference := self._comparator.reference).numbers or reference.interface.nms or not self._worst:
+            return []
+        batch, graphs = next(reference.batches()), (exact, self._variant(kept))
+        outputs, tell = self._failing or list(batch.outputs), lambda _: self._begin()
+        return layer_bisect.on_batch(graphs, self._open, self._comparator, batch, self._worst, outputs, tell).suspects
 
     def usage(self, kept: frozenset[str], give_up_at: float = math.inf) -> float:
         findings, reference = self._try(kept, self._comparator, give_up_at), self._comparator.reference
         if findings.usage <= give_up_at:
             self.errors[kept] = findings.error if math.isfinite(findings.usage) else None
+        self._worst, self._failing = max(findings.batch_usage, default=0), findings.failing_outputs
         if self.count == 1:
             usages = dict(zip(reference.numbers, findings.batch_usage, strict=False))  # a crash cuts them short
             self._comparator = self._comparator.on(
@@ -57,10 +71,10 @@ class ScoredTrials:
         return findings.usage
 
     def worst_batch_usage(self, kept: frozenset[str]) -> float:
-        reference = self._comparator.reference
-        return max(
-            self._try(kept, self._comparator.on(reference.only(reference.numbers[:1]))).batch_usage, default=math.inf
-        )
+        if not (reference := self._comparator.reference).numbers:  # there is only a sequence
+            return self._try(kept, self._comparator).usage
+        worst = self._comparator.on(reference.only(reference.numbers[:1], range(0)))
+        return max(self._try(kept, worst).batch_usage, default=math.inf)
 
     def finish(self) -> None:
         self._bar.update(self._task, total=self.count)

@@ -17,7 +17,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -25,9 +25,12 @@ from pipeline.config.precision import Search
 from pipeline.results import RepairOutcome
 
 Group = tuple[str, ...]
+Lead = Callable[[frozenset[str]], Iterable[str]]
 _SEGMENTS, _SPLITS, _RETURNS = 4, 10, 16
 MOST_TRIALS = 5 + 2 * _SEGMENTS + 2 * _SPLITS + 5 + _RETURNS
 _HEAVY = 4  # a node with this many times the median node's FLOPs is grouped apart from the light ones
+_LEADS, _HELPS = 3, 0.9
+_TIME_FOR_MEASURING = 0.5  # of the limit, so that there is time to use what was measured
 _ROUNDING = 1e-12
 _NODE_COST = 0.25  # keeping all nodes in fp32 costs this much on top of their FLOPs, for the casts and the memory
 
@@ -45,6 +48,9 @@ class Trials(Protocol):
     def worst_batch_usage(self, kept: frozenset[str]) -> float:
         """Return the error on the worst batch, as a share of its tolerance."""
 
+    def time_used(self) -> float:
+        """Return the share of the time limit that has passed."""
+
 
 @dataclass(frozen=True)
 class SearchResult:
@@ -60,28 +66,46 @@ class Searcher:
         self._all = frozenset(shares)
         self._sensitivities: dict[str, float] = {}
         self._usages: dict[frozenset[str], float] = {}
+        self._ending: RepairOutcome | None = None
 
-    def run(self, suspects: Iterable[str] = ()) -> SearchResult:
-        ending: RepairOutcome | None = None
+    def run(self, suspects: Iterable[str] = (), lead: Lead | None = None) -> SearchResult:
+        """`lead` names the first nodes that are wrong while some others are kept."""
         try:
             self._usages[frozenset()] = self._trials.usage(frozenset())
-            if self._usages[frozenset()] > self._aim and self._all and not self._mended_by(suspects):
+            if (
+                self._usages[frozenset()] > self._aim
+                and self._all
+                and not (self._mended_by(suspects) or self._led(lead))
+            ):
                 if self._trials.usage(self._all, 1) > 1:
-                    ending = "not the precision"
+                    self._ending = "not the precision"
                 else:
                     self._search()
         except OutOfTime:
-            ending = "time limit"
+            self._ending = "time limit"
         kept = min(self._usages, key=self._rank)
         sensitivities = {name: self._sensitivities.get(name) for name in self._shares if name in kept}
         return SearchResult(
-            sensitivities, self._usages[kept], ending or ("met" if self._usages[kept] <= 1 else "missed")
+            sensitivities, self._usages[kept], self._ending or ("met" if self._usages[kept] <= 1 else "missed")
         )
 
     def _mended_by(self, suspects: Iterable[str]) -> bool:
         kept = self._all.intersection(suspects)
         goal = self._aim if self._usages[frozenset()] <= 1 else 1
         return bool(kept) and self._share(kept) <= self._allowance + _ROUNDING and self._meets(kept, goal)
+
+    def _led(self, lead: Lead | None) -> bool:
+        """Keep the first node that is wrong, and then the next, while that helps."""
+        kept = frozenset[str]()
+        for _ in range(_LEADS if lead else 0):
+            assert lead
+            before, more = self._usages[kept], kept | self._all.intersection(lead(kept))
+            if more == kept or self._share(more) > self._allowance + _ROUNDING:
+                break
+            self._usages[kept := more] = usage = self._trials.usage(more)
+            if usage <= self._aim or usage > _HELPS * before:
+                break
+        return bool(kept) and self._usages[kept] <= 1
 
     def _rank(self, kept: frozenset[str]) -> tuple[bool, float, float]:
         """The cheapest within the aim; else the cheapest within the tolerance; else the least wrong."""
@@ -137,6 +161,9 @@ class Searcher:
         groups = measured(part for kind in kinds for part in _parts(kind, _SEGMENTS))
         for _ in range(_SPLITS):
             if not (divisible := [group for group in groups if len(group) > 1]):
+                break
+            if self._trials.time_used() > _TIME_FOR_MEASURING:
+                self._ending = "time limit"
                 break
             groups.remove(worst := max(divisible, key=lambda group: (self._sensitivities[group[0]], self._cost(group))))
             groups += measured(_parts(worst, 2))

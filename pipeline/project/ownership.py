@@ -13,7 +13,7 @@ from pipeline.errors import PipelineError
 from pipeline.files import read_json_object
 from pipeline.project.layout import Layout, whole
 from pipeline.workflow.declarations import STEPS
-from pipeline.workflow.stamps import STAMP
+from pipeline.workflow.stamps import RECORDED_REPAIR, STAMP
 
 _PAGE = (b"<!-- Written by trt-pipeline -->",)
 _IN_REPORTS = {
@@ -28,10 +28,12 @@ _NAMED_FILES = 8
 
 
 def is_ours(file: Path, content: bytes, layout: Layout) -> bool:
-    """Whether a file with this content is one of our keys or reports."""
+    """Whether a file with this content is one of our keys, reports or recorded repairs."""
     if file.is_relative_to(layout.reports):
         marks = _IN_REPORTS.get(file.relative_to(layout.reports).as_posix())
         return marks is not None and all(mark in content for mark in marks)
+    if file.is_relative_to((layout.root / RECORDED_REPAIR).parent):
+        return b'"repaired_on"' in content and b'"lifted"' in content
     if file.suffix != ".json" or not file.is_relative_to(layout.keys):
         return False
     stage = file.relative_to(layout.keys).parts[0]
@@ -40,10 +42,13 @@ def is_ours(file: Path, content: bytes, layout: Layout) -> bool:
     return stage in STEPS and (of_a_job or of_parts)
 
 
+def is_our_file(file: Path, layout: Layout) -> bool:
+    return file.is_file() and is_ours(file, file.read_bytes(), layout)
+
+
 def keys(layout: Layout, stage: str) -> list[Path]:
     """Return a stage's key files. The user's own may lie beside them."""
-    files = (file for file in (layout.keys / stage).rglob("*.json") if file.is_file())
-    return sorted(file for file in files if is_ours(file, file.read_bytes(), layout))
+    return sorted(file for file in (layout.keys / stage).rglob("*.json") if is_our_file(file, layout))
 
 
 def unstamped(folder: Path, listed: frozenset[Path] = frozenset()) -> Iterator[Path]:

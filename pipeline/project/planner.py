@@ -16,7 +16,7 @@ from pipeline.data.interface import Interface
 from pipeline.dependencies.finder import Dependencies, Finder
 from pipeline.errors import BadSetting, SettingsError
 from pipeline.files import hash_json
-from pipeline.project import baselines, key_files, leftovers, outdating, ownership, targets, tracked
+from pipeline.project import baselines, key_files, leftovers, outdating, ownership, repairs, targets, tracked
 from pipeline.project.layout import Layout, whole
 from pipeline.project.params import Params
 from pipeline.results import PlannedEngine
@@ -98,7 +98,9 @@ def _goals(params: Params, planner: Planner, check_dvc: bool) -> dict[tuple[str,
 
 def _of_engine(name: str, goal: Goal, planner: Planner, layout: Layout) -> list[Key]:
     host, engine = planner.host, planner.chosen(name, goal.engine)
-    goal = replace(goal, host=host, engine=engine)
+    goal = replace(
+        goal, host=host, engine=engine, recorded_repair=Uses() if host.gpu else repairs.recorded(layout, name)
+    )
     refusal = host.refusal(engine) or planner.lacking_quantizer(name, goal)
     obstacle = host.obstacle(engine, engine.precision, engine.repairs_engines)
     if engine.optional and (reason := str(refusal or obstacle or "").rstrip(".")):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pipeline import results
 from pipeline.files import read_json_object
+from pipeline.project import repairs
 from pipeline.project.layout import Layout
 from pipeline.report import gate, metrics, publish, ranking, table
 from pipeline.results import VERDICT, BenchmarkResult, EngineMetrics, Outcome, PlannedEngine, Record, Verdict
@@ -23,6 +24,8 @@ def run(key: Key, layout: Layout, output: Path, faults: Mapping[str, str] | None
     refusal = gate.refusal(entries, planned(key.settings.gate), baseline)
     publish.write(output, entries, baseline=baseline, refusal=refusal)
     metrics.write(layout.metrics, planned(key.settings.plan), entries, baseline, refusal)
+    for name in entries.keys() - (faults or {}).keys():
+        repairs.keep(layout, name)
     table.show(entries)
 
 

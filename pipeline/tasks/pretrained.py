@@ -129,12 +129,12 @@ def pipeline_of(settings: SourceSettings, kind: str, part: str, on_gpu: bool) ->
 
 def library_call(settings: SourceSettings, interface: Interface, on_gpu: bool) -> own_call.LibraryCall:
     """On the CPU, samples go one by one, as a long text would make the others slow."""
-    found, axes = Pretrained.of(settings), len(interface.inputs[0].shape)
+    found, takes_images = Pretrained.of(settings), any(len(t.shape) > 3 for t in interface.inputs)
     options: dict[str, Any] = {"batch_size": own_call.BATCH if on_gpu and len(interface.ranges) < 3 else 1}
     if "max_length" in interface.task:
         kind, part = "text-classification", "tokenizer"
         options |= {"top_k": None, "truncation": True, "max_length": interface.task["max_length"]}
-    elif axes < 4:
+    elif not takes_images:
         kind, part, options = "audio-classification", "feature_extractor", {"top_k": None}
     elif settings.task == "detection":
         kind, part = "object-detection", "image_processor"
@@ -146,7 +146,7 @@ def library_call(settings: SourceSettings, interface: Interface, on_gpu: bool) -
 
     def given(sample: Any) -> Any:
         if isinstance(sample, Path):
-            return images.opened(sample, "RGB") if axes > 3 else audio.sound(sample, found.of_audio.sampling_rate)
+            return images.opened(sample, "RGB") if takes_images else audio.sound(sample, found.of_audio.sampling_rate)
         return sample if isinstance(sample, str) else {"text": sample[0], "text_pair": sample[1]}
 
     def call(samples: Sequence[Any]) -> list[Any]:

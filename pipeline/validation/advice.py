@@ -15,7 +15,7 @@ _BY_STAGE = {
     "simplify": "The float32 graph differs already, so no precision or repair can help. Read the warnings.",
 }
 _BY_OUTCOME = {
-    "met": "Lower `search.aim`, or add samples.",
+    "met": "Lower `search.aim`.",
     "missed": "Lower `search.min_share`, or choose a higher precision.",
     "time limit": "Raise `search.time_limit`.",
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pipeline import backends
 from pipeline.checks import graphs
@@ -25,6 +25,11 @@ from pipeline.speed import padding, splitting, timing
 from pipeline.validation import call_order, gpu_decoding
 
 
+class Reached(NamedTuple):
+    verdict: Verdict
+    findings: Findings
+
+
 def reach(
     folder: Path,
     stages: Mapping[str, Path],
@@ -33,7 +38,7 @@ def reach(
     on_gpu: bool,
     parsed: Sequence[ParsedShapes] = (),
     images: Sequence[Path] = (),
-) -> Verdict:
+) -> Reached:
     """Check the engine in a folder.
 
     `stages` holds the graphs that led to it, in order, if any did, and `images` the files of a task's samples.
@@ -60,11 +65,11 @@ def reach(
                 call_order.check(folder, engine, comparator, findings)
         names.append("engine")
     elif (findings := _misread_shapes(parsed, comparator)).problems:
-        stage = graphs.first_difference(stages, comparator, "engine")
+        stage = graphs.first_difference(stages, comparator, "engine", findings)
         problems = "; ".join(findings.problems)
         problems = problems if stage == "engine" else problems.replace("TensorRT gives", "The graph gives")
         reason = f"{problems}. The difference first appears at: {stage}."
-        return _verdict(FAILED, reason, first_difference=stage).model_copy(update={"failed_checks": ["shape"]})
+        return _verdict(FAILED, reason, first_difference=stage, failed_checks=["shape"])
     elif not names:
         reason = f"It is built, and nothing has checked it: {manifest.path} has no graph for the CPU."
         return _verdict(UNVERIFIED, reason)
@@ -82,7 +87,7 @@ def reach(
         reason = f"The source model's own outputs fail, so no engine could pass: {'; '.join(own.problems)}."
         return _verdict(FAILED, reason, "gpu" if on_gpu else "cpu", findings, "reference")
     if findings.problems:
-        stage = graphs.first_difference({name: stages[name] for name in earlier}, comparator, last)
+        stage = graphs.first_difference({name: stages[name] for name in earlier}, comparator, last, findings)
         reason = f"{'; '.join(findings.problems)}. The difference first appears at: {stage}."
         return _verdict(FAILED, reason, "gpu" if on_gpu else "cpu", findings, stage)
     if on_gpu:
@@ -118,20 +123,21 @@ def _verdict(
     checked_on: Literal["gpu", "cpu"] | None = None,
     findings: Findings | None = None,
     first_difference: str | None = None,
-) -> Verdict:
+    failed_checks: Sequence[str] = (),
+) -> Reached:
     found = findings or Findings()
     outputs = {
         name: OutputError(error=rounded(m.error), small_error=rounded(m.small_error), cosine=rounded(m.cosine, 9))
         for name, m in found.outputs.items()
     }
-    return Verdict(
+    verdict = Verdict(
         status=status,
         reason=reason,
         error=rounded(found.error),
         checked_on=checked_on,
         ran=findings is not None and not found.crash,
         first_difference=first_difference,
-        failed_checks=found.failed_checks,
+        failed_checks=[*failed_checks, *found.failed_checks],
         accuracy=found.accuracy,
         source_accuracy=found.source_accuracy,
         agreement=found.agreement,
@@ -142,3 +148,4 @@ def _verdict(
         outputs=outputs,
         shapes=found.shapes,
     )
+    return Reached(verdict, found)

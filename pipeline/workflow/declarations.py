@@ -50,6 +50,7 @@ class Goal:
     engine: EngineSettings  # with its backend and its kind of repair chosen
     compare_code: Uses = field(default_factory=Uses)
     build_code: Uses = field(default_factory=Uses)
+    recorded_repair: Uses = field(default_factory=Uses)  # the file in which a GPU has left its repair
     exports: bool = True  # whether any engine of the model needs its ONNX graph
 
 
@@ -131,9 +132,9 @@ def _build(goal: Goal) -> Needs:
 
 def _validate(goal: Goal) -> Needs:
     engine, decoder = goal.engine, Uses(imported=frozenset([JPEG_DECODER] * bool(goal.model.task and goal.host.gpu)))
-    if engine.repair == "auto" and engine.precision != "fp32" and paths.named(engine.path).uses_onnx:
+    if engine.repair and engine.precision != "fp32" and paths.named(engine.path).uses_onnx and goal.host.redoes(engine):
         repairing = _repairing_engines(goal)
-        return Needs(repairing.settings, repairing.uses | decoder, runs_the_engine=True)
+        return Needs(repairing.settings, repairing.uses | decoder | goal.recorded_repair, runs_the_engine=True)
     uses = _comparing(goal) | (_runtime(goal) if goal.host.gpu else _libraries("onnxruntime"))
     return Needs(_with_tolerances(JobSettings(), goal), uses | decoder, runs_the_engine=True)
 

@@ -81,10 +81,14 @@ class Host:
         chosen = self.backend(paths.named(settings.path).backend(settings.backend, self))
         return settings.model_copy(update={"backend": chosen})
 
-    def with_repair(self, engine: EngineSettings) -> EngineSettings:
-        """With no GPU, `repair: auto` is `cpu`. So it is on a machine that takes another's graphs as they are."""
+    def redoes(self, engine: EngineSettings) -> bool:
+        """Whether this machine converts and builds an engine again if it fails, or takes another's as it is."""
         cannot_convert = self.frozen or (engine.precision in QUANTIZED and not self.version("modelopt"))
-        on_cpu = engine.repair == "auto" and (cannot_convert or not self.gpu)
+        return not (cannot_convert or self.obstacle(engine, engine.precision))
+
+    def with_repair(self, engine: EngineSettings) -> EngineSettings:
+        """`repair: auto` is `cpu` where no engine can be tried."""
+        on_cpu = engine.repair == "auto" and not (self.gpu and self.redoes(engine))
         return engine.model_copy(update={"repair": "cpu"}) if on_cpu else engine
 
     def obstacle(self, settings: BuildSettings, precision: str, repairs_engines: bool = False) -> str | None:

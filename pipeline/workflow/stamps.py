@@ -12,6 +12,7 @@ from pipeline.workflow.key import Key
 from pipeline.workflow.workspace import Workspace
 
 STAMP = "stamp.json"
+RECORDED_REPAIR = "repairs/{}.json"  # in a project, for an engine's name
 REPAIRED = "repaired"  # in the output of `validate`, the folder of a graph that it has converted again
 SKIPPED = "skipped.json"  # all that the output of a job with nothing to do holds
 

@@ -20,7 +20,7 @@ from pipeline.data import holdout
 from pipeline.data.store import Reference
 from pipeline.errors import PipelineError
 from pipeline.graph import cpu
-from pipeline.precision import conversion, overflow, quantize, repair
+from pipeline.precision import conversion, overflow, quantize
 from pipeline.runtime.manifest import Gpu
 from pipeline.workflow import host
 
@@ -122,16 +122,21 @@ def test_repair_stops_at_its_time_limit_and_says_so(project):
     assert "search.time_limit" in record["warnings"][0]
 
 
-def test_repair_does_not_see_held_out_samples_and_the_cpu_check_does(project, monkeypatch):
+def test_a_held_out_sample_that_fails_is_repaired_with_and_is_held_out_no_more(project, monkeypatch):
     monkeypatch.setattr(host.Host, "gpu", None)  # an engine fuses the two sums, and so is right
     x = X.copy()
-    x[min(set(range(64)) - holdout.choose(64, Calibration())), 0] = 4000
+    x[outlier := min(set(range(64)) - holdout.choose(64, Calibration())), 0] = 4000
     text = """(float[batch, 32] x) => (float[batch, 32] y) {
         big = Gather<axis=1>(x, first) up = Add(x, big) z = Sub(up, big) y = Tanh(z) }"""
     project.single("onnx", graph(text, first=np.int64([0])), {"x": x}, {"precision": "fp16"})
     assert converted(project)["repair"]["lifted_nodes"] == 0
     entry = project.entry()
-    assert (entry["status"], entry["checked_on"], "search.aim" in entry["reason"]) == ("failed", "cpu", True)
+    assert (entry["status"], entry["checked_on"], "search.min_share" in entry["reason"]) == ("failed", "cpu", True)
+    engine = {"precision": "fp16", "search": {"min_share": 0}}
+    project.single("onnx", graph(text, first=np.int64([0])), {"x": x}, engine)
+    entry = project.entry()
+    assert (entry["status"], entry["repair"]["outcome"], entry["held_out_samples"]) == ("unverified", "met", 63)
+    assert conversion.Choices.load(project.root / "artifacts/validate/e/repaired/choices.json").seen == [outlier]
 
 
 @pytest.mark.parametrize(
@@ -286,19 +291,20 @@ def test_a_second_search_goes_on_from_the_first(project):
 
     @contextlib.contextmanager
     def faulty(model):
-        is_hit = any(node.name == "Tanh_7" and node.inputs[0].dtype == ir.DataType.FLOAT16 for node in model.graph)
-        run = cpu.faithful_runner(model)
-        yield lambda feed: {"y": run(feed)["y"] * (1 + is_hit)}
+        if (node := model.graph.node("Tanh_7")).inputs[0].dtype == ir.DataType.FLOAT16:
+            node.op_type = "Sigmoid"
+        yield cpu.faithful_runner(model)
 
     cancelling(project)
     on_cpu, reference = kept(converted(project)), Reference(project.root / "artifacts/reference/m")
     comparator = Comparator(reference, Tolerances().with_defaults("fp16"))
-    source, runners = (
-        ir.load(project.root / "artifacts/simplify/m/model.onnx"),
-        {"cpu": repair.on_cpu, "engine": faulty},
-    )
-    found = conversion.convert(source, PrecisionSettings(precision="fp16"), reference, comparator, runners).result()
-    assert on_cpu and {node.name for node in found.fp32_nodes} >= on_cpu | {"Tanh_7"} > on_cpu
+    source = ir.load(project.root / "artifacts/simplify/m/model.onnx")
+    earlier = conversion.Choices.load(project.root / "artifacts/precision/e/choices.json")
+    again = conversion.Conversion(source, PrecisionSettings(precision="fp16"), reference, earlier)
+    again.repair_on_samples(comparator, "engine", faulty)
+    found = again.result(again.graph())
+    assert on_cpu and {node.name for node in found.fp32_nodes} == on_cpu | {"Tanh_7"} > on_cpu
+    assert found.repair.trials < 8 and "first differs" in again.choices.lifted["Tanh_7"]
     assert (found.repair.scored_on, found.repair.outcome) == ("engine", "met")
 
 

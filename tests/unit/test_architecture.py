@@ -87,7 +87,6 @@ def test_only_its_own_package_compares_the_name_of_a_backend_a_path_or_a_source(
         ("doctor/rules.py", "torch"),
         ("paths/tf_trt/converter.py", "tensorflow"),  # libraries, in the manifest's toolchain
         ("paths/tf_trt/converter.py", "tensorrt"),
-        ("workflow/steps/validate.py", "onnx"),  # the name of a hash
     }
 
 

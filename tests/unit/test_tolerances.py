@@ -37,6 +37,9 @@ class Noise:
 
     worst_batch_usage = usage
 
+    def time_used(self):
+        return 0
+
 
 @given(st.integers(20, 400), st.data())
 def test_the_search_finds_the_few_harmful_nodes_in_a_bounded_number_of_trials(count, data):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -12,57 +11,83 @@ from pipeline.building import parser
 from pipeline.checks.comparator import Run
 from pipeline.config.precision import PrecisionSettings
 from pipeline.console import say, warn
-from pipeline.data import guards, holdout, preprocess
+from pipeline.data import guards, preprocess
 from pipeline.detection import postprocess
+from pipeline.files import read_json_object
 from pipeline.graph import files
 from pipeline.graph.rewrites.base import rewrite_named
 from pipeline.paths.build_spec import BuildSpec
 from pipeline.paths.onnx import building
-from pipeline.precision import conversion, quantize, repair
+from pipeline.precision import quantize, repair
+from pipeline.precision.conversion import Choices, Conversion
+from pipeline.precision.layer_bisect import Opener
 from pipeline.results import PrecisionResult
 from pipeline.runtime import trt
 from pipeline.workflow.host import Host
 from pipeline.workflow.job import Job
 from pipeline.workflow.key import Key, planned
 
+CHOICES = "choices.json"
+
 
 def run(job: Job) -> None:
-    job.save_result(write(job, job.output))
-
-
-def write(job: Job, folder: Path) -> PrecisionResult:
     """Write model.onnx. Where this machine has the backend, what that cannot build is refused before any repair."""
-    name, settings, reference = job.name, planned(job.key.settings.conversion), job.engine_reference()
-    comparator = job.comparator() if settings.repair and job.key.settings.tolerances else None
-    build = job.build_spec(key) if (key := _build_key(job)) else None
+    settings, reference = planned(job.key.settings.conversion), job.engine_reference()
     guards.refuse_range(guards.load(job.input("simplify")), reference.ranges)
-    interface = reference.with_output_axes()
-    interface.save(folder)
-    model = files.load(job.input("simplify") / files.MODEL)
-    preprocess.FoldPreprocessing(interface).apply(model)
-    append_nms = postprocess.AppendNms(interface, half_io=settings.io == "fp16")
+    model = source(job)
     if settings.precision == "fp32":
-        append_nms.apply(model)
-        files.save(model, folder / files.MODEL)
-        return PrecisionResult()
-    if build:
+        _save(job, model, job.output)
+        return
+    if build := job.build_spec(key) if (key := _build_key(job)) else None:
         _refuse_what_cannot_be_built(model, settings, build)
-    runners: dict[str, repair.Opener] = {} if settings.repair == "engine" else {"cpu": repair.on_cpu}
-    if settings.repair in ("engine", "auto"):
-        assert build
-        runners["engine"] = functools.partial(building.trial_engine, build)
-    runners = {where: functools.partial(_ending, append_nms, opener) for where, opener in runners.items()}
-    converted = conversion.convert(model, settings, reference, comparator, runners)
-    result = converted.result()
-    append_nms.apply(converted.model)
-    files.save(converted.model, folder / files.MODEL)
-    holdout.save_seen(folder, converted.seen)
+    converted = Conversion(model, settings, reference)
+    if settings.repair and not converted.is_as_trained:
+        on_engines = build if settings.repair == "engine" else None
+        converted.repair_on_samples(job.comparator(), "engine" if on_engines else "cpu", opener(job, on_engines))
+    job.save_result(write(job, converted, job.output))
+
+
+def source(job: Job) -> ir.Model:
+    """Return the float32 graph, with the engine's inputs."""
+    model = files.load(job.input("simplify") / files.MODEL)
+    preprocess.FoldPreprocessing(job.engine_reference().with_output_axes()).apply(model)
+    return model
+
+
+def opener(job: Job, build: BuildSpec | None) -> Opener:
+    """Return how repair runs a trial: as an engine that is built so, or else on the CPU."""
+
+    def opened(model: ir.Model) -> AbstractContextManager[Run]:
+        model = _with_nms(job, model)
+        return building.trial_engine(build, model) if build else repair.on_cpu(model)
+
+    return opened
+
+
+def write(job: Job, converted: Conversion, folder: Path) -> PrecisionResult:
+    result = converted.result(model := converted.graph())
+    _save(job, model, folder)
+    converted.choices.save(folder / CHOICES)
     for text in result.warnings:
         warn(text)
     share = "" if result.low_precision_share is None else f" ({result.low_precision_share:.1%} of the FLOPs)"
-    low = f"{result.low_precision_nodes} nodes in {settings.precision}{share}"
-    say(f"{name}: {low}, {len(result.fp32_nodes)} kept in fp32.")
+    low = f"{result.low_precision_nodes} nodes in {job.key.settings.engine_precision}{share}"
+    say(f"{job.name}: {low}, {len(result.fp32_nodes)} kept in fp32.")
     return result
+
+
+def choices(folder: Path) -> Choices:
+    return Choices.model_validate(read_json_object(folder / CHOICES))
+
+
+def _with_nms(job: Job, model: ir.Model) -> ir.Model:
+    half_io = planned(job.key.settings.conversion).io == "fp16"
+    return postprocess.AppendNms(job.engine_reference().with_output_axes(), half_io=half_io).apply(model).model
+
+
+def _save(job: Job, model: ir.Model, folder: Path) -> None:
+    job.engine_reference().with_output_axes().save(folder)
+    files.save(_with_nms(job, model), folder / files.MODEL)
 
 
 def _build_key(job: Job) -> Key | None:
@@ -75,10 +100,6 @@ def _build_key(job: Job) -> Key | None:
     host = Host(job.workspace.memo)
     as_planned = all(host.version(library) == version for library, version in key.libraries.items())
     return key if as_planned and not host.cannot_build(build.backend) else None
-
-
-def _ending(append: postprocess.AppendNms, opener: repair.Opener, model: ir.Model) -> AbstractContextManager[Run]:
-    return opener(append.apply(model).model)
 
 
 def _refuse_what_cannot_be_built(model: ir.Model, settings: PrecisionSettings, build: BuildSpec) -> None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,10 +9,9 @@ from pathlib import Path
 from pipeline import paths
 from pipeline.checks.reference import NO_TOP1
 from pipeline.console import say, warn
-from pipeline.data import holdout, raw
+from pipeline.data import raw
 from pipeline.files import copy_file
 from pipeline.graph import files
-from pipeline.paths.base import BuildInputs
 from pipeline.results import (
     ADD_SAMPLES,
     FAILED,
@@ -30,9 +27,12 @@ from pipeline.results import (
 from pipeline.runtime.manifest import Manifest
 from pipeline.validation import advice, verdict
 from pipeline.workflow.job import Job
-from pipeline.workflow.stamps import REPAIRED, SKIPPED
-from pipeline.workflow.steps import build, precision
+from pipeline.workflow.key import planned
+from pipeline.workflow.stamps import SKIPPED
+from pipeline.workflow.steps import precision
+from pipeline.workflow.steps.repair import Repairs
 
+_REPAIRS = 3
 _REPORTED_TOLERANCES = {
     "max_error",
     "max_variation_error",
@@ -71,39 +71,39 @@ def run(job: Job) -> None:
             job.result_of("simplify", SimplifyResult),
             job.result_of("precision", PrecisionResult),
         )
-    found = _validate(job, engine, converted, history)
-    if (
-        job.key.settings.conversion
-        and found.first_difference == "engine"
-        and {"shape", "run"}.isdisjoint(found.failed_checks)
-    ):
-        say(f"{job.name}: its graph is right on the CPU, so it is now repaired on the GPU.")
-        found, engine = _repair(job, history), job.output
-    _write_validated(engine, found, job.output)
+    repairs = Repairs(job) if job.key.settings.conversion else None
+    if repairs and repairs.take_recorded():
+        history, engine, converted = _rebuilt(history, repairs), repairs.engine, repairs.converted
+    found, findings = _reach(job, engine, converted, history)
+    for _ in range(_REPAIRS):
+        if not (repairs and repairs.can_help(found, findings)):
+            break
+        if not repairs.search(found, findings):
+            history = replace(history, precision=history.precision.model_copy(update=repairs.last_search()))
+            break
+        history, engine, converted = _rebuilt(history, repairs), repairs.engine, repairs.converted
+        found, findings = _reach(job, engine, converted, history)
+    _write_validated(engine, _in_full(job, found, engine, converted, history), job.output)
 
 
-def _repair(job: Job, history: History) -> Verdict:
-    """Convert and build again, with each trial scored as an engine. The result goes into this job's own output."""
-    first = Manifest.load(job.input("build"))
-    hashes = {name: digest for name, digest in first.hashes.items() if name not in ("engine", "onnx", "onnx_data")}
-    provenance = {**first.provenance, "repaired_from": first.hashes["engine"]}
-    spec = replace(job.build_spec(job.key), hashes=hashes, provenance=provenance)
-    with tempfile.TemporaryDirectory() as scratch:
-        graph = Path(scratch, files.MODEL)
-        history = replace(history, precision=precision.write(job, graph.parent))
-        built = build.write(spec, BuildInputs(job.input("build"), graph, job.snapshot, job.comparator), job.output)
-        converted = shutil.copytree(scratch, job.output / REPAIRED)
-    history = replace(history, build=built, graphs={**history.graphs, "precision": converted / files.MODEL})
-    return _validate(job, job.output, converted, history)
+def _rebuilt(history: History, repairs: Repairs) -> History:
+    converted, built = repairs.build()
+    graphs = {**history.graphs, "precision": repairs.converted / files.MODEL}
+    return replace(history, precision=converted, build=built, graphs=graphs)
 
 
-def _validate(job: Job, engine: Path, converted: Path, history: History) -> Verdict:
+def _reach(job: Job, engine: Path, converted: Path, history: History) -> verdict.Reached:
     """Run the engine in a folder on the GPU; with none, run its graph on the CPU."""
-    name, gpu, comparator = job.name, job.key.gpu, job.comparator(holdout.load_seen(converted))
-    manifest, reference, tolerances = Manifest.load(engine), comparator.reference, comparator.tolerances
-    again = paths.named(manifest.path).validate_again_after_jit
+    manifest, comparator = Manifest.load(engine), job.comparator(frozenset(precision.choices(converted).seen))
+    again, on_gpu = paths.named(manifest.path).validate_again_after_jit, bool(job.key.gpu)
     images = raw.stored(job.input("reference")) if manifest.preprocessing else []
-    found = verdict.reach(engine, history.graphs, comparator, again, bool(gpu), history.build.parsed_shapes, images)
+    return verdict.reach(engine, history.graphs, comparator, again, on_gpu, history.build.parsed_shapes, images)
+
+
+def _in_full(job: Job, found: Verdict, engine: Path, converted: Path, history: History) -> Verdict:
+    """Add the advice, and how the engine was made."""
+    name, gpu, manifest = job.name, job.key.gpu, Manifest.load(engine)
+    reference, tolerances = job.engine_reference(), planned(job.key.settings.tolerances)
     advised = []
     if found.status == FAILED:
         advised.append(advice.for_failure(found, history.precision, manifest.precision))
@@ -134,7 +134,7 @@ def _validate(job: Job, engine: Path, converted: Path, history: History) -> Verd
             "gpu": gpu.name if gpu and found.checked_on else None,
             "source_accuracy": found.source_accuracy if found.ran or tolerances.metric else reference.facts.accuracy,
             "samples": reference.facts.samples,
-            "held_out_samples": reference.facts.samples - len(comparator.seen),
+            "held_out_samples": reference.facts.samples - len(precision.choices(converted).seen),
             "random_inputs": reference.interface.random,
             "needs_samples": needs_samples,
             "batch_axis": reference.interface.batch,
