@@ -38,11 +38,6 @@ def clips(speech: Path, folder: Path) -> list[Path]:
     return sorted(folder.glob("*.wav"))
 
 
-def samples(speech: Path) -> list[Path]:
-    """Return the two longest recordings. On some others, whisper-base's decoder fails validation in fp16."""
-    return sorted(speech.iterdir(), key=audio.seconds)[-2:]
-
-
 def _as_close_as_the_peer(exact: Sequence[str], ours: Sequence[str], theirs: Sequence[str]) -> dict[str, float]:
     """A near-tie changes a text from there on. So count the words that each side shares with the fp32 model."""
 

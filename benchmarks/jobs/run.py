@@ -68,7 +68,7 @@ def _model(name: str, options: argparse.Namespace, scratch: Path) -> Model:
     if name == "whisper":
         files = decoders.clips(options.speech, scratch / "clips")
         jobs = functools.partial(decoders.transcription, decoders.WHISPER, files)
-        return Model(f"hf://{decoders.WHISPER}", decoders.samples(options.speech), jobs, imports=_TRANSFORMERS)
+        return Model(f"hf://{decoders.WHISPER}", sorted(options.speech.iterdir()), jobs, imports=_TRANSFORMERS)
     hub = {"minilm": texts.MINILM, "mpnet": texts.MPNET, "reranker": texts.RERANKER}[name]
     jobs = functools.partial(texts.reranking if name == "reranker" else texts.embedding, hub, corpus)
     return Model(f"hf://{hub}", corpus.samples(hub), jobs)

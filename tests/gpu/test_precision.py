@@ -1,5 +1,7 @@
 """Lower precisions, budgets and repair. With a GPU these judge real engines, and without one their graphs."""
 
+import shutil
+
 import numpy as np
 import pytest
 from integration.test_precision import MLP, kept
@@ -7,6 +9,7 @@ from support import BACKEND, RELEASE, graph, normal
 
 import pipeline
 from pipeline.graph import upcast
+from pipeline.workflow import host
 
 
 def underflowing():
@@ -37,3 +40,19 @@ def test_repair_auto_goes_on_to_the_engine_when_the_cpu_has_missed_a_fault(tmp_p
     result = pipeline.optimize(model, [{"x": normal(4096, 512)}], output_dir=tmp_path / "e", **settings)
     assert (result.status, result.verdict.repair.scored_on) == ("passed", "engine"), result.reason
     assert result.verdict.repair.error_before > 0.1
+
+
+@pytest.mark.gpu
+def test_a_project_records_its_repair_and_a_machine_with_no_gpu_builds_the_same_graph(project, monkeypatch):
+    if not BACKEND.portable:
+        pytest.skip("this backend builds only on a GPU")
+    monkeypatch.setattr(upcast, "upcast", lambda *_: None)
+    model, engine = underflowing()
+    project.single("onnx", model, {"x": normal(4096, 512)}, engine)
+    on_gpu = project.entry()
+    assert (on_gpu["status"], on_gpu["repair"]["scored_on"]) == ("passed", "engine"), on_gpu["reason"]
+    assert (project.root / "repairs/e.json").is_file() and project.update() == set()
+    monkeypatch.setattr(host.Host, "gpu", None)
+    shutil.rmtree(project.root / "artifacts")
+    entry = project.entry()
+    assert (entry["status"], entry["hashes"]["onnx"]) == ("unverified", on_gpu["hashes"]["onnx"])

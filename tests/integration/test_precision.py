@@ -21,6 +21,7 @@ from pipeline.data.store import Reference
 from pipeline.errors import PipelineError
 from pipeline.graph import cpu
 from pipeline.precision import conversion, overflow, quantize
+from pipeline.runtime import Engine
 from pipeline.runtime.manifest import Gpu
 from pipeline.workflow import host
 
@@ -284,6 +285,24 @@ def test_repair_auto_is_cpu_where_there_is_no_gpu(project):
     assert project.entry()["repair"]["scored_on"] == "cpu"
     cancelling(project, repair="auto")
     assert project.update() == set()
+
+
+def test_a_recorded_repair_is_applied_to_its_own_graph_alone(project, monkeypatch, capsys):
+    monkeypatch.setattr(host.Host, "gpu", None)
+    project.single("onnx", graph(MLP, **WEIGHTS), {"x": X}, {"precision": "fp16", "backend": "rtx"})
+    before, node = project.entry(), "MatMul_2"
+    record = {"format_version": 1, "repaired_on": "A GPU", "seen": [3], "repair": before["repair"]}
+    record |= {"graph": {"onnx": before["hashes"]["onnx"]}, "lifted": {node: "it is wrong there"}}
+    project.write("repairs/e.json", json.dumps(record))
+    assert project.update() == {"validate@e", "benchmark@e"}
+    assert (kept(entry := project.entry()), entry["held_out_samples"]) == (kept(before) | {node}, 63)
+    with Engine.load(project.root / "artifacts/validate/e", "cpu") as engine:
+        assert engine.manifest.hashes["onnx"] == entry["hashes"]["onnx"] != before["hashes"]["onnx"]
+    project.write("repairs/e.json", json.dumps(record | {"graph": {"onnx": "0"}}))
+    assert project.entry()["hashes"] == before["hashes"] and "is for another graph" in capsys.readouterr().err
+    project.write("repairs/e.json", "<<<<<<< ours")
+    with pytest.raises(PipelineError, match=r"repairs/e.json is damaged"):
+        project.update()
 
 
 def test_a_second_search_goes_on_from_the_first(project):

@@ -1,0 +1,4 @@
+from benchmarks.trained.run import main
+
+if __name__ == "__main__":
+    main()
