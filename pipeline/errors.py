@@ -39,6 +39,10 @@ class ShapeError(PipelineError):
     """The source model or its exported graph cannot run on the samples, or at some size in the range."""
 
 
+class BuildError(PipelineError):
+    """TensorRT has taken a graph, and failed to build it."""
+
+
 class EngineError(PipelineError):
     """An engine cannot be loaded or run here."""
 

@@ -74,7 +74,7 @@ class RepairResult(Record):
 class RecordedRepair(Record):
     """What `validate` has lifted on a GPU, so that a machine with none can build the same graph."""
 
-    FILE: ClassVar = "repair.json"
+    FILE: ClassVar[str] = "repair.json"
 
     format_version: int
     repaired_on: str

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import multiprocessing
+import os
 import subprocess
 import sys
 import tempfile
@@ -118,7 +119,8 @@ def main() -> None:
     options, failures = parser.parse_args(), 0
     models = list(dict.fromkeys(model for part in options.models for model in cases.MODELS if part in model))
     work = [(_reproduced, model) for model in models if model in _IN_A_PROJECT] + [(_optimized, m) for m in models]
-    with ThreadPoolExecutor(options.jobs) as pool:
+    with tempfile.TemporaryDirectory() as cache, ThreadPoolExecutor(options.jobs) as pool:
+        os.environ.setdefault("TRT_PIPELINE_CACHE", cache)  # so that no step is reused
         names = {pool.submit(apart, function, model, options): model for function, model in work}
         for job in as_completed(names):
             print(f"{names[job]}: {job.exception() or job.result()}", flush=True)

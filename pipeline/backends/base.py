@@ -52,6 +52,9 @@ class BackendSpec(Protocol):
     def runs_on(self, version: str, compute_capability: str) -> bool:
         return release(compute_capability) >= self.least_compute_capability(version)
 
+    def takes_many_profiles(self, version: str) -> bool:
+        return True
+
     def is_last_resort(self, version: str) -> bool:
         """Whether `backend: auto` takes this release only where no other backend can run."""
         return False

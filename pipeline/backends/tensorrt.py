@@ -54,6 +54,10 @@ class TensorRT(BackendSpec):
     def is_last_resort(self, version: str) -> bool:
         return _is_8(version)
 
+    def takes_many_profiles(self, version: str) -> bool:
+        """8.6 cannot load a transformer that has more than a few (NVIDIA/TensorRT#2977)."""
+        return not _is_8(version)
+
     def lacks(self, version: str) -> Mapping[str, str]:
         return {name: first for name, first in _FIRST_WITH.items() if release(version) < release(first)}
 

@@ -11,7 +11,7 @@ from pipeline.building import progress, timing_cache, weak_typing
 from pipeline.building.options import configure, needs_weak_typing
 from pipeline.config.build import Build
 from pipeline.console import warn
-from pipeline.errors import BadSetting, PipelineError
+from pipeline.errors import BadSetting, BuildError, PipelineError
 from pipeline.graph import lint
 from pipeline.runtime.manifest import Profile, Shape, Tensor
 from pipeline.runtime.trt import Backend
@@ -104,7 +104,7 @@ class Builder:
                 warn(f"{self.backend}: {message}")
         if engine is None:
             errors = self.backend.take_errors()
-            raise PipelineError(f"{self.backend} could not build the engine: {lint.explain_build_failure(errors)}")
+            raise BuildError(f"{self.backend} could not build the engine: {lint.explain_build_failure(errors)}")
         return engine
 
     def _add_profile(self, config: Any, profile: Profile) -> None:

@@ -43,7 +43,8 @@ class Pins(Section):
 class Calibration(Section):
     """The samples that calibration and repair may see. The others are held out for validation."""
 
-    method: Annotated[Literal["max", "entropy"], spelled(minmax="max")] = "max"
+    method: Annotated[Literal["auto", "max", "entropy"], spelled(minmax="max")] = "auto"
+    """`auto` smooths a transformer and chooses each range by its result. For other graphs it is `max`."""
     share: Annotated[Positive, Field(lt=1)] = 0.5
     max_samples: Count = 256
 

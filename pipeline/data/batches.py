@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from pipeline.data import feeds, synthetic
+from pipeline.data import feeds, synthetic, token_rows
 from pipeline.data.align import Aligned, align, cast
 from pipeline.data.interface import Interface
 from pipeline.data.ranges import Point, Ranges, checked_points
@@ -164,6 +164,8 @@ def without_repeats(run: Callable[[Arrays], Arrays]) -> Callable[[Arrays], Array
 
 def joined(batches: list[Batch], interface: Interface, point: Point) -> Arrays:
     """Make one batch at a point, from as many different samples as it holds."""
+    if token_rows.are_texts(batches[0].inputs, interface.task):
+        return token_rows.batch([own.inputs for own in batches], interface.task, *interface.inputs[0].at(point))
     others = {axis: size for axis, size in point.items() if axis != interface.batch}
     pieces = [resize(batch.inputs, interface, others) for batch in batches[: point.get(interface.batch or "", 1)]]
     inputs = dict(pieces[0])

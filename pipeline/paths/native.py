@@ -19,6 +19,7 @@ from pipeline.runtime import plugins, trt
 from pipeline.runtime.manifest import Profile, Tensor
 
 FILE = "model.engine"
+_FEW_PROFILES = 2
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,11 @@ def finish(builder: Builder, interface: Interface, ranges: Ranges, options: Buil
             raise BadSetting(("inputs", name), f"{problem} Give its shape here.")
         values[name] = interface.values[name]
     profiles = sizes.profiles(interface, ranges, values, sizes.stated_profiles(interface, ranges, options.profiles))
+    is_too_many = len(profiles) > _FEW_PROFILES and not builder.backend.spec.takes_many_profiles(
+        builder.backend.version
+    )
+    if is_too_many and interface.task and not options.profiles:
+        profiles = profiles[-1:]
     parsed = builder.tensors()
 
     def typed(tensor: Tensor) -> Tensor:

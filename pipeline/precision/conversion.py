@@ -32,6 +32,7 @@ from pipeline.precision import (
     quantize,
     repair,
     search,
+    transformer,
 )
 from pipeline.precision.layer_bisect import Opener
 from pipeline.results import KeptNode, PrecisionResult, Record, RepairResult
@@ -88,7 +89,11 @@ class Conversion:
         if self.is_as_trained:
             return
         attention.ClampMaskConstants().apply(source)
-        if self._is_quantized:
+        is_by_result = self._is_quantized and settings.calibration.method == "auto"
+        if is_by_result and (matmuls := transformer.matmuls(source, self._costs)):
+            names = {str(node.name) for node in matmuls} - pinned.keys()
+            self._base = transformer.calibrate(source, names, settings.precision, self._feeds)
+        elif self._is_quantized:
             self._base = quantize.calibrate(source, settings.precision, settings.calibration.method, self._feeds)
         self._base = _at_a_fitting_opset(self._base, _half_of(settings))
         higher_precision.RemoveQuantization(pinned).apply(self._base)

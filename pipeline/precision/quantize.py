@@ -23,7 +23,7 @@ from pipeline.user import code
 
 _TYPES = {ir.DataType.INT8: "int8", ir.DataType.UINT8: "int8", ir.DataType.FLOAT8E4M3FN: "fp8"}
 # The scales become fp16 with the rest. A smaller one would be zero there, or have no reciprocal, and give NaN.
-_LEAST_SCALE = float(np.finfo(np.float16).smallest_normal)
+LEAST_SCALE = float(np.finfo(np.float16).smallest_normal)
 
 
 class _Reader:
@@ -70,7 +70,7 @@ def calibrate(source: ir.Model, precision: str, method: str, feeds: Callable[[],
             library.quantize(
                 str(path),
                 precision,
-                calibration_method=method,
+                calibration_method="max" if method == "auto" else method,
                 calibration_data_reader=_Reader(feeds),
                 calibration_eps=["cpu"],
                 high_precision_dtype="fp32",
@@ -82,7 +82,7 @@ def calibrate(source: ir.Model, precision: str, method: str, feeds: Callable[[],
     for node in model.graph:
         scale = node.inputs[1] if node.op_type in ("QuantizeLinear", "DequantizeLinear") else None
         if scale is not None and scale.const_value is not None:
-            floored = np.maximum(scale.const_value.numpy(), _LEAST_SCALE)
+            floored = np.maximum(scale.const_value.numpy(), LEAST_SCALE)
             scale.const_value = ir.tensor(np.asarray(floored, np.float32), name=scale.name)
     edit.infer_types(model)
     return model

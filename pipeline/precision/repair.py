@@ -12,6 +12,7 @@ from rich.progress import Progress
 
 from pipeline.checks.comparator import Comparator, Run
 from pipeline.checks.findings import Findings
+from pipeline.errors import BuildError
 from pipeline.graph import cpu
 from pipeline.precision import layer_bisect, search
 from pipeline.precision.layer_bisect import Opener
@@ -38,8 +39,14 @@ class ScoredTrials:
 
     def _try(self, kept: frozenset[str], comparator: Comparator, give_up_at: float = math.inf) -> Findings:
         self._begin()
-        with self._open(self._variant(kept)) as run:
-            return comparator.score(run, give_up_at)
+        try:
+            with self._open(self._variant(kept)) as run:
+                return comparator.score(run, give_up_at)
+        except BuildError as error:  # TensorRT fails on some mixes of precisions
+            if not kept:
+                raise
+            (findings := Findings()).fail(("", "run"), str(error))
+            return findings
 
     def _begin(self) -> None:
         if self.count and self.time_used() > 1:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +23,7 @@ from pipeline.runtime.session import Session
 from pipeline.runtime.signature import Signature
 
 CPU = "cpu"
+_TURN_SECONDS = 0.001  # a lock is not fair, so this lets a waiting call go first
 Where = int | Literal["cpu"]
 
 
@@ -199,8 +201,15 @@ class Engine:
                     feed[name] = np.array(values.opt, feed[name].dtype).reshape(feed[name].shape)
                 if isinstance(self._implementation, NativeEngine):
                     self._implementation.warm_up(feed)
+                    time.sleep(_TURN_SECONDS)
                 else:
                     self({name: array.copy() for name, array in feed.items()})
+
+    @property
+    def has_cached_kernels(self) -> bool:
+        """Whether RTX has found its kernels in the cache, and so has none to compile for the `opt` shapes."""
+        own = self._implementation
+        return isinstance(own, NativeEngine) and own.executor.loaded.has_cached_kernels
 
     def device_time(self, feed: Mapping[str, Any], runs: int = 100) -> float:
         """Return the milliseconds that the GPU takes for one batch that is already there, as a mean of `runs`."""

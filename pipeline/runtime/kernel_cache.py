@@ -28,17 +28,17 @@ class KernelCache:
     def __init__(self, cache: Any, key: list[str]) -> None:
         self._cache = cache
         self._path = cache_folder() / "kernels" / f"{hash_json(key)}.bin"
-        self._saved_size = 0
+        self.saved_size = 0
         if (content := read_checked(self._path)) and cache.deserialize(content):
-            self._saved_size = len(content)
+            self.saved_size = len(content)
             with contextlib.suppress(OSError):  # the folder may be read-only
                 os.utime(self._path)
 
     def save(self) -> None:
         """Write the cache, if it has gained kernels."""
         content = bytes(self._cache.serialize())
-        if len(content) > self._saved_size:
-            self._saved_size = len(content)
+        if len(content) > self.saved_size:
+            self.saved_size = len(content)
             try:
                 write_checked(self._path, content)
                 prune(self._path.parent)

@@ -47,6 +47,7 @@ class LoadedEngine:
         self._compiled = kernels  # RTX needs it to outlive every context
         key = [manifest.hashes["engine"], str(self._gpu), str(backend)]
         self._kernels = KernelCache(kernels, key) if cache and kernels is not None else None
+        self.has_cached_kernels = bool(self._kernels and self._kernels.saved_size)
         self.stream = cuda.Stream(device)
         self._handover = cuda.Event(device)
         self._last_borrower: int | None = None

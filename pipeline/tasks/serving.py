@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, overload
 
@@ -22,6 +23,7 @@ from pipeline.tasks.answers import TOP_K, Answer, Answers
 from pipeline.tasks.spans import Spans
 from pipeline.tasks.writing import Writer
 
+_START_SECONDS = 1.5
 _SPEECH = "speech-to-text"
 
 
@@ -34,7 +36,7 @@ def folders_of(path: Path) -> list[Path]:
 class Task:
     """Create it with `pipeline.tasks.load`. Threads may share it."""
 
-    def __init__(self, engines: Sequence[Engine], parts: Sequence[Path]) -> None:
+    def __init__(self, engines: Sequence[Engine], parts: Sequence[Path], warming: Executor | None = None) -> None:
         self.engines, manifest = list(engines), engines[-1].manifest
         if manifest.task.get("name") == _SPEECH and len(engines) == 1:
             raise EngineError(
@@ -45,7 +47,7 @@ class Task:
                 f"The parts of '{manifest.name}' come from different models. Run `dvc repro`, or `dvc checkout`."
             )
         self._windows, self._cores = ThreadPoolExecutor(streaming.AT_ONCE), ThreadPoolExecutor(os.cpu_count())
-        self._answers = Answers(manifest)
+        self._answers, self._warming = Answers(manifest), warming
         self._route: routes.Texts | routes.Files | Writer | None
         if manifest.task.get("name") in GENERATING:
             self._route = Writer(engines, parts, self._cores)
@@ -56,13 +58,19 @@ class Task:
 
     @classmethod
     def load(cls, path: Path, device: Where, **options: Any) -> Task:
-        """On a GPU every tuned shape is run once, so that no call waits for its kernels."""
-        with contextlib.ExitStack() as opened, ThreadPoolExecutor() as pool:
+        """On a GPU every tuned shape is run once, so that no call waits for its kernels to compile.
+
+        Where they are in the kernel cache, the last shapes may be set up while the first calls run.
+        """
+        start = time.monotonic()
+        with contextlib.ExitStack() as opened:
             parts = folders_of(path)
             engines = [opened.enter_context(Engine.load(part, device, **options)) for part in parts]
+            pool = opened.enter_context(ThreadPoolExecutor())
             warming = [pool.submit(engine.warm_up) for engine in engines if engine.device]
-            task = cls(engines, parts)
-            for each in warming:
+            task = cls(engines, parts, pool)
+            is_cached = all(engine.has_cached_kernels for engine in engines)
+            for each in wait(warming, max(0, start + _START_SECONDS - time.monotonic()) if is_cached else None).done:
                 each.result()
             opened.pop_all()
         return task
@@ -146,7 +154,7 @@ class Task:
 
     def close(self) -> None:
         self._route = None
-        for pool in (self._windows, self._cores):
+        for pool in filter(None, (self._windows, self._cores, self._warming)):
             pool.shutdown(cancel_futures=True)
         for engine in self.engines:
             engine.close()

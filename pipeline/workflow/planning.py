@@ -11,6 +11,7 @@ from pipeline import backends, paths, registry, sources
 from pipeline.config.build import BuildSettings
 from pipeline.config.engine import EngineSettings
 from pipeline.config.precision import QUANTIZED
+from pipeline.data.folders import JPEG_DECODER
 from pipeline.errors import BadSetting, install_extra
 from pipeline.workflow import revisions, support, traced
 from pipeline.workflow.declarations import QUANTIZERS, STEPS, Goal, Uses
@@ -116,6 +117,7 @@ class Planner:
         installed = {library: self.host.version(library) for library in sorted(uses.libraries | uses.imported)}
         recorded = self._workspace.recorded(stage, name)
         known = {lib: v for lib, v in (recorded.libraries if recorded else {}).items() if v and lib in installed}
+        known.pop(JPEG_DECODER, None)  # without it, images are decoded on the CPU
         frozen = self.host.frozen and stage not in _NEVER_FROZEN
         if frozen and recorded and stage == "build" and not self._keeps_build(recorded):
             known = {library: version for library, version in known.items() if not installed[library]}

@@ -1,11 +1,12 @@
 import itertools
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.config.dims import Dim
-from pipeline.data import ranges
+from pipeline.data import ranges, token_rows
 from pipeline.data.interface import Interface
 from pipeline.errors import BadSetting
 from pipeline.runtime.manifest import Range, Tensor
@@ -65,3 +66,17 @@ def test_too_many_profiles_and_unknown_axes_are_refused():
         ranges.resolve(TEXT, dict.fromkeys(TEXT.ranges, Dim(opt=[5, 6, 7, 8, 9])))
     with pytest.raises(BadSetting, match="Did you mean 'length'"):
         ranges.resolve(TEXT, {"lenght": Dim(max=3)})
+
+
+@given(st.lists(st.integers(2, 9), min_size=1, max_size=5), st.integers(1, 7), st.integers(2, 30), st.booleans())
+def test_a_made_up_batch_of_texts_is_one_that_a_tokenizer_could_give(lengths, rows, length, pads_left):
+    texts = [[1, *range(10 * n + 10, 10 * n + 8 + count), 2] for n, count in enumerate([3, *lengths])]
+    ids = np.array([[0] * (9 - len(own)) + own if pads_left else own + [0] * (9 - len(own)) for own in texts])
+    task = {"padding": {"input_ids": 0}, "padding_side": "left" if pads_left else "right"}
+    found = token_rows.batch([{"input_ids": ids, "attention_mask": (ids > 0) * 1}], task, rows, length)
+    assert found["input_ids"].shape == (rows, length) and found["attention_mask"][0].all()
+    assert np.array_equal(found["attention_mask"], found["input_ids"] > 0)
+    for row in found["input_ids"]:
+        first, *inner, last = np.trim_zeros(row, "f" if pads_left else "b").tolist()
+        assert (first, last) == (1, 2) and min(inner, default=10) >= 10
+        assert len(set(inner)) == min(len(inner), sum(lengths) - 2 * len(lengths) + 1)

@@ -101,13 +101,16 @@ class Repairs:
         hashes = {name: own for name, own in first.hashes.items() if name not in ("engine", *self._graph_hashes)}
         provenance = {**first.provenance, "repaired_from": first.hashes["engine"]}
         spec = replace(job.build_spec(job.key), hashes=hashes, provenance=provenance)
-        shutil.rmtree(job.output)
-        job.output.mkdir()
         with tempfile.TemporaryDirectory() as scratch:
-            result = precision.write(job, self._conversion, Path(scratch))
-            inputs = BuildInputs(job.input("build"), Path(scratch, files.MODEL), job.snapshot, job.comparator)
-            built = build.write(spec, inputs, job.output)
-            self.engine, self.converted = job.output, shutil.copytree(scratch, job.output / REPAIRED)
+            (graph := Path(scratch, REPAIRED)).mkdir()
+            (engine := Path(scratch, "engine")).mkdir()
+            result = precision.write(job, self._conversion, graph)
+            inputs = BuildInputs(job.input("build"), graph / files.MODEL, job.snapshot, job.comparator)
+            built = build.write(spec, inputs, engine)
+            shutil.rmtree(job.output)
+            self.engine = shutil.copytree(engine, job.output)
+            shutil.move(graph, job.output)
+        self.converted = job.output / REPAIRED
         if job.key.gpu:
             found = {"lifted": choices.lifted, "seen": choices.seen, "repair": choices.repair}
             record = RecordedRepair(format_version=1, repaired_on=job.key.gpu.name, graph=self._graph_hashes, **found)  # type: ignore[arg-type]

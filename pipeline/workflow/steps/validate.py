@@ -10,6 +10,7 @@ from pipeline import paths
 from pipeline.checks.reference import NO_TOP1
 from pipeline.console import say, warn
 from pipeline.data import raw
+from pipeline.errors import BuildError
 from pipeline.files import copy_file
 from pipeline.graph import files
 from pipeline.results import (
@@ -81,7 +82,13 @@ def run(job: Job) -> None:
         if not repairs.search(found, findings):
             history = replace(history, precision=history.precision.model_copy(update=repairs.last_search()))
             break
-        history, engine, converted = _rebuilt(history, repairs), repairs.engine, repairs.converted
+        try:
+            history, engine, converted = _rebuilt(history, repairs), repairs.engine, repairs.converted
+        except BuildError as error:
+            found = found.model_copy(
+                update={"reason": f"{found.reason} Repair has found a graph that passes, but {error}"}
+            )
+            break
         found, findings = _reach(job, engine, converted, history)
     _write_validated(engine, _in_full(job, found, engine, converted, history), job.output)
 
