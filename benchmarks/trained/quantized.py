@@ -29,6 +29,7 @@ from pipeline.files import read_json, read_json_object, write_json
 from pipeline.runtime.manifest import Manifest
 
 RESULTS = Path(__file__).parents[1] / "quantized.json"
+_SEARCH = {"search": {"min_share": 0.8}}
 _SERVE = """import json, sys; from pipeline import tasks
 with tasks.load(sys.argv[1], allow_failed=True) as task:
     print(json.dumps(task.predict(json.load(sys.stdin)), default=lambda vector: vector.tolist()))"""
@@ -50,7 +51,7 @@ def _accuracy(labels: Sequence[int]) -> Callable[[Sequence[Any], Sequence[str]],
 def _case(model: str, options: argparse.Namespace) -> Case:
     if model == cases.VIT:
         files, numbers = photos.files(options.photos), range(1, 1000, 2)
-        settings = {"task": "classification", "dims": {"batch": {"opt": [8], "max": 8}}}
+        settings: dict[str, Any] = {"task": "classification", "dims": {"batch": {"opt": [8], "max": 8}}}
         return Case(settings, files[::32], [str(files[n]) for n in numbers], _accuracy(numbers))
     settings = {"max_length": 64, "dims": {"batch": {"opt": [64]}, "sequence": {"opt": [64]}}}
     if model == cases.SST2:
@@ -71,7 +72,7 @@ def _project(model: str, case: Case, backend: str, precisions: Sequence[str], ro
     if not (root / "samples").exists():
         raw.write(case.samples, root / "samples", raw.kind_of(case.samples))
     own = {"source": (address := f"hf://{model}"), "data": "samples", **of_address(address, {}), **case.settings}
-    engines = {name: {"model": "m", "precision": name, "backend": backend} for name in precisions}
+    engines = {name: {"model": "m", "precision": name, "backend": backend, **_SEARCH} for name in precisions}
     write_json(root / "params.yaml", {"models": {"m": own}, "engines": engines})
     return root
 

@@ -42,10 +42,8 @@ def samples(reference: Reference, chosen: frozenset[int], rows: int = _ROWS) -> 
             yield Batch(SAMPLES, inputs, len(part), None if batch.labels is None else batch.labels[part])
 
 
-def record(
-    reference: Reference, chosen: frozenset[int], run: Callable[[Arrays], Arrays], every_shape: bool, folder: Path
-) -> Reference:
-    """Write a reference of the chosen samples alone, with the outputs of `run`.
+def with_ends(reference: Reference, chosen: frozenset[int], every_shape: bool) -> Iterator[Batch]:
+    """Yield the chosen samples, after batches of them at the ends of the range.
 
     Only an engine's result depends on the batch size, so without `every_shape` just the other axes are varied.
     """
@@ -53,8 +51,15 @@ def record(
     if interface.batch and not every_shape:
         size = ranges[interface.batch].nearest(_ROWS_AT_RANGE_ENDS)
         ranges[interface.batch] = Range(size, (size,), size)
-    if any(sizes.min < sizes.max for sizes in ranges.values()):
-        stream = batches.with_range_ends(stream, interface, ranges)
+    has_ends = any(sizes.min < sizes.max for sizes in ranges.values())
+    return batches.with_range_ends(stream, interface, ranges) if has_ends else stream
+
+
+def record(
+    reference: Reference, chosen: frozenset[int], run: Callable[[Arrays], Arrays], every_shape: bool, folder: Path
+) -> Reference:
+    """Write a reference of the chosen samples alone, with the outputs of `run`."""
+    interface, stream = reference.interface, with_ends(reference, chosen, every_shape)
     entries = [
         store.write_batch(folder, number, replace(batch, outputs=run(batch.inputs)))
         for number, batch in enumerate(stream)

@@ -102,7 +102,7 @@ class Conversion:
     def _feeds(self) -> Iterator[Arrays]:
         """Measured ranges can only move nodes to fp32, so fp16 may use held-out samples too."""
         reference = self._reference
-        batches = holdout.samples(reference, self._samples) if self._is_quantized else reference.distinct()
+        batches = holdout.with_ends(reference, self._samples, False) if self._is_quantized else reference.distinct()
         return (batch.inputs for batch in batches)
 
     def _by_rule(self, pinned: dict[str, str]) -> Choices:

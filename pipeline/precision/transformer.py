@@ -1,13 +1,14 @@
 """Quantize a transformer: only its matmuls with weights, and with the outliers of their inputs smoothed.
 
 Masks, attention scores and the residual stream hold a few huge values, beside which all others would round to zero.
-A matmul's input has some too, in fixed channels. Dividing those, and multiplying the weight's rows, leaves the product
-as it is (SmoothQuant: Xiao et al., 2023). How far, and where the range is clipped, is chosen for each input by the error
+A matmul's input has some too, in fixed channels. Dividing those, and multiplying the weight's rows, leaves the
+product as it is (SmoothQuant: Xiao et al., 2023). Which channels, and how far, is chosen for each input by the error
 of its products.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
@@ -24,7 +25,8 @@ from pipeline.precision.quantize import LEAST_SCALE
 from pipeline.runtime.manifest import Array, Arrays
 
 _TYPES = {"int8": (ir.DataType.INT8, 127.0, 13), "fp8": (ir.DataType.FLOAT8E4M3FN, 448.0, 19)}  # with peak and opset
-_STRENGTHS, _CLIPS = (0, 0.3, 0.5, 0.7), (1, 0.8, 0.6)
+# Channels above a quantile are turned down. None is turned up, as one that the samples leave quiet may be loud later.
+_QUANTILES, _STRENGTHS = (0.9, 0.99, 0.997), (0.5, 0.75, 1)
 _ROWS, _COLUMNS = 768, 256  # of an input and of a weight, on which each choice is tried
 _MOST_GAIN = 64  # of a channel, so that all stays well within fp16
 _LEAST_SHARE = 0.01  # of the largest matmul's FLOPs. A smaller one, such as a head, would gain nothing
@@ -32,7 +34,7 @@ _LEAST_SHARE = 0.01  # of the largest matmul's FLOPs. A smaller one, such as a h
 
 def _weight(node: ir.Node) -> Array | None:
     """Return a matmul's weight, as [inputs, outputs]."""
-    if node.op_type not in ("MatMul", "Gemm") or node.attributes.get_int("transA", 0):
+    if node.op_type not in ("MatMul", "Gemm") or node.attributes.get_int("transA"):
         return None
     if (weight := edit.constant(node.inputs[1])) is None or weight.ndim != 2 or weight.dtype != np.float32:
         return None
@@ -95,18 +97,15 @@ def _chosen(seen: _Seen, weights: Sequence[Array], precision: str) -> tuple[Arra
     """Return each channel's gain, and the scale of the input after that."""
     assert seen.rows is not None
     peaks = np.maximum(seen.peaks, np.float32(1e-6))
-    of_weights = np.maximum(np.max([np.abs(weight).max(axis=1) for weight in weights], axis=0), 1e-6)
     some = np.concatenate([weight[:, :: max(1, weight.shape[1] // _COLUMNS)] for weight in weights], axis=1)
     exact, trials = seen.rows.astype(np.float64) @ some, []
-    for strength in _STRENGTHS:
-        gains = of_weights ** (1 - strength) / peaks**strength if strength else np.ones_like(peaks)
-        gains = (gains / np.median(gains)).clip(1 / _MOST_GAIN, _MOST_GAIN).astype(np.float16).astype(np.float32)
-        smoothed = some / gains[:, None]
+    for quantile, strength in ((1, 1), *itertools.product(_QUANTILES, _STRENGTHS)):
+        gains = (np.quantile(peaks, quantile) / peaks).clip(1 / _MOST_GAIN, 1) ** strength
+        gains = gains.astype(np.float16).astype(np.float32)
+        smoothed, scale = some / gains[:, None], _scale((peaks * gains).max(), precision)
         smoothed = _rounded(smoothed, _scale(np.abs(smoothed).max(axis=0), precision), precision).astype(np.float64)
-        for clip in _CLIPS if precision == "int8" else _CLIPS[:1]:
-            scale = _scale(clip * (peaks * gains).max(), precision)
-            error = np.linalg.norm(_rounded(seen.rows * gains, scale, precision) @ smoothed - exact)
-            trials.append((float(error), gains, scale))
+        error = np.linalg.norm(_rounded(seen.rows * gains, scale, precision) @ smoothed - exact)
+        trials.append((float(error), gains, scale))
     return min(trials, key=lambda trial: trial[0])[1:]
 
 
