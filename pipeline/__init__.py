@@ -8,12 +8,20 @@ from typing import TYPE_CHECKING
 
 from pipeline.version import __version__
 
-__all__ = ["Result", "Verdict", "__version__", "optimize"]
+__all__ = ["Result", "Verdict", "__version__", "accelerate", "attach", "optimize"]
 
-_HOMES = {"optimize": "api.optimizing", "Result": "api.optimizing", "Verdict": "results"}
+_HOMES = {
+    "accelerate": "api.accelerating",
+    "attach": "apps.attaching",
+    "optimize": "api.optimizing",
+    "Result": "api.optimizing",
+    "Verdict": "results",
+}
 
 if TYPE_CHECKING:
+    from pipeline.api.accelerating import accelerate
     from pipeline.api.optimizing import Result, optimize
+    from pipeline.apps.attaching import attach
     from pipeline.results import Verdict
 else:
 

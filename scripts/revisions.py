@@ -13,10 +13,10 @@ from pathlib import Path
 
 from pipeline import paths, registry, sources
 from pipeline.dependencies import imports
-from pipeline.dependencies.python_hash import hash_source
 from pipeline.files import hash_file, hash_json, read_json_object, write_json
 from pipeline.runtime.manifest import FRAMEWORK_RUNNERS
 from pipeline.user.modules import PIPELINE
+from pipeline.user.python_hash import hash_source
 from pipeline.workflow import revisions
 from pipeline.workflow.declarations import STEPS
 

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import os
-import random
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +12,7 @@ from pipeline.api import step_cache
 from pipeline.api.request import NAME, Request
 from pipeline.api.step_cache import StepCache
 from pipeline.config import locations
+from pipeline.config.engine import EngineSettings
 from pipeline.console import is_verbose, say, warn
 from pipeline.dependencies.finder import Dependencies, Finder
 from pipeline.dependencies.memo import Memo
@@ -50,6 +48,13 @@ def convert(request: Request, scratch: Path, reuse: bool = True) -> Converted:
         for name in os.environ.keys() - variables:  # as PyTorch notes its temporary folder there
             del os.environ[name]
         cache.prune(most_bytes, kept=workspace.graph_entries())
+
+
+def refuse_what_cannot_be_built(engine: EngineSettings, host: Host) -> None:
+    if refusal := host.refusal(engine):
+        raise refusal
+    if obstacle := host.obstacle(engine, engine.precision, engine.repairs_engines):
+        raise PipelineError(f"The engine cannot be built here: {obstacle}.")
 
 
 class _Call(Workspace):
@@ -100,10 +105,7 @@ class _Call(Workspace):
         request, host = self._request, Host(self.memo)
         planner, finder = Planner(self, host), Finder(self.memo, host.libraries)
         engine = planner.chosen(NAME, request.engine)
-        if refusal := host.refusal(engine):
-            raise refusal
-        if obstacle := host.obstacle(engine, engine.precision, engine.repairs_engines):
-            raise PipelineError(f"The engine cannot be built here: {obstacle}.")
+        refuse_what_cannot_be_built(engine, host)
         request.check_files()
 
         def uses(found: Dependencies) -> Uses:
@@ -135,7 +137,7 @@ class _Call(Workspace):
 
         if function:
             sources.named(model.framework).framework()  # so that it is seeded
-        with _process_state_kept(), code.project_context(self.root, [model.source, function] if function else []):
+        with seeds.kept(), code.project_context(self.root, [model.source, function] if function else []):
             seeds.seed()
             if callable(samples) and not hasattr(samples, "__iter__"):
                 with code.blaming("The function that gives the samples"):
@@ -184,7 +186,7 @@ class _Call(Workspace):
         if source := key.settings.source:
             sources.named(source.framework).framework()  # so that its state is kept too
         is_traced = key.stage == "save" and self._read is not None and locations.function(self._request.model.source)
-        with _process_state_kept():
+        with seeds.kept():
             trace = running.run(key, self, self._read if is_traced else None)
         if trace and (trace.unseen or trace.hub_branches):
             self._read = None
@@ -196,17 +198,3 @@ class _Call(Workspace):
         if address or key.stage == "precision" or (folder / stamps.REPAIRED).exists():  # for `Result.graph`
             self._entries[key.stage] = self._cache.entry(key.stage, address or digest)
             self._cache.store(folder, self._entries[key.stage])
-
-
-@contextmanager
-def _process_state_kept() -> Iterator[None]:
-    """Restore the random generators and PyTorch's thread count afterwards."""
-    import numpy as np
-
-    with ExitStack() as afterwards:
-        afterwards.callback(random.setstate, random.getstate())
-        afterwards.callback(np.random.set_state, np.random.get_state())
-        if torch := sys.modules.get("torch"):
-            afterwards.enter_context(torch.random.fork_rng(devices=[]))
-            afterwards.callback(torch.set_num_threads, torch.get_num_threads())
-        yield

@@ -41,6 +41,15 @@ def publish(built: Path, folder: Path, name: str) -> None:
             (folder / file).unlink()
 
 
+def remove(folder: Path) -> None:
+    """Remove an engine's own files, and its folder if nothing else is in it."""
+    for file in sorted(_own_files(folder), key=lambda name: name == FILE_NAME):
+        if (folder / file).resolve().is_relative_to(folder.resolve()):
+            (folder / file).unlink()
+    if not any(folder.iterdir()):
+        folder.rmdir()
+
+
 def listed_files(folder: Path, manifest: Manifest) -> set[str]:
     """Return the files that are still as a manifest describes them."""
     hashes = {manifest.file: manifest.hashes.get("engine"), **manifest.files}

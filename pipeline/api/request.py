@@ -21,7 +21,7 @@ from pipeline.workflow.workspace import RawSamples
 
 NAME = "model"  # of the model and of the engine, so that another `output_dir` changes no key
 # The keys of params.yaml that mean something only in a project, or that the first two arguments stand for.
-_NOT_KEYWORDS = {"source", "data", "model", "deploy", "parts", "target", "optional"}
+_NOT_KEYWORDS = {"source", "data", "run", "model", "deploy", "parts", "target", "optional"}
 _MODEL_KEYS = ModelSettings.model_fields.keys() - _NOT_KEYWORDS
 _ENGINE_KEYS = (
     {field.alias or name for name, field in EngineSettings.model_fields.items()} - _NOT_KEYWORDS - _MODEL_KEYS
@@ -67,7 +67,7 @@ class Request:
         else:
             of_model = {"framework": _framework_of(model), **of_model, "source": type(model).__name__}
         if samples is not None:
-            of_model["data"] = samples if isinstance(samples, str) else "`samples`"
+            of_model["data"] = samples if isinstance(samples, str) else rules.IN_MEMORY
         if isinstance(model, str) and isinstance(samples, str | RawSamples) and "task" not in of_model:
             of_model |= _task_of(
                 problems.parse(ModelSettings, {**of_model, "data": str(getattr(samples, "folder", samples))})

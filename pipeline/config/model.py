@@ -153,6 +153,10 @@ class SourceSettings(Section):
     """The most tokens of a task's text, or of its prompt and answer together. By default, the model's own limit."""
     part: str | None = None
     """The part of a task's model that is several engines, such as `encoder`. A project builds them all."""
+    run: FunctionName | None = None
+    """`file.py:function` that takes the application that `source` returns, and makes real calls of it."""
+    module: str | None = None
+    """The attribute path of the module in that application to convert, or `self`. Its calls are the samples."""
     state: dict[str, str] = Field(default_factory=dict)
     """Each input that carries state, with the output that is fed back to it."""
     args: dict[str, JsonValue] | list[JsonValue] = Field(default_factory=dict)
@@ -204,3 +208,8 @@ class ModelSettings(ExportSettings, DataSettings, SourceSettings):
     """For a model that is several engines: each part's name, and the settings in which it differs."""
     deploy: str | tuple[str, ...] | None = None
     """The engine that is packaged, or one for each target."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_the_calls_as_data(cls, given: Any) -> Any:
+        return {"data": given["run"], **given} if isinstance(given, dict) and given.get("run") else given

@@ -49,6 +49,7 @@ class Dataset:
     task: Mapping[str, Any] = field(default_factory=dict)  # for the manifest
     processor: Any = None  # of Transformers: what a task prepares its samples with, to be saved beside the engine
     images: Images | None = None  # the settings that do what that processor does
+    call: Mapping[str, Any] = field(default_factory=dict)  # for the manifest of an application's module
     inputs: list[Declared] | None = None  # what that tokenizer gives, for a model that does not list its own
 
     @classmethod

@@ -51,6 +51,7 @@ class Interface:
     images: dict[str, Any] = field(default_factory=dict)  # how an image file becomes the input
     nms: dict[str, Any] = field(default_factory=dict)  # the settings of the NMS that ends the engine
     constants: dict[str, Any] = field(default_factory=dict)  # the Python values in every feed
+    call: dict[str, Any] = field(default_factory=dict)  # how an application calls the module
     python_numbers: tuple[str, ...] = ()  # the inputs that the model itself is given as such
 
     def batch_axis(self, tensor: Tensor) -> int | None:
@@ -78,5 +79,5 @@ class Interface:
             pixels={name: Pixels(**steps) for name, steps in record["pixels"].items()},
             python_numbers=tuple(record.get("python_numbers", ())),
             mixes_samples=record.get("mixes_samples", False),
-            **{key: record.get(key, {}) for key in ("state", "task", "images", "nms", "constants")},
+            **{key: record.get(key, {}) for key in ("state", "task", "images", "nms", "constants", "call")},
         )

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from pipeline.dependencies.python_hash import hash_source
 from pipeline.files import cache_folder, hash_file, hash_json, read_json_object, visible_files, write_json
+from pipeline.user.python_hash import hash_source
 
 T = TypeVar("T")
 # A file changed this recently could change again within one tick of its file system's clock.

@@ -76,6 +76,7 @@ class BuildSpec:
             state=self.interface.state,
             task=self.interface.task,
             constants=self.interface.constants,
+            call=self.interface.call,
             preprocessing=self.interface.images,
             postprocessing={"nms": self.interface.nms} if self.interface.nms else {},
         )

@@ -13,7 +13,7 @@ from pipeline.files import read_json, write_json
 
 FORMAT_VERSION = 2
 _READ_ON_LOAD = {"strip_weights", "weight_streaming", "dla", "version_compatible"}
-_MAPPINGS = ("state", "task", "preprocessing", "postprocessing", "constants")
+_MAPPINGS = ("state", "task", "preprocessing", "postprocessing", "constants", "call")
 FILE_NAME = "manifest.json"
 UNKNOWN = "unknown"
 # The paths whose engines run inside a framework, each with the module of this package that holds its `RUNNER`.
@@ -201,6 +201,7 @@ class Manifest:
     preprocessing: dict[str, Any] = field(default_factory=dict)  # how an image file becomes the input
     postprocessing: dict[str, Any] = field(default_factory=dict)  # what the engine does to the model's outputs
     constants: dict[str, Any] = field(default_factory=dict)  # the Python values in the model's feeds, built in
+    call: dict[str, Any] = field(default_factory=dict)  # how an application calls the module that this replaces
 
     @property
     def hosted(self) -> bool:

@@ -34,15 +34,20 @@ class Padding:
                 return {}
         return {axis: n for axis, n in found.items() if n < self._sizes[axis][-1] and n not in self._sizes[axis]}
 
-    def pad(self, feed: Mapping[str, Any], lengths: Lengths) -> dict[str, Any]:
+    def shapes(self, feed: Mapping[str, Any], lengths: Lengths) -> dict[str, list[int]]:
+        """Return the new shape of each input that is padded."""
         sizes: dict[Any, int] = {axis: next(s for s in self._sizes[axis] if s > n) for axis, n in lengths.items()}
+        return {
+            t.name: [sizes.get(axis, size) for axis, size in zip(t.shape, np.shape(feed[t.name]), strict=True)]
+            for t in self._manifest.inputs
+            if not sizes.keys().isdisjoint(t.shape)
+        }
+
+    def pad(self, feed: Mapping[str, Any], lengths: Lengths) -> dict[str, Any]:
         padded = dict(feed)
-        for tensor in self._manifest.inputs:
-            if not sizes.keys().isdisjoint(tensor.shape):
-                array = np.asarray(feed[tensor.name])
-                wider = [sizes.get(axis, size) for axis, size in zip(tensor.shape, array.shape, strict=True)]
-                padded[tensor.name] = np.full(wider, self._fill.get(tensor.name, 0), array.dtype)
-                padded[tensor.name][tuple(map(slice, array.shape))] = array
+        for name, wider in self.shapes(feed, lengths).items():
+            padded[name] = np.full(wider, self._fill.get(name, 0), (array := np.asarray(feed[name])).dtype)
+            padded[name][tuple(map(slice, array.shape))] = array
         return padded
 
     def cut(self, outputs: Arrays, lengths: Mapping[Any, int]) -> Arrays:

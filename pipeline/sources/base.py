@@ -16,7 +16,7 @@ from pipeline.runtime.manifest import Arrays, Tensor
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-    from pipeline.data.feeds import Feed
+    from pipeline.data.feeds import Dataset, Feed
 
 
 class Snapshot(Protocol):
@@ -63,6 +63,12 @@ class Source(Protocol):
 class TakesPythonValues(Protocol):
     def constants(self, feed: Feed) -> tuple[dict[str, Any], list[str]]:
         """Return the Python values of a feed that cannot be an engine's inputs, and the names of those that can."""
+
+
+@runtime_checkable
+class PartOfAnApplication(Protocol):
+    def recorded(self, data: Dataset) -> Dataset:
+        """Return the module's calls as samples, with the manifest's `call`."""
 
 
 class Framework(Protocol):

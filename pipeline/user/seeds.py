@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import random
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 
 def seed() -> None:
@@ -22,3 +24,17 @@ def seed_every_framework() -> None:
     if paddle := sys.modules.get("paddle"):
         paddle.seed(0)
     seed()
+
+
+@contextmanager
+def kept() -> Iterator[None]:
+    """Restore the random generators and PyTorch's thread count afterwards."""
+    import numpy as np
+
+    with ExitStack() as afterwards:
+        afterwards.callback(random.setstate, random.getstate())
+        afterwards.callback(np.random.set_state, np.random.get_state())
+        if torch := sys.modules.get("torch"):
+            afterwards.enter_context(torch.random.fork_rng(devices=[]))
+            afterwards.callback(torch.set_num_threads, torch.get_num_threads())
+        yield

@@ -72,7 +72,7 @@ class Step:
 def _save(goal: Goal) -> Needs:
     model = goal.model
     # With data, the sizes in `dims` make no difference to what is saved or exported.
-    data = model.model_copy(update={"dims": sums(model.dims)}) if model.data else model
+    data = model.model_copy(update={"dims": sums(model.dims)}) if model.data and not model.module else model
     return Needs(JobSettings(source=model, data=data), _running(goal))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
@@ -13,7 +14,7 @@ from pipeline.data.interface import Interface
 from pipeline.data.store import Reference
 from pipeline.paths.build_spec import BuildSpec
 from pipeline.results import Record
-from pipeline.sources.base import Snapshot, Source
+from pipeline.sources.base import PartOfAnApplication, Snapshot, Source
 from pipeline.workflow.declarations import STEPS
 from pipeline.workflow.key import Key, planned
 from pipeline.workflow.stamps import SKIPPED
@@ -48,6 +49,10 @@ class Job:
 
     def source(self) -> Source:
         """Load the model as the user has it."""
+        return self._source
+
+    @functools.cached_property
+    def _source(self) -> Source:
         settings, objects = planned(self.key.settings.source), self.workspace.objects
         framework = sources.named(settings.framework).framework()
         with framework.reproducible(self.workspace.own_process):
@@ -69,7 +74,9 @@ class Job:
         settings, given = planned(self.key.settings.data), self.workspace.objects.samples
         if isinstance(given, RawSamples):
             settings, given = settings.model_copy(update={"data": str(given.folder)}), None
-        data = tasks.dataset(planned(self.key.settings.source), settings)
+        data = tasks.dataset(model := planned(self.key.settings.source), settings)
+        if model.module and isinstance(source := self.source(), PartOfAnApplication):
+            return source.recorded(data)
         return replace(data, spooled=given.spooled, reader=None) if given else data
 
     def engine_reference(self) -> Reference:

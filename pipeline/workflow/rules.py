@@ -16,6 +16,8 @@ from pipeline.config.task_kinds import GENERATING, NEED_TRANSFORMERS, PARTS
 from pipeline.data import folders
 from pipeline.errors import BadSetting
 
+IN_MEMORY = "`samples`"  # the `data` of a Python caller
+
 
 def check_model(model: ModelSettings) -> None:
     source = sources.named(model.framework)
@@ -25,6 +27,7 @@ def check_model(model: ModelSettings) -> None:
     source.check(model)
     _check_hub(model)
     _check_task(model)
+    _check_application(model)
     if model.labels and not model.images:
         raise BadSetting(
             ("labels",), "these are the boxes in a folder of images. Set `data` to that, and add `images`."
@@ -33,6 +36,18 @@ def check_model(model: ModelSettings) -> None:
         raise BadSetting(("args",), "`source` is a file, which takes no arguments. Remove them.")
     if model.images and (not model.data or locations.function(model.data)):
         raise BadSetting(("images",), "this is for a folder of images. Set `data` to that folder.")
+
+
+def _check_application(model: ModelSettings) -> None:
+    if model.run and not model.module:
+        raise BadSetting(("run",), "name the modules to convert, as in `parts: {unet: {module: unet}}`.")
+    if model.module and not model.run and model.data != IN_MEMORY:
+        raise BadSetting(("module",), "this is for an application. Add `run`, a function that makes real calls of it.")
+    if model.run and not locations.function(model.source):
+        raise BadSetting(("source",), "with `run`, this is a `file.py:function` that returns the application.")
+    for key in ("task", "weights", "inputs", "outputs", "state", "constants", *["data"] * (model.data != model.run)):
+        if model.run and getattr(model, key):
+            raise BadSetting((key,), "an application's samples, weights and calls are its own. Remove this.")
 
 
 def _check_task(model: ModelSettings) -> None:

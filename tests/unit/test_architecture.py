@@ -12,7 +12,7 @@ from pipeline import backends, paths, registry, sources
 
 LAYERS = """
 __main__ __init__ cli backend doctor fleet api stages project report workflow dependencies validation paths speed
-precision checks sources tasks detection data building graph user config runtime backends
+precision checks sources apps tasks detection data building graph user config runtime backends
 results git console files errors registry version
 """
 SOURCES = sorted((REPOSITORY / "pipeline").rglob("*.py"))

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from support import REPOSITORY
 
-from pipeline.dependencies import python_hash
-from pipeline.dependencies.python_hash import hash_source
+from pipeline.user import python_hash
+from pipeline.user.python_hash import hash_source
 from scripts import revisions
 
 DRIVERS = ("api/", "cli/", "doctor/", "fleet/", "project/", "stages/", "config/", "backend.py", "version.py", "__")

@@ -21,7 +21,7 @@ class Torch(SourceSpec):
     name = "torch"
     module = "torch"
     suffixes = (".pt", ".pth", ".pt2", ".ts", ".torchscript", ".jit", ".ckpt", ".bin", ".safetensors")
-    own_settings = ("weights", "exporter", "opset", "constants")
+    own_settings = ("weights", "exporter", "opset", "constants", "run", "module")
     run_libraries = ("torch",)
     export_libraries = ("onnxscript",)
     hub_library = "transformers"

@@ -15,6 +15,8 @@ import torch
 from torch.utils import _pytree
 
 from pipeline import tasks
+from pipeline.apps import modules
+from pipeline.apps.part import Part
 from pipeline.config import locations
 from pipeline.config.model import SourceSettings
 from pipeline.console import say
@@ -35,8 +37,16 @@ class LoadedModule:
     original: torch.nn.Module | None = None  # the user's own, of which `module` is a copy
 
 
-def load(settings: SourceSettings) -> LoadedModule:
-    return _for_inference(_as_stored(settings), settings)
+def load(settings: SourceSettings, call: dict[str, Any] | None = None) -> LoadedModule:
+    """With the `call` that was recorded before, an application need not run again."""
+    if not (settings.run and settings.module):
+        return _for_inference(_as_stored(settings), settings)
+    app = code.call(settings.source, settings.args)
+    if call:
+        part = Part(modules.at(modules.every(app), settings.module), call)
+    else:
+        part = Part.recorded_in(app, code.load(settings.run), settings.module)
+    return _for_inference(LoadedModule(part), settings)
 
 
 def _as_stored(settings: SourceSettings) -> LoadedModule:

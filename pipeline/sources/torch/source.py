@@ -14,9 +14,10 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from pipeline.apps.part import Part
 from pipeline.config import locations
 from pipeline.config.model import ExportSettings, SourceSettings
-from pipeline.data.feeds import LABELS, Feed
+from pipeline.data.feeds import LABELS, Dataset, Feed
 from pipeline.data.interface import Declared, Interface
 from pipeline.errors import BadSetting, suggest
 from pipeline.files import replace_with_hash
@@ -91,6 +92,11 @@ class TorchSource:
 
         return own_call.constants(call, feed.values, self._settings.constants)
 
+    def recorded(self, data: Dataset) -> Dataset:
+        if not isinstance(part := self._loaded.module, Part):
+            raise BadSetting(("module",), "this is for an application. Use `pipeline.accelerate`.")
+        return part.dataset(data)
+
     def restore(self, folder: Path, interface: Interface) -> TorchSnapshot:
         if self._in_files:
             return restore(self._settings, folder, interface)
@@ -100,7 +106,7 @@ class TorchSource:
 
 def restore(settings: SourceSettings, folder: Path, interface: Interface) -> TorchSnapshot:
     """Build the architecture again, and lay the saved weights over it."""
-    loaded = loading.load(settings)
+    loaded = loading.load(settings, interface.call)
     if (folder / _WEIGHTS).exists():
         weights.load_into(loaded.module, folder / _WEIGHTS, settings.trust_code)
     return TorchSnapshot(loaded, settings, interface)

@@ -59,7 +59,7 @@ def run(job: Job) -> None:
         data.inputs if source.inputs is None else source.inputs, source.fallback, settings, data
     )
     scalars = tuple(tensor.name for tensor in interface.inputs if tensor.name in numbers and not tensor.shape)
-    interface = replace(interface, constants=constants, python_numbers=scalars)
+    interface = replace(interface, constants=constants, call=dict(data.call), python_numbers=scalars)
     takes = "; ".join(map(str, interface.inputs))
     with code.blaming(f"Running the model on {takes}", _ADVICE):
         try:  # two samples, since a squeeze() in the model drops the batch axis of one

@@ -1,0 +1,289 @@
+"""`pipeline.accelerate`: put checked engines inside an application, and judge it as a whole."""
+
+from __future__ import annotations
+
+import io
+import json
+import math
+import os
+import re
+import statistics
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from pipeline.api import conversion, publishing
+from pipeline.api.optimizing import Result, optimize
+from pipeline.api.request import Request
+from pipeline.apps import axes, modules, recording
+from pipeline.apps.attaching import ENGINE, Attached, parts_in
+from pipeline.apps.judging import Judge
+from pipeline.apps.part import Part
+from pipeline.config.model import ModelSettings
+from pipeline.console import say, showing, warn
+from pipeline.dependencies.memo import Memo
+from pipeline.errors import BadSetting, PipelineError, SettingsError
+from pipeline.results import FAILED, PASSED, SKIPPED, UNVERIFIED, Status
+from pipeline.user import code
+from pipeline.workflow.host import Host
+
+_LEAST_SHARE = 0.02  # of the application's time
+_TIGHTER = 0.25  # of a part's own error, as its tolerance when it is repaired for the whole
+_ROUNDS, _LEAST_SPEEDUP = 3, 1
+_OF_THE_WHOLE = {"max_error", "compare", "compare_args", "metric", "metric_args", "max_metric_drop"}
+_FOR_ONE_MODEL = {"task", "inputs", "outputs", "constants", "state", "weights", "images", "preprocess", "postprocess"}
+
+
+@dataclass
+class Accelerated:
+    """What `accelerate` has done to an application."""
+
+    status: Status  # `skipped` if no engine was kept
+    error: float | None  # of the result of `run`
+    speedup: float | None  # of `run`. None with no GPU
+    parts: dict[str, Result]  # by attribute path
+    left: dict[str, str]  # why each of these modules stays in PyTorch
+    _attached: Attached | None = field(default=None, repr=False)
+    _entry: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def calls(self) -> dict[str, dict[str, int]]:
+        """How many calls of each part its `engine` has taken since, and how many `pytorch`."""
+        return self._attached.calls if self._attached else {}
+
+    def undo(self) -> None:
+        """Restore the application, and free the engines."""
+        if self._attached:
+            self._attached.undo()
+
+    def entry(self, source: str = "models/app.py:build", run: str = "models/app.py:run") -> str:
+        """Return the lines of params.yaml with which a project builds these engines."""
+        model = {"framework": "torch", "source": source, "run": run, **self._entry["model"]}
+        (writer := YAML()).default_flow_style = None
+        writer.dump({"models": {"app": model}, "engines": {"app": self._entry["engine"]}}, text := io.StringIO())
+        return text.getvalue()
+
+
+def accelerate(
+    app: object,
+    run: Callable[[Any], Any],
+    *,
+    output_dir: str | os.PathLike[str] | None = None,
+    verbose: bool = False,
+    **settings: Any,
+) -> Accelerated:
+    """Replace the PyTorch modules that take an application's time with engines, in place.
+
+        done = pipeline.accelerate(pipe, lambda pipe: pipe("a red fox").images, precision="fp16")
+
+    Args:
+        app: A module, or any object that holds some. With no GPU, it is left as it is.
+        run: Takes the application, makes real calls, and returns their results. It is called many times.
+        output_dir: The folder for the engines, from which `attach` loads them. By default they are in the cache.
+        verbose: Print each step.
+        **settings: Those of `optimize`, such as `precision` and `dims`. `validate` is for the result of `run`.
+
+    Raises:
+        pipeline.errors.PipelineError: The settings are wrong, or `run` fails or is not repeatable.
+    """
+    folder = None if output_dir is None else Path(output_dir).expanduser().absolute()
+    with showing() if verbose else nullcontext():
+        if folder:
+            publishing.check(folder)
+        return _Acceleration(app, run, settings).finish(folder)
+
+
+def _folder_name(path: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]", "_", path)[-80:].strip(".-")
+
+
+class _Acceleration:
+    def __init__(self, app: object, run: recording.Run, settings: dict[str, Any]) -> None:
+        self._app, self._run, self._held = app, run, modules.every(app)
+        if not self._held:
+            raise SettingsError(f"The {type(app).__name__} holds no torch.nn.Module. Pass the object that has them.")
+        if any(isinstance(vars(own).get("forward"), modules.Patch) for own in self._held.values()):
+            raise SettingsError("The application has engines already. Call `undo()` on those first.")
+        for key in sorted(_FOR_ONE_MODEL & settings.keys()):
+            raise BadSetting((key,), "this is for one model, and not for an application. Remove it.")
+        for key in sorted((settings.get("validate") or {}).keys() - _OF_THE_WHOLE):
+            raise BadSetting(("validate", key), f"an application takes only {', '.join(sorted(_OF_THE_WHOLE))}.")
+        request = Request.parse(next(iter(self._held.values())), (), settings)
+        host = Host(Memo.in_user_cache())
+        conversion.refuse_what_cannot_be_built(host.with_repair(host.with_backend(request.engine)), host)
+        tolerances, self._dims = request.engine.tolerances, dict(settings.get("dims") or {})
+        self._settings = {key: value for key, value in settings.items() if key not in ("validate", "dims")}
+        self._usual = {"max_error": tolerances.limit()} if tolerances.max_error and not tolerances.functions() else {}
+        functions = {key: request.functions.get(key) or code.load(text) for key, text in tolerances.functions().items()}
+        self._judge = Judge(self._result(), tolerances.with_defaults(request.engine.precision), functions)
+        start, again = modules.clock(), self._result()
+        self._seconds = modules.clock() - start
+        if (noise := self._judge(again)) > self._judge.limit:
+            problem = (
+                f"two calls with the same seeds give results with an error of {noise:.3g}, so no engine could pass."
+            )
+            raise BadSetting(
+                ("run",), f"{problem} Seed its own generators in it, and return no times or other such data."
+            )
+        self._has_gpu = host.gpu is not None
+        self._models: dict[str, tuple[Part, dict[str, Any]]] = {}  # each with its own settings
+        self._parts: dict[str, Result] = {}
+        self._left: dict[str, str] = {}
+        self._split: set[str] = set()  # the modules in whose place those inside them are tried
+
+    def _result(self) -> Any:
+        return recording.result_of(self._app, self._run)
+
+    def _leave(self, path: str, reason: str) -> None:
+        self._parts.pop(path, None)
+        self._left[path] = reason
+        say(f"{path} stays in PyTorch: {reason}")
+
+    def _build(self, path: str, tolerance: Mapping[str, float]) -> str | None:
+        """Return why there is no engine, if there is none."""
+        part, own = self._models[path]
+        settings = {**self._settings, **own, "validate": dict(tolerance)}
+        try:
+            result = optimize(part, part.samples, **settings)
+        except PipelineError as error:
+            return f"it cannot be converted. {error}"
+        if result.status == FAILED:
+            return f"its engine has failed. {result.reason}"
+        self._parts[path], own["validate"] = result, dict(tolerance)
+        return None
+
+    def _convert(self) -> None:
+        """Take the outermost modules. In the place of one that can be no engine, take those that it calls."""
+        unused, is_new = set(self._dims), True
+        while is_new:
+            is_new, candidates = False, {p: m for p, m in self._held.items() if p not in self._split}
+            for path, found in recording.record(self._app, self._run, candidates).items():
+                if path in self._parts or path in self._left:
+                    continue
+                if (share := found.seconds / self._seconds) < _LEAST_SHARE:
+                    self._leave(path, f"it takes only {share:.1%} of the time.")
+                    continue
+                fault = f"{found.fault}."
+                if found.calls:
+                    names = axes.of(found.calls, self._dims)[1].keys() & self._dims.keys()
+                    own = {
+                        "module": path,
+                        **({"dims": {name: self._dims[name] for name in sorted(names)}} if names else {}),
+                    }
+                    self._models[path], unused = (Part.of(path, self._held[path], found.calls), own), unused - names
+                    say(f"{path} takes {min(share, 1):.0%} of the time, and is converted.")
+                    fault = self._build(path, self._usual) or ""
+                if fault:
+                    self._leave(path, fault)
+                    self._split.add(path)
+                    is_new = True
+        for name in sorted(unused):
+            warn(
+                f"dims.{name}: no part has such an axis. Each is `batch`, `sequence`, or an input's name and a number."
+            )
+
+    @contextmanager
+    def _on_trial(self) -> Iterator[Attached]:
+        folders = [own.folder for own in self._parts.values()]
+        with Attached(self._app, folders, None if self._has_gpu else "cpu") as attached:
+            for own in attached.replacements.values():
+                own.is_trial = True
+            yield attached
+
+    def _with(self, attached: Attached, paths: Collection[str]) -> Any:
+        """Run the application with only some of its engines."""
+        for path, own in attached.replacements.items():
+            own.is_on, own.seconds = path in paths, 0
+        return self._result()
+
+    def _keep_the_faster(self) -> None:
+        with self._on_trial() as attached:
+            self._with(attached, self._parts)
+            for path, own in attached.replacements.items():
+                times: dict[bool, list[float]] = {False: [], True: []}
+                for is_on in (False, True) * _ROUNDS * self._has_gpu:
+                    self._with(attached, [path] * is_on)
+                    times[is_on].append(own.seconds)
+                before, after = (statistics.median(times[is_on] or [1]) for is_on in (False, True))
+                if not own.counts[ENGINE]:
+                    self._leave(path, "its engine has taken none of its calls.")
+                elif before < after * _LEAST_SPEEDUP:
+                    self._leave(path, f"its engine takes {after / before:.2f} times as long as PyTorch.")
+
+    def _meet_the_tolerance(self) -> float:
+        """Repair the part that alone does the most harm, or else give it back, until the whole is right."""
+        repaired, limit = set[str](), self._judge.limit
+        while self._parts:
+            with self._on_trial() as attached:
+                if (error := self._error(attached, self._parts)) <= limit:
+                    return error
+                alone = {path: self._error(attached, [path]) for path in self._parts}
+            worst = max(alone, key=lambda path: (alone[path], self._parts[path].error or 0))
+            tighter = {"max_error": float(f"{_TIGHTER * (self._parts[worst].error or 0):.2g}")}
+            say(f"The application has error {error:.3g}, above {limit:g}, mostly from {worst}.")
+            if worst in repaired or not tighter["max_error"] or self._build(worst, tighter):
+                self._leave(worst, f"with its engine the application has error {error:.3g}, above {limit:g}.")
+            repaired.add(worst)
+        return 0.0
+
+    def _error(self, attached: Attached, paths: Collection[str]) -> float:
+        try:
+            result = self._with(attached, paths)
+        except PipelineError:  # the application cannot go on from what an engine has given it
+            return math.inf
+        return self._judge(result)
+
+    def _speedup(self) -> float:
+        def seconds() -> float:
+            times = []
+            for _ in range(_ROUNDS + 1):
+                start = modules.clock()
+                self._result()
+                times.append(modules.clock() - start)
+            return statistics.median(times[1:])
+
+        before = seconds()
+        with Attached(self._app, [own.folder for own in self._parts.values()], None):
+            return before / seconds()
+
+    def finish(self, folder: Path | None) -> Accelerated:
+        self._convert()
+        self._keep_the_faster()
+        error = self._meet_the_tolerance()
+        if (speedup := self._speedup() if self._has_gpu and self._parts else None) and speedup < _LEAST_SPEEDUP:
+            for path in list(self._parts):
+                self._leave(path, f"with its engines the application has only {speedup:.2f} of its speed.")
+        if not self._parts:
+            warn(
+                "No module of the application has an engine. "
+                + " ".join(f"{p}: {why}" for p, why in list(self._left.items())[:3])
+            )
+            return Accelerated(SKIPPED, None, None, {}, self._left, None, self._entry())
+        parts = self._published(folder) if folder else self._parts
+        attached = Attached(self._app, [own.folder for own in parts.values()], None) if self._has_gpu else None
+        return Accelerated(
+            PASSED if attached else UNVERIFIED, error, speedup, parts, self._left, attached, self._entry()
+        )
+
+    def _published(self, folder: Path) -> dict[str, Result]:
+        """An earlier engine that is no part now would be attached unchecked, so it is removed."""
+        parts = {path: replace(own, folder=folder / _folder_name(path)) for path, own in self._parts.items()}
+        for own in parts.values():
+            publishing.check(own.folder)
+        for earlier in set(parts_in(folder)) - {own.folder for own in parts.values()}:
+            publishing.remove(earlier)
+        for path, own in parts.items():
+            publishing.publish(self._parts[path].folder, own.folder, f"{folder.name}/{own.folder.name}")
+        return parts
+
+    def _entry(self) -> dict[str, Any]:
+        own = {_folder_name(path): dict(self._models[path][1]) for path in self._parts}
+        limits = [limit for settings in own.values() for limit in settings.pop("validate").values()]
+        of_model = {key: value for key, value in self._settings.items() if key in ModelSettings.model_fields}
+        engine = {"model": "app", **{key: value for key, value in self._settings.items() if key not in of_model}}
+        engine |= {"validate": {"max_error": min(limits)}} if limits else {}
+        return json.loads(json.dumps({"model": {**of_model, "parts": own}, "engine": engine}, default=str))  # type: ignore[no-any-return]

@@ -1,0 +1,1 @@
+"""Applications: objects that hold PyTorch modules, whose calls are recorded and then given to engines."""

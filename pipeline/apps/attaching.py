@@ -1,0 +1,164 @@
+"""`pipeline.attach`: let engines take the calls of an application's modules, and leave all others to PyTorch."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pipeline.apps import calls, changes, modules, recording
+from pipeline.apps.calls import Unsupported
+from pipeline.console import warn
+from pipeline.errors import BadSetting, EngineError, InputError
+from pipeline.files import read_json_object
+from pipeline.runtime import Engine
+from pipeline.runtime.engine import Where
+from pipeline.runtime.manifest import FILE_NAME, Manifest
+from pipeline.runtime.signature import Signature
+
+ENGINE, PYTORCH = "engine", "pytorch"
+
+
+class Replacement(modules.Patch):
+    def __init__(self, module: torch.nn.Module, engine: Engine) -> None:
+        super().__init__(module)
+        self.engine, call = engine, engine.manifest.call
+        self.path, self._result = str(call["module"]), calls.from_json(call["result"])
+        self._pattern = recording.Pattern(*(calls.from_json(call[key]) for key in recording.Pattern._fields))
+        self._signature, self._device = Signature(engine.manifest), modules.device_of(module)
+        self._dtypes = {tensor.name: calls.dtype_named(tensor.dtype) for tensor in engine.manifest.inputs}
+        self._on = torch.device("cuda", engine.device.index) if engine.device else torch.device("cpu")
+        self.counts, self._told = {ENGINE: 0, PYTORCH: 0}, set[str]()
+        self.watch: changes.Watch  # set once all modules have their replacements
+        self.is_on, self.is_trial, self.seconds = True, False, 0.0
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_trial:
+            return self._call(args, kwargs)
+        start = modules.clock()
+        result = self._call(args, kwargs) if self.is_on else self.original(*args, **kwargs)
+        self.seconds += modules.clock() - start
+        return result
+
+    def _call(self, args: Any, kwargs: Any) -> Any:
+        try:
+            result = self._by_the_engine(args, kwargs)
+        except (Unsupported, InputError) as error:
+            kind, why = "shape" if isinstance(error, InputError) else str(error), str(error).rstrip(".")
+        else:
+            self.counts[ENGINE] += 1
+            return result
+        self.counts[PYTORCH] += 1
+        if kind not in self._told and not self.is_trial:
+            self._told.add(kind)
+            warn(f"A call of '{self.path}' runs in PyTorch: {why}. More such calls are only counted.")
+        return self.original(*args, **kwargs)
+
+    def _by_the_engine(self, args: Any, kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+            raise Unsupported("it is being traced")
+        pattern, given = recording.pattern(args, kwargs)
+        if change := self.watch.change():
+            raise Unsupported(change)
+        if recording.needs_gradients(self.watch.weights, given.tensors):
+            raise Unsupported("it needs gradients")
+        if pattern != self._pattern:
+            raise Unsupported(
+                "its constants, its dtypes or the layout of its arguments are not those that were recorded"
+            )
+        outputs = self._outputs(dict(zip(self.engine.manifest.call["inputs"], given.tensors, strict=True)))
+        return calls.Assembly(outputs, self._device or given.tensors[0].device, given).result(self._result)
+
+    def _outputs(self, given: dict[str, torch.Tensor]) -> list[torch.Tensor]:
+        engine, padding = self.engine, self.engine.padding
+        self._signature.check_shapes(tuple(tuple(given[name].shape) for name in self._dtypes))
+        feed: dict[str, Any] = {name: given[name].detach().to(self._on, dtype) for name, dtype in self._dtypes.items()}
+        for name in self._signature.shape_inputs if engine.device else feed:
+            feed[name] = feed[name].cpu().numpy()
+        lengths = padding.lengths(feed) if padding and not self._signature.shape_inputs else {}
+        for name, shape in padding.shapes(feed, lengths).items() if padding else ():
+            gaps = [n for size, own in zip(shape[::-1], feed[name].shape[::-1], strict=True) for n in (0, size - own)]
+            feed[name] = torch.nn.functional.pad(feed[name], gaps)
+        found = engine(feed)
+        return [
+            torch.as_tensor(found[own.name])[(*(slice(lengths.get(str(axis))) for axis in own.shape), ...)].contiguous()
+            for own in engine.manifest.outputs
+        ]
+
+
+class Attached:
+    """The engines inside an application. Create it with `pipeline.attach`."""
+
+    def __init__(self, app: object, folders: Iterable[Path], device: Where | None, **options: Any) -> None:
+        held, self.replacements = modules.every(app), dict[str, Replacement]()
+        with contextlib.ExitStack() as opened:
+            for folder in folders:
+                module = _module_for(Manifest.load(folder).call, held, folder)
+                own = modules.device_of(module)
+                where = device if device is not None else (own and own.index) or 0
+                engine = opened.enter_context(Engine.load(folder, where, **options))
+                if engine.device:
+                    engine.warm_up()
+                opened.callback((replacement := Replacement(module, engine)).remove)
+                self.replacements[replacement.path] = replacement
+            for replacement in self.replacements.values():
+                replacement.watch = changes.Watch(replacement.module)
+            self._opened = opened.pop_all()
+
+    @property
+    def calls(self) -> dict[str, dict[str, int]]:
+        """How many calls of each module its `engine` has taken, and how many `pytorch`."""
+        return {path: dict(own.counts) for path, own in self.replacements.items()}
+
+    def undo(self) -> None:
+        """Give every module its own `forward` again, and free the engines."""
+        self._opened.close()
+
+    def __enter__(self) -> Attached:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
+
+def _module_for(call: dict[str, Any], held: dict[str, torch.nn.Module], folder: Path) -> torch.nn.Module:
+    try:
+        module = modules.at(held, path := call["module"])
+    except BadSetting as error:
+        raise EngineError(f"{folder} is for another application: {error.problem}") from None
+    if isinstance(vars(module).get("forward"), modules.Patch):
+        raise EngineError(f"'{path}' has an engine already. Call `undo()` on that first.")
+    if other := changes.differences(call["made_from"], module):
+        raise EngineError(
+            f"{folder} was built from a '{path}' with other {' and '.join(other[:3])}. Load the application as it was "
+            "then, in the same dtype, or build its engines again."
+        )
+    if layer := changes.foreign_hook(module):
+        raise EngineError(f"'{path}' has a hook on '{layer}', which an engine would not call. Remove it.")
+    if module.training:
+        raise EngineError(f"'{path}' is in training mode. Call `eval()` on it first.")
+    return module
+
+
+def parts_in(folder: Path) -> list[Path]:
+    """Return the folders of an application's engines."""
+    found = [file.parent for file in (folder / FILE_NAME, *sorted(folder.glob(f"*/{FILE_NAME}")))]
+    return [own for own in found if read_json_object(own / FILE_NAME).get("call")]
+
+
+def attach(app: object, path: str | os.PathLike[str], device: Where | None = None, **options: Any) -> Attached:
+    """Put the engines that `accelerate` or a project has built into an application.
+
+    Args:
+        app: The same application, with the same weights and code. Otherwise this raises an `EngineError`.
+        path: The `output_dir` of `accelerate`, or an engine's folder in artifacts/validate.
+        device: A GPU's number, or "cpu" to run the graphs in the engines' place. By default, each module's own GPU.
+        **options: Those of `Engine.load`.
+    """
+    if not (folders := parts_in(Path(path).expanduser())):
+        raise EngineError(f"{path} holds no engines of an application. `pipeline.accelerate` builds them.")
+    return Attached(app, folders, device, **options)

@@ -1,0 +1,96 @@
+"""Compare two results of an application as a whole."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping
+from enum import Enum
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from pipeline.config.tolerances import Tolerances
+from pipeline.errors import BadSetting
+from pipeline.user import code
+
+
+def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, torch.Tensor):
+        yield path, (value.float() if value.is_floating_point() else value).detach().cpu().numpy().copy()
+    elif isinstance(value, np.ndarray | Image.Image):
+        yield path, np.array(value)
+    elif isinstance(value, float | np.floating):
+        yield path, float(value)
+    elif isinstance(value, Mapping | list | tuple) or (hasattr(value, "__dict__") and not isinstance(value, Enum)):
+        items = (
+            enumerate(value)
+            if isinstance(value, list | tuple)
+            else (value if isinstance(value, Mapping) else vars(value)).items()
+        )
+        for key, item in items:
+            yield from _leaves(item, f"{path}.{key}")
+    elif value is not None:
+        yield path, value
+
+
+def _error(got: Any, want: Any, typical: float) -> float:
+    """A lone number may be near zero by chance, so it is measured against at least the `typical` one."""
+    if isinstance(want, float) and isinstance(got, float):
+        got, want = np.array([got]), np.array([want])
+    elif not (isinstance(want, np.ndarray) and isinstance(got, np.ndarray)):
+        return 0.0 if type(got) is type(want) and got == want else math.inf
+    else:
+        typical = 0
+    if got.shape != want.shape:
+        return math.inf
+    if want.dtype.kind != "f" and (want.dtype != np.uint8 or want.max(initial=0) <= 1):  # ids, labels and masks
+        return float((got != want).sum() / max(1, ((got != 0) | (want != 0)).sum()))
+    finite = np.isfinite(want)
+    if not np.array_equal(got[~finite], want[~finite], equal_nan=True) or not np.isfinite(got[finite]).all():
+        return math.inf
+    got, want = (np.where(finite, side, 0).astype(np.float64) for side in (got, want))
+    return float(np.linalg.norm(got - want) / max(float(np.linalg.norm(want)), typical, 1e-12))
+
+
+class Judge:
+    """Gives a result's error against the first one: by the user's `compare` or `metric`, or value by value."""
+
+    def __init__(self, wanted: Any, tolerances: Tolerances, functions: Mapping[str, Callable[..., Any]]) -> None:
+        self._tolerances, self._functions = tolerances, functions
+        self._wanted = copy.deepcopy(wanted) if "compare" in functions else None
+        self._score = self._call("metric", wanted) if "metric" in functions else None
+        self._leaves = {} if functions else dict(_leaves(wanted))
+        self.limit = tolerances.max_metric_drop or 0 if "metric" in functions else tolerances.limit()
+        if len(functions) > 1:
+            raise BadSetting(("validate", "metric"), "an application has one measure. Remove this, or `compare`.")
+        if not (functions or self._leaves):
+            raise BadSetting(("run",), "it returns nothing to compare. Return the application's results.")
+
+    def _call(self, name: str, *results: Any) -> float:
+        with code.blaming(f"`{name}`"):
+            try:
+                found = self._functions[name](*results, **getattr(self._tolerances, f"{name}_args"))
+            except AssertionError:
+                return math.inf if name == "compare" else -math.inf
+        if name == "compare" and (found is None or isinstance(found, bool | np.bool_)):
+            return math.inf if found is not None and not found else 0.0
+        if not isinstance(found, Real) and getattr(found, "shape", None) != ():
+            raise BadSetting(("validate", name), f"it returned {found!r:.80}. Return a number.")
+        return float(found)
+
+    def __call__(self, result: Any) -> float:
+        if self._functions:
+            if self._score is None:
+                error = self._call("compare", result, self._wanted)
+            else:
+                error = self._score - self._call("metric", result)
+            return math.inf if math.isnan(error) else max(error, 0)
+        if (got := dict(_leaves(result))).keys() != self._leaves.keys():
+            return math.inf
+        numbers = [abs(own) for own in self._leaves.values() if isinstance(own, float) and math.isfinite(own)]
+        typical = float(np.median(numbers or [0]))
+        return max(_error(got[path], want, typical) for path, want in self._leaves.items())

@@ -1,0 +1,165 @@
+"""Run an application, and record the calls of its outermost modules: their time, their shapes and some samples."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import threading
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from pipeline.apps import calls, changes, modules
+from pipeline.apps.calls import Form, Pieces, Unsupported
+from pipeline.runtime.manifest import Arrays, Shape
+from pipeline.user import code
+
+Run = Callable[[Any], Any]
+_MOST_SAMPLES, _MOST_BYTES = 32, 256 << 20  # for each kind of call
+_NO_ONE_FORM = ("varies",)
+_MOST_KINDS, _MOST_SHAPES = 8, 4096
+
+
+class Pattern(NamedTuple):
+    """All of a call that an engine has built in."""
+
+    arguments: Form
+    autocast: tuple[bool, bool]
+
+
+def pattern(args: Any, kwargs: Any) -> tuple[Pattern, Pieces]:
+    form, pieces = calls.of_arguments(args, kwargs)
+    return Pattern(form, (torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda"))), pieces
+
+
+def needs_gradients(weights: Any, inputs: Any) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for own in (inputs, weights) for tensor in own)
+
+
+@dataclass
+class Calls:
+    """Those of one module that have one pattern. The samples are spread evenly over them."""
+
+    pattern: Pattern
+    inputs: list[str]
+    result: Form | None = None
+    shapes: Counter[tuple[Shape, ...]] = field(default_factory=Counter)
+    samples: list[Arrays] = field(default_factory=list)
+    _count: int = 0
+    _every: int = 1
+
+    def __deepcopy__(self, memo: object) -> Calls:
+        return self
+
+    def add(self, tensors: list[torch.Tensor]) -> None:
+        shapes = tuple(tuple(tensor.shape) for tensor in tensors)
+        if shapes in self.shapes or len(self.shapes) < _MOST_SHAPES:
+            self.shapes[shapes] += 1
+        if not self._count % self._every:
+            self.samples.append(dict(zip(self.inputs, map(_to_array, tensors), strict=True)))
+            size = sum(array.nbytes for sample in self.samples for array in sample.values())
+            if len(self.samples) > _MOST_SAMPLES or (size > _MOST_BYTES and len(self.samples) > 2):
+                self.samples, self._every = self.samples[::2], 2 * self._every
+        self._count += 1
+
+
+def _to_array(tensor: torch.Tensor) -> Any:
+    dtype = torch.float32 if tensor.dtype in (torch.float16, torch.bfloat16) else tensor.dtype
+    return tensor.detach().to("cpu", dtype, copy=True).numpy()
+
+
+class Recorder(modules.Patch):
+    def __init__(self, module: torch.nn.Module, thread: threading.local) -> None:
+        super().__init__(module)
+        self._thread, self._kinds, self.seconds = thread, dict[Pattern, Calls](), 0.0
+        self.fault: str | None = None  # why some calls could not be an engine's
+
+    @property
+    def calls(self) -> Calls | None:
+        """The most frequent kind of call. Unlike their time, that is the same on every machine."""
+        usable = (own for own in self._kinds.values() if own.result not in (None, _NO_ONE_FORM))
+        return max(usable, key=lambda own: (own.shapes.total(), len(own.inputs)), default=None)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if getattr(self._thread, "is_inside", False):
+            return self.original(*args, **kwargs)
+        try:
+            own, given = self._noted(args, kwargs)
+        except (Unsupported, TypeError) as error:  # NumPy lacks some of PyTorch's dtypes
+            own, self.fault = None, str(error)
+        self._thread.is_inside, start = True, modules.clock()
+        try:
+            result = self.original(*args, **kwargs)
+        finally:
+            self._thread.is_inside = False
+        self.seconds += modules.clock() - start
+        try:
+            if own:
+                form = calls.of_result(result, given)[0]
+                if form != (own.result or form):
+                    raise Unsupported("the Python values or the layout of its result change from call to call")
+                own.result = form
+        except Unsupported as error:
+            assert own
+            self.fault, own.result = str(error), _NO_ONE_FORM
+        return result
+
+    def _noted(self, args: Any, kwargs: Any) -> tuple[Calls, Pieces]:
+        key, given = pattern(args, kwargs)
+        if any(part.training for part in self.module.modules()):
+            raise Unsupported("it is in training mode. Call `eval()` on it")
+        if needs_gradients(self.module.parameters(), given.tensors):
+            raise Unsupported("it is called with gradients. Use `torch.no_grad()`")
+        if not given.tensors:
+            raise Unsupported("it is called with no tensor")
+        if key not in self._kinds:
+            if len(self._kinds) >= _MOST_KINDS:
+                raise Unsupported("its Python arguments change from call to call")
+            self._kinds[key] = Calls(key, given.names(self._parameters()))
+        self._kinds[key].add(given.tensors)
+        return self._kinds[key], given
+
+    def _parameters(self) -> list[str]:
+        with contextlib.suppress(ValueError):
+            found = inspect.signature(self.original).parameters.values()
+            return [own.name for own in found if own.kind in (own.POSITIONAL_ONLY, own.POSITIONAL_OR_KEYWORD)]
+        return []
+
+
+class Recorded(NamedTuple):
+    seconds: float
+    calls: Calls | None
+    fault: str | None  # why it can be no engine
+
+
+def result_of(app: object, run: Run) -> Any:
+    with modules.seeded(), code.blaming("`run`"):
+        return run(app)
+
+
+def record(app: object, run: Run, candidates: Mapping[str, torch.nn.Module]) -> dict[str, Recorded]:
+    """Return the candidates that are called, other than by another. The first run lets them fill their caches."""
+    called, recorders = dict(candidates), dict[str, Recorder]()
+    for is_last in (False, True):
+        with contextlib.ExitStack() as afterwards:
+            thread = threading.local()
+            for path, module in called.items():
+                afterwards.callback((recorder := Recorder(module, thread)).remove)
+                recorders[path] = recorder
+            watches = {path: changes.Watch(module) for path, module in called.items()} if is_last else {}
+            result_of(app, run)
+            called = {path: module for path, module in called.items() if recorders[path].seconds}
+            changed = {path for path, watch in watches.items() if watch.change()}
+    return {path: _recorded(recorders[path], path in changed) for path in called}
+
+
+def _recorded(recorder: Recorder, has_changed: bool) -> Recorded:
+    fault = None if recorder.calls else recorder.fault
+    if has_changed:
+        fault = "its weights or its attributes change while the application runs"
+    elif layer := changes.foreign_hook(recorder.module):
+        fault = f"its layer '{layer}' has a hook, which an engine would not call"
+    return Recorded(recorder.seconds, None if fault else recorder.calls, fault)

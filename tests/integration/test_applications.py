@@ -1,0 +1,320 @@
+"""`accelerate` and `attach`. With no GPU, an application's calls go to the graphs, by `device="cpu"`."""
+
+import copy
+import dataclasses
+import pickle
+import textwrap
+
+import pytest
+import torch
+import transformers
+from sentence_transformers import SentenceTransformer
+from support import DEVICE, GOOD, HAS_GPU, assert_close
+from torch import nn
+
+import pipeline
+from integration.test_own_calls import MLP
+from integration.test_tasks import TEXTS, saved
+from pipeline.api import accelerating
+from pipeline.apps import recording
+from pipeline.errors import EngineError, PipelineError
+from pipeline.runtime import Manifest
+
+WHERE = "cuda" if HAS_GPU and torch.cuda.is_available() else "cpu"
+
+
+@dataclasses.dataclass
+class Denoised:
+    sample: torch.Tensor
+    note: str
+
+
+class Step(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.gain = nn.Linear(16, 16), 0.5
+
+    def forward(self, x, time, *, extra=None, mode="plain"):
+        y = torch.tanh(self.inner(x)) * self.gain + time + extra["pair"][0]
+        return Denoised(x + y * (1 if mode == "plain" else 2), mode)
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(16, 4)
+
+    def forward(self, x):
+        return self.head(x) * (2 if x.sum().item() > 0 else 3)
+
+
+class App:
+    def __init__(self):
+        torch.manual_seed(0)
+        self.step, self.tools = Step().eval().to(WHERE), {"last": Branching().eval().to(WHERE)}
+
+    def call(self, x, time=0.1, **options):
+        return self.step(x, torch.tensor(time), extra={"pair": (x * 0.1, None)}, **options)
+
+    def __call__(self, rows):
+        x = torch.randn(rows, 16, device=WHERE)
+        for time in (0.3, 0.2, 0.1):
+            x = self.call(x, time).sample
+        return self.tools["last"](x)
+
+
+@torch.no_grad()
+def run(app):
+    return [app(rows) for rows in (2, 4)]
+
+
+@pytest.fixture(autouse=True)
+def whatever_the_speed(monkeypatch):
+    """These modules are too small for their times to mean anything."""
+    monkeypatch.setattr(accelerating, "_LEAST_SHARE", 0)
+    monkeypatch.setattr(accelerating, "_LEAST_SPEEDUP", 0)
+
+
+@pytest.fixture(scope="module")
+def engines(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(accelerating, "_LEAST_SHARE", 0)
+        patch.setattr(accelerating, "_LEAST_SPEEDUP", 0)
+        folder, app = tmp_path_factory.mktemp("app"), App()
+        done = pipeline.accelerate(app, run, precision="fp16", output_dir=folder, dims={"batch": {"max": 6}})
+    has_engine = "forward" in vars(app.step)
+    done.undo()
+    return folder, done, has_engine, app
+
+
+@pytest.mark.engine_or_graph
+def test_a_module_that_cannot_be_converted_leaves_engines_for_the_rest(engines):
+    folder, done, has_engine, app = engines
+    assert (done.status, has_engine, done.speedup is not None) == (GOOD, HAS_GPU, HAS_GPU)
+    assert 0 < done.error < 0.02 and list(done.parts) == ["step", "tools.last.head"]
+    assert list(done.left) == ["tools.last"] and "cannot be converted" in done.left["tools.last"]
+    assert done.parts["step"].folder == folder / "step" and "forward" not in vars(app.step)
+    assert [str(tensor) for tensor in Manifest.load(folder / "step").inputs] == [
+        "x float32[batch, 16]",
+        "time float32[]",
+        "extra_pair_0 float32[batch, 16]",
+    ]
+
+
+@pytest.mark.engine_or_graph
+def test_an_attached_application_is_as_it_was_but_for_its_speed(engines):
+    app, wanted = App(), recording.result_of(App(), run)
+    state = copy.deepcopy(app.step.state_dict())
+    with pipeline.attach(app, engines[0], DEVICE) as attached, torch.no_grad():
+        for got, want in zip(recording.result_of(app, run), wanted, strict=True):
+            assert (got.dtype, got.device) == (want.dtype, want.device)
+            assert_close(got.cpu(), want.cpu(), 0.02)
+        result = app.call(torch.ones(6, 16, device=WHERE))
+        assert (type(result), result.note, type(app.step)) == (Denoised, "plain", Step)
+        assert attached.calls == {"step": {"engine": 7, "pytorch": 0}, "tools.last.head": {"engine": 2, "pytorch": 0}}
+        torch.testing.assert_close(app.step.state_dict(), state, rtol=0, atol=0)
+        for twin in (copy.deepcopy(app), pickle.loads(pickle.dumps(app))):
+            twin.step.gain = 0
+            assert_close(twin.call(torch.zeros(2, 16, device=WHERE)).sample.cpu(), torch.full((2, 16), 0.1))
+        with pytest.raises(EngineError, match="has an engine already"):
+            pipeline.attach(app, engines[0], DEVICE)
+    assert "forward" not in vars(app.step)
+
+
+def with_a_lora(app):
+    class Lora(nn.Module):
+        def forward(self, x):
+            return self.base(x) + x
+
+    lora = Lora().eval()
+    lora.base, app.step.inner = app.step.inner, lora
+
+
+FALLBACKS = {
+    "constants": lambda app, x: (x, {"mode": "double"}),
+    "the engine takes x": lambda app, x: (torch.cat([x] * 4), {}),
+    "gradients": lambda app, x: torch.set_grad_enabled(True) and None,
+    "its mode": lambda app, x: app.step.train() and None,
+    "its hooks": lambda app, x: app.step.inner.register_forward_hook(lambda *call: call[2] * 2) and None,
+    "its layers": lambda app, x: with_a_lora(app),
+    "its attributes": lambda app, x: setattr(app.step, "gain", 2.0),
+    "its weights": lambda app, x: app.step.inner.weight.mul_(2).tolist() and None,
+    "weights have": lambda app, x: setattr(app.step.inner.bias, "data", x[0] + 1),
+}
+
+
+@pytest.mark.engine_or_graph
+@pytest.mark.parametrize("reason", FALLBACKS)
+def test_a_call_that_no_engine_was_validated_for_runs_in_pytorch(engines, reason, capsys):
+    app, plain, x = App(), App(), torch.ones(2, 16, device=WHERE)
+    with pipeline.attach(app, engines[0], DEVICE) as attached:
+        results = []
+        for own in (app, plain):
+            with torch.no_grad():
+                given, options = FALLBACKS[reason](own, x) or (x, {})
+                results.append([own.call(given, **options).sample for _ in range(2)])
+        torch.testing.assert_close(*results, rtol=0, atol=0)
+        assert attached.calls["step"] == {"engine": 0, "pytorch": 2}
+    (told,) = capsys.readouterr().err.splitlines()
+    assert "'step' runs in PyTorch" in told and reason in told
+
+
+def test_attach_refuses_other_weights_attributes_and_code(engines, monkeypatch):
+    def refused(app, message):
+        with pytest.raises(EngineError, match=message):
+            pipeline.attach(app, engines[0], DEVICE)
+        assert "forward" not in vars(app.step)
+
+    (app := App()).tools["last"].head.weight.data[0, 0] += 0.01
+    refused(app, "'tools.last.head' with other weights")
+    (app := App()).step.gain = 0.6
+    refused(app, "other `gain`")
+    del app.step.gain, app.tools["last"]
+    refused(app, "is for another application")
+    monkeypatch.setattr(Step, "forward", lambda self, x, time, **_: x)
+    refused(App(), "other code")
+
+
+class Loop(nn.Module):
+    """Each step doubles the error of those before it."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.chaotic = nn.Linear(16, 16), nn.Sequential(nn.Linear(16, 16))
+        nn.init.orthogonal_(self.chaotic[0].weight, 3)
+
+    @torch.no_grad()
+    def sample(self):
+        x = torch.randn(4, 16, device=WHERE)
+        for _ in range(11):
+            x = self.chaotic(x).sin()
+        return {"x": self.first(x), "name": "loop"}
+
+
+@pytest.mark.engine_or_graph
+def test_a_part_whose_errors_add_up_is_given_back_unless_the_users_measure_allows_them(tmp_path):
+    app, settings = Loop().eval().to(WHERE), {"precision": "fp16", "output_dir": tmp_path}
+    spread = {"metric": lambda result: -abs(result["x"].std().item() - 0.4), "max_metric_drop": 0.5}
+    done = pipeline.accelerate(app, Loop.sample, validate=spread, **settings)
+    done.undo()
+    assert (list(done.parts), done.status) == (["first", "chaotic"], GOOD)
+    done = pipeline.accelerate(app, Loop.sample, **settings)
+    done.undo()
+    assert list(done.parts) == [path.name for path in tmp_path.iterdir()] == ["first"] and done.error < 0.02
+    assert "with its engine the application has error" in done.left["chaotic"]
+
+
+@pytest.mark.gpu
+def test_an_engine_that_is_slower_is_not_kept(monkeypatch):
+    monkeypatch.setattr(accelerating, "_LEAST_SPEEDUP", 1)
+    app, x = nn.Sequential(nn.ReLU()).eval(), torch.randn(2, 2, device=WHERE)
+    done = pipeline.accelerate(app, lambda app: [app(x) for _ in range(50)])
+    assert done.status == "skipped" and "as long as PyTorch" in done.left["self"] and "forward" not in vars(app)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda app: app.step.train(), "training mode"),
+        (lambda app: app.step.inner.register_forward_hook(lambda *_: None), "'inner' has a hook"),
+        (
+            lambda app: app.step.register_forward_pre_hook(lambda own, given: setattr(own, "last", given[0])),
+            "attributes",
+        ),
+    ],
+)
+def test_a_module_that_an_engine_could_not_stand_for_is_not_recorded(change, reason):
+    change(app := App())
+    found = recording.record(app, run, {"step": app.step})["step"]
+    assert found.calls is None and reason in found.fault
+
+
+def test_the_samples_of_a_long_run_are_bounded_and_spread_and_all_shapes_count():
+    app = nn.ReLU().eval()
+    found = recording.record(app, lambda app: [app(torch.full((1 + n % 7,), n)) for n in range(1000)], {"self": app})
+    firsts = [sample["input"][0] for sample in found["self"].calls.samples]
+    assert 16 <= len(firsts) <= 32 and firsts[-1] > 900 and len(found["self"].calls.shapes) == 7
+
+
+@pytest.mark.parametrize(
+    ("app", "call", "settings", "message"),
+    [
+        (object, run, {}, "holds no torch.nn.Module"),
+        (App, lambda app: None, {}, "run: it returns nothing to compare"),
+        (App, lambda app: torch.rand(3, generator=torch.Generator().manual_seed(torch.seed())), {}, "the same seeds"),
+        (App, lambda app: 1 / 0, {}, "`run` failed with ZeroDivisionError"),
+        (App, run, {"precison": "fp16"}, "Did you mean 'precision'"),
+        (App, run, {"validate": {"min_agreement": 1}}, "validate.min_agreement: an application takes only"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_work(app, call, settings, message):
+    with pytest.raises(PipelineError, match=message):
+        pipeline.accelerate(app(), call, **settings)
+
+
+@pytest.mark.engine_or_graph
+def test_a_sentence_transformer_is_one_part(project):
+    saved(project, transformers.BertModel, **MLP)
+    app = SentenceTransformer(str(project.root / "models/net"), device=WHERE)
+    wanted = app.encode("the dog sat")
+    done = pipeline.accelerate(app, lambda app: [app.encode(text) for text in TEXTS], output_dir=project.root / "e")
+    done.undo()
+    with pipeline.attach(app, project.root / "e", DEVICE) as attached:
+        assert_close(app.encode("the dog sat"), wanted)
+        assert attached.calls == {"self": {"engine": 1, "pytorch": 0}}
+
+
+@pytest.mark.engine_or_graph
+def test_a_decoder_fills_its_callers_cache(tmp_path):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 30, "d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+    app = transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes, decoder_start_token_id=0))
+    app.eval().to(WHERE)
+
+    def translate(app):
+        options = {"min_new_tokens": 6, "max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
+        return [app.generate(torch.arange(2, n, device=WHERE)[None], **options).logits for n in (6, 9)]
+
+    wanted, done = translate(app), pipeline.accelerate(app, translate, output_dir=tmp_path)
+    done.undo()
+    with pipeline.attach(app, tmp_path, DEVICE) as attached:
+        assert_close(torch.cat(translate(app)[1]).cpu(), torch.cat(wanted[1]).cpu())
+        assert attached.calls == {"encoder": {"engine": 2, "pytorch": 0}, "self": {"engine": 10, "pytorch": 2}}
+
+
+APPLICATION = """
+import torch
+
+class App:
+    def __init__(self):
+        torch.manual_seed(0)
+        self.nets = [torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh()).eval() for _ in range(2)]
+
+def build():
+    return App()
+
+@torch.no_grad()
+def run(app):
+    return [app.nets[1](app.nets[0](torch.randn(rows, 8)) * 2) for rows in (1, 3)]
+"""
+
+
+@pytest.mark.engine_or_graph
+def test_a_project_builds_the_same_engines_from_the_printed_entry(project):
+    project.write("models/app.py", APPLICATION)
+    exec(textwrap.dedent(APPLICATION), own := {})
+    done = pipeline.accelerate(own["build"](), own["run"], precision="fp16", dims={"batch": {"max": 5}})
+    done.undo()
+    project.params.write_text(done.entry(), encoding="utf-8")
+    for path, part in done.parts.items():
+        entry = project.entry(f"app/{path}")
+        assert (entry["status"], entry["hashes"]["onnx"]) == (GOOD, part.verdict.hashes["onnx"])
+    with pipeline.attach(app := own["build"](), project.root / "artifacts/validate/app", DEVICE) as attached:
+        own["run"](app)
+        assert attached.calls == {f"nets.{n}": {"engine": 2, "pytorch": 0} for n in range(2)}
+    project.write("models/app.py", APPLICATION.replace("* 2", "* 3"))
+    assert "reference@app/nets.1" in project.update()
+    project.params.write_text(done.entry().replace("module: nets.1", "module: nets.2"), encoding="utf-8")
+    with pytest.raises(PipelineError, match=r"params.yaml:\d+.*no module 'nets.2'"):
+        project.update()
