@@ -136,8 +136,12 @@ def _race(name: str, options: argparse.Namespace, ready: Any, turn: Any) -> None
 
 def _save(rows: list[dict[str, Any]], task: Any, options: argparse.Namespace) -> None:
     options.failures.value += sum(not row["answers"]["agree"] for row in rows)
+    save(rows, task.engines[0].manifest.toolchain)
+
+
+def save(rows: list[dict[str, Any]], toolchain: Mapping[str, str]) -> None:
     versions = {name: own.version for name in _VERSIONS for own in metadata.distributions(name=name)}
-    about = {"gpu": cuda.describe().name, "cores": os.cpu_count(), **task.engines[0].manifest.toolchain, **versions}
+    about = {"gpu": cuda.describe().name, "cores": os.cpu_count(), **toolchain, **versions}
     others = [row for row in read_json_object(RESULTS).get("jobs", ()) if row["job"] != rows[0]["job"]]
     write_json(RESULTS, {"machine": about, "jobs": sorted([*others, *rows], key=lambda row: row["job"])})
     print(*map(json.dumps, rows), sep="\n", flush=True)

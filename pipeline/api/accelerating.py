@@ -120,9 +120,7 @@ class _Acceleration:
         self._usual = {"max_error": tolerances.limit()} if tolerances.max_error and not tolerances.functions() else {}
         functions = {key: request.functions.get(key) or code.load(text) for key, text in tolerances.functions().items()}
         self._judge = Judge(self._result(), tolerances.with_defaults(request.engine.precision), functions)
-        start, again = modules.clock(), self._result()
-        self._seconds = modules.clock() - start
-        if (noise := self._judge(again)) > self._judge.limit:
+        if (noise := self._judge(self._result())) > self._judge.limit:
             problem = (
                 f"two calls with the same seeds give results with an error of {noise:.3g}, so no engine could pass."
             )
@@ -164,7 +162,7 @@ class _Acceleration:
             for path, found in recording.record(self._app, self._run, candidates).items():
                 if path in self._parts or path in self._left:
                     continue
-                if (share := found.seconds / self._seconds) < _LEAST_SHARE:
+                if (share := found.share) < _LEAST_SHARE:
                     self._leave(path, f"it takes only {share:.1%} of the time.")
                     continue
                 fault = f"{found.fault}."
@@ -175,7 +173,7 @@ class _Acceleration:
                         **({"dims": {name: self._dims[name] for name in sorted(names)}} if names else {}),
                     }
                     self._models[path], unused = (Part.of(path, self._held[path], found.calls), own), unused - names
-                    say(f"{path} takes {min(share, 1):.0%} of the time, and is converted.")
+                    say(f"{path} takes {share:.0%} of the time, and is converted.")
                     fault = self._build(path, self._usual) or ""
                 if fault:
                     self._leave(path, fault)

@@ -56,7 +56,16 @@ class Replacement(modules.Patch):
         if kind not in self._told and not self.is_trial:
             self._told.add(kind)
             warn(f"A call of '{self.path}' runs in PyTorch: {why}. More such calls are only counted.")
-        return self.original(*args, **kwargs)
+        return self._by_pytorch(args, kwargs)
+
+    def _by_pytorch(self, args: Any, kwargs: Any) -> Any:
+        """What the module itself sets in an ordinary call is a cache, as the recording has shown that it has no state."""
+        if torch.compiler.is_compiling() or self.watch.change():
+            return self.original(*args, **kwargs)
+        result = self.original(*args, **kwargs)
+        if self.watch.change() and self.watch.has_its_weights():
+            self.watch = changes.Watch(self.module)
+        return result
 
     def _by_the_engine(self, args: Any, kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
@@ -139,8 +148,6 @@ def _module_for(call: dict[str, Any], held: dict[str, torch.nn.Module], folder: 
         )
     if layer := changes.foreign_hook(module):
         raise EngineError(f"'{path}' has a hook on '{layer}', which an engine would not call. Remove it.")
-    if module.training:
-        raise EngineError(f"'{path}' is in training mode. Call `eval()` on it first.")
     return module
 
 

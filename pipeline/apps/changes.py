@@ -49,7 +49,12 @@ class Watch:
             self._dicts += [value for value in own if type(value) is dict] + list(map(vars, filter(_is_settings, own)))
             self._lists += [value for value in own if type(value) in (list, set)]
         self._dicts = list({id(own): own for own in self._dicts}.values())
+        modes = {part: part.training for part in module.modules()}
+        for part in modes:  # an application may call `eval()` only before its first call
+            vars(part)["training"] = False
         self._items = self._now()
+        for part, mode in modes.items():
+            vars(part)["training"] = mode
         self._tensors = [
             item for item in self._items if isinstance(item, torch.Tensor) and item.layout == torch.strided
         ]
@@ -68,7 +73,10 @@ class Watch:
             if len(now) != len(self._items) or not all(map(calls.is_same, now, self._items)):
                 return "its hooks, its mode, its layers or its attributes have changed"
             self._items = now
-        return None if self._of_tensors() == self._states else "its weights have changed"
+        return None if self.has_its_weights() else "its weights have changed"
+
+    def has_its_weights(self) -> bool:
+        return self._of_tensors() == self._states
 
 
 def foreign_hook(module: torch.nn.Module) -> str | None:

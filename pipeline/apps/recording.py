@@ -74,7 +74,7 @@ def _to_array(tensor: torch.Tensor) -> Any:
 class Recorder(modules.Patch):
     def __init__(self, module: torch.nn.Module, thread: threading.local) -> None:
         super().__init__(module)
-        self._thread, self._kinds, self.seconds = thread, dict[Pattern, Calls](), 0.0
+        self._thread, self._kinds, self.seconds, self.overhead = thread, dict[Pattern, Calls](), 0.0, 0.0
         self.fault: str | None = None  # why some calls could not be an engine's
 
     @property
@@ -86,6 +86,7 @@ class Recorder(modules.Patch):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if getattr(self._thread, "is_inside", False):
             return self.original(*args, **kwargs)
+        noting = modules.clock()
         try:
             own, given = self._noted(args, kwargs)
         except (Unsupported, TypeError) as error:  # NumPy lacks some of PyTorch's dtypes
@@ -95,7 +96,7 @@ class Recorder(modules.Patch):
             result = self.original(*args, **kwargs)
         finally:
             self._thread.is_inside = False
-        self.seconds += modules.clock() - start
+        self.seconds, self.overhead = self.seconds + modules.clock() - start, self.overhead + start - noting
         try:
             if own:
                 form = calls.of_result(result, given)[0]
@@ -130,7 +131,7 @@ class Recorder(modules.Patch):
 
 
 class Recorded(NamedTuple):
-    seconds: float
+    share: float  # of the application's time
     calls: Calls | None
     fault: str | None  # why it can be no engine
 
@@ -150,16 +151,18 @@ def record(app: object, run: Run, candidates: Mapping[str, torch.nn.Module]) -> 
                 afterwards.callback((recorder := Recorder(module, thread)).remove)
                 recorders[path] = recorder
             watches = {path: changes.Watch(module) for path, module in called.items()} if is_last else {}
+            start = modules.clock()
             result_of(app, run)
+            seconds = modules.clock() - start - sum(recorders[path].overhead for path in called)
             called = {path: module for path, module in called.items() if recorders[path].seconds}
             changed = {path for path, watch in watches.items() if watch.change()}
-    return {path: _recorded(recorders[path], path in changed) for path in called}
+    return {path: _recorded(recorders[path], seconds, path in changed) for path in called}
 
 
-def _recorded(recorder: Recorder, has_changed: bool) -> Recorded:
+def _recorded(recorder: Recorder, seconds: float, has_changed: bool) -> Recorded:
     fault = None if recorder.calls else recorder.fault
     if has_changed:
         fault = "its weights or its attributes change while the application runs"
     elif layer := changes.foreign_hook(recorder.module):
         fault = f"its layer '{layer}' has a hook, which an engine would not call"
-    return Recorded(recorder.seconds, None if fault else recorder.calls, fault)
+    return Recorded(recorder.seconds / seconds, None if fault else recorder.calls, fault)
