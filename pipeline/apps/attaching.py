@@ -59,7 +59,7 @@ class Replacement(modules.Patch):
         return self._by_pytorch(args, kwargs)
 
     def _by_pytorch(self, args: Any, kwargs: Any) -> Any:
-        """What the module itself sets in an ordinary call is a cache, as the recording has shown that it has no state."""
+        """What the module itself sets in a call is a cache, as the recording has shown that it has no state."""
         if torch.compiler.is_compiling() or self.watch.change():
             return self.original(*args, **kwargs)
         result = self.original(*args, **kwargs)
