@@ -11,6 +11,7 @@ from pipeline.files import read_json
 RESULTS = Path(__file__).with_name("results.json")
 PREDICTIONS = Path(__file__).with_name("prediction.json")
 JOBS = Path(__file__).with_name("jobs.json")
+TRAINED, QUANTIZED = Path(__file__).with_name("trained.json"), Path(__file__).with_name("quantized.json")
 ZOO = Path(__file__).with_name("zoo.json")
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 START, END = "<!-- results -->\n", "<!-- end of results -->\n"
@@ -119,6 +120,28 @@ def render_zoo(results: dict[str, Any]) -> str:
     return _table(["Model", "From", "Result", "Error", "Backend and GPU", "Rewritten"], rows)
 
 
+def render_trained(results: dict[str, Any]) -> str:
+    def cells(name: str, row: dict[str, Any]) -> tuple[Any, ...]:
+        status = row["status"] + f", and {row.get('dvc_repro')} in a project" * ("dvc_repro" in row)
+        shares = (f"{row[key]:.1%}" for key in ("agreement", "share"))
+        return f"`{name}`", row["task"] or "", status, f"{row['error']:.2g}", *shares, row["seconds"]
+
+    machines = {f"{row['gpu']}; tensorrt_rtx {row['toolchain']['tensorrt_rtx']}." for row in results.values()}
+    head = ["Model", "Task", "Result", "Error", "Same answers", "FLOPs in fp16", "Seconds"]
+    return f"{' '.join(sorted(machines))}\n\n{_table(head, itertools.starmap(cells, results.items()))}"
+
+
+def render_quantized(results: dict[str, Any]) -> str:
+    def cells(model: str, precision: str, row: dict[str, Any]) -> tuple[Any, ...]:
+        error, share = f"{row['error']:.2g}", row["low_precision_share"]
+        ran_on = f"{row['gpu']}, {row['ms']:.2f} ms" if row["gpu"] else "The CPU check"
+        error = f"**{error}**" if row["status"] == "failed" else error
+        return f"`{model.partition('/')[2]}`", precision, f"{share:.0%}" if share else "", row["score"], error, ran_on
+
+    rows = [cells(model, *pair) for model, runs in results.items() for run in runs.values() for pair in run.items()]
+    return _table(["Model", "Precision", "FLOPs in that", "Score", "Error", "Ran on"], rows)
+
+
 def render_jobs(results: dict[str, Any]) -> str:
     def cells(row: dict[str, Any]) -> tuple[Any, ...]:
         limits = row.get("limits")
@@ -144,8 +167,8 @@ def updated_page() -> str:
 
 def updated_pages() -> dict[Path, str]:
     others = {
-        "precision.md": [render_predictions(read_json(PREDICTIONS))],
-        "architectures.md": [render_zoo(read_json(ZOO))],
+        "precision.md": [render_quantized(read_json(QUANTIZED)), render_predictions(read_json(PREDICTIONS))],
+        "architectures.md": [render_trained(read_json(TRAINED)), render_zoo(read_json(ZOO))],
         "serving.md": [render_jobs(read_json(JOBS))],
         "operators.md": [operators.table(file) + "\n" for file in (operators.RESULTS, operators.TENSORRT_RESULTS)],
     }

@@ -8,7 +8,7 @@ import pytest
 from support import REPOSITORY, shell
 
 PUBLIC = {
-    "pipeline": "Result Verdict __version__ optimize",
+    "pipeline": "Result Verdict __version__ accelerate attach optimize",
     "pipeline.runtime": "Batcher Buckets DeviceArray Engine EngineError InputError Manifest QueueFull",
     "pipeline.backend": "TensorRTBackend TensorRTBackendRep prepare run_model run_node supports_device",
     "pipeline.errors": "BadSetting EngineError InputError PipelineError QueueFull SettingsError ShapeError",
@@ -17,6 +17,8 @@ PUBLIC = {
 }
 SIGNATURES = {
     "pipeline:optimize": "(model, samples=None, *, output_dir=None, verbose=False, **settings)",
+    "pipeline:accelerate": "(app, run, *, output_dir=None, verbose=False, **settings)",
+    "pipeline:attach": "(app, path, device=None, **options)",
     "pipeline:Result.load": "(self, device=0, **options)",
     "pipeline.runtime:Engine.load": (
         "(path, device=0, *, graphs=True, max_graphs=4, cache=True, weights=None, allow_host_code=False, "
