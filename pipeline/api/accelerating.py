@@ -14,9 +14,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from ruamel.yaml import YAML
 
-from pipeline.api import conversion, publishing
+from pipeline.api import conversion, publishing, step_cache
 from pipeline.api.optimizing import Result, optimize
 from pipeline.api.request import Request
 from pipeline.apps import axes, modules, recording
@@ -28,6 +29,7 @@ from pipeline.console import say, showing, warn
 from pipeline.dependencies.memo import Memo
 from pipeline.errors import BadSetting, PipelineError, SettingsError
 from pipeline.results import FAILED, PASSED, SKIPPED, UNVERIFIED, Status
+from pipeline.runtime import Manifest
 from pipeline.user import code
 from pipeline.workflow.host import Host
 
@@ -91,10 +93,19 @@ def accelerate(
         pipeline.errors.PipelineError: The settings are wrong, or `run` fails or is not repeatable.
     """
     folder = None if output_dir is None else Path(output_dir).expanduser().absolute()
-    with showing() if verbose else nullcontext():
+    with showing() if verbose else nullcontext(), step_cache.graphs_kept():
         if folder:
-            publishing.check(folder)
+            _check(folder, app)
         return _Acceleration(app, run, settings).finish(folder)
+
+
+def _check(folder: Path, app: object) -> None:
+    publishing.check(folder)
+    for part in parts_in(folder):
+        if (path := Manifest.load(part).call["module"]) not in modules.every(app):
+            raise SettingsError(
+                f"{part} is for the '{path}' of another application. Choose another folder, or remove it."
+            )
 
 
 def _folder_name(path: str) -> str:
@@ -146,7 +157,8 @@ class _Acceleration:
         part, own = self._models[path]
         settings = {**self._settings, **own, "validate": dict(tolerance)}
         try:
-            result = optimize(part, part.samples, **settings)
+            with torch.inference_mode(False):  # the caller may be in it
+                result = optimize(part, part.samples, **settings)
         except PipelineError as error:
             return f"it cannot be converted. {error}"
         if result.status == FAILED:
@@ -192,19 +204,13 @@ class _Acceleration:
                 own.is_trial = True
             yield attached
 
-    def _with(self, attached: Attached, paths: Collection[str]) -> Any:
-        """Run the application with only some of its engines."""
-        for path, own in attached.replacements.items():
-            own.is_on, own.seconds = path in paths, 0
-        return self._result()
-
     def _keep_the_faster(self) -> None:
         with self._on_trial() as attached:
-            self._with(attached, self._parts)
             for path, own in attached.replacements.items():
+                self._error(attached, [path])
                 times: dict[bool, list[float]] = {False: [], True: []}
                 for is_on in (False, True) * _ROUNDS * self._has_gpu:
-                    self._with(attached, [path] * is_on)
+                    self._error(attached, [path] * is_on)
                     times[is_on].append(own.seconds)
                 before, after = (statistics.median(times[is_on] or [1]) for is_on in (False, True))
                 if not own.counts[ENGINE]:
@@ -229,9 +235,12 @@ class _Acceleration:
         return 0.0
 
     def _error(self, attached: Attached, paths: Collection[str]) -> float:
+        """Run the application with only some of its engines."""
+        for path, own in attached.replacements.items():
+            own.is_on, own.seconds = path in paths, 0
         try:
-            result = self._with(attached, paths)
-        except PipelineError:  # the application cannot go on from what an engine has given it
+            result = self._result()
+        except PipelineError:  # it cannot go on from what an engine has given it
             return math.inf
         return self._judge(result)
 

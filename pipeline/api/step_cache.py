@@ -8,8 +8,9 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
@@ -21,6 +22,7 @@ from pipeline.workflow import stamps
 
 LIMIT = "TRT_PIPELINE_CACHE_LIMIT"
 _USUAL_LIMIT = "20GiB"
+_NEEDED: ContextVar[list[Path] | None] = ContextVar("needed", default=None)
 _ENTRY = re.compile(r"[a-z]+-[0-9a-f]{32}")
 
 
@@ -30,6 +32,16 @@ def limit() -> int:
         return 0 if text == "0" else TypeAdapter(Bytes).validate_python(text)
     except ValidationError:
         raise SettingsError(f"{LIMIT} is {text!r}. Give a size such as 512MiB or 20GiB, or 0.") from None
+
+
+@contextmanager
+def graphs_kept() -> Iterator[None]:
+    """Let no conversion in the block prune the graph of an earlier one."""
+    token = _NEEDED.set([])
+    try:
+        yield
+    finally:
+        _NEEDED.reset(token)
 
 
 class StepCache:
@@ -75,6 +87,9 @@ class StepCache:
 
     def prune(self, most_bytes: int, kept: Collection[Path] = ()) -> None:
         """Remove the entries that were used longest ago, until the rest fit."""
+        if (needed := _NEEDED.get()) is not None:
+            needed += kept
+            kept = needed
         sizes: dict[int, int] = {}  # by inode, as entries share files
         for entry in sorted(self.entries(), key=lambda entry: entry not in kept):
             with suppress(FileNotFoundError):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from pipeline.apps import calls, changes, modules, recording
 from pipeline.apps.calls import Unsupported
@@ -34,9 +35,12 @@ class Replacement(modules.Patch):
         self._on = torch.device("cuda", engine.device.index) if engine.device else torch.device("cpu")
         self.counts, self._told = {ENGINE: 0, PYTORCH: 0}, set[str]()
         self.watch: changes.Watch  # set once all modules have their replacements
+        self._had_other_layers = self._is_stale = False
         self.is_on, self.is_trial, self.seconds = True, False, 0.0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.is_removed:  # other code has kept it
+            return self.original(*args, **kwargs)
         if not self.is_trial:
             return self._call(args, kwargs)
         start = modules.clock()
@@ -59,13 +63,21 @@ class Replacement(modules.Patch):
         return self._by_pytorch(args, kwargs)
 
     def _by_pytorch(self, args: Any, kwargs: Any) -> Any:
-        """What the module itself sets in a call is a cache, as the recording has shown that it has no state."""
+        """The module may fill a cache of its own, which is no change."""
         if torch.compiler.is_compiling() or self.watch.change():
             return self.original(*args, **kwargs)
         result = self.original(*args, **kwargs)
-        if self.watch.change() and self.watch.has_its_weights():
+        if self.watch.change() and self._is_as_built():
             self.watch = changes.Watch(self.module)
         return result
+
+    def _is_as_built(self) -> bool:
+        made_from = self.engine.manifest.call["made_from"]
+        return not (changes.differences(made_from, self.module) or changes.foreign_hook(self.module))
+
+    def notice(self, parent: torch.nn.Module, *_: object) -> None:
+        """A LoRA may be loaded, merged through `.data` and unloaded between two calls. Only its layers tell of that."""
+        self._had_other_layers |= id(parent) in self.watch.layers
 
     def _by_the_engine(self, args: Any, kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
@@ -73,6 +85,10 @@ class Replacement(modules.Patch):
         pattern, given = recording.pattern(args, kwargs)
         if change := self.watch.change():
             raise Unsupported(change)
+        if self._had_other_layers:
+            self._had_other_layers, self._is_stale = False, not self._is_as_built()
+        if self._is_stale:
+            raise Unsupported(changes.WEIGHTS_CHANGED)
         if recording.needs_gradients(self.watch.weights, given.tensors):
             raise Unsupported("it needs gradients")
         if pattern != self._pattern:
@@ -116,6 +132,7 @@ class Attached:
                 self.replacements[replacement.path] = replacement
             for replacement in self.replacements.values():
                 replacement.watch = changes.Watch(replacement.module)
+                opened.enter_context(register_module_module_registration_hook(replacement.notice))
             self._opened = opened.pop_all()
 
     @property

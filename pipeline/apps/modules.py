@@ -72,6 +72,7 @@ class Patch:
 
     def __init__(self, module: torch.nn.Module) -> None:
         self.module, self.original, self._had_own = module, module.forward, "forward" in vars(module)
+        self.is_removed = False
         self.__wrapped__ = self.original  # Transformers reads the signature
         vars(module)["forward"] = self
 
@@ -83,6 +84,7 @@ class Patch:
         return functools.partial, (self.original,) if self._had_own else (type(self.module).forward, self.module)
 
     def remove(self) -> None:
+        self.is_removed = True
         if vars(self.module).get("forward") is self:
             del vars(self.module)["forward"]
             if self._had_own:

@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -27,12 +27,13 @@ class Pattern(NamedTuple):
     """All of a call that an engine has built in."""
 
     arguments: Form
-    autocast: tuple[bool, bool]
+    autocast: tuple[str | None, ...]  # its dtype on the CPU and on the GPU, where it is on
 
 
 def pattern(args: Any, kwargs: Any) -> tuple[Pattern, Pieces]:
     form, pieces = calls.of_arguments(args, kwargs)
-    return Pattern(form, (torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda"))), pieces
+    dtypes = [str(torch.get_autocast_dtype(on)) if torch.is_autocast_enabled(on) else None for on in ("cpu", "cuda")]
+    return Pattern(form, tuple(dtypes)), pieces
 
 
 def needs_gradients(weights: Any, inputs: Any) -> bool:
@@ -110,6 +111,8 @@ class Recorder(modules.Patch):
 
     def _noted(self, args: Any, kwargs: Any) -> tuple[Calls, Pieces]:
         key, given = pattern(args, kwargs)
+        if isinstance(self.module, torch.jit.ScriptModule):
+            raise Unsupported("it is TorchScript. Convert it with `optimize`")
         if any(part.training for part in self.module.modules()):
             raise Unsupported("it is in training mode. Call `eval()` on it")
         if needs_gradients(self.module.parameters(), given.tensors):
@@ -138,7 +141,7 @@ class Recorded(NamedTuple):
 
 def result_of(app: object, run: Run) -> Any:
     with modules.seeded(), code.blaming("`run`"):
-        return run(app)
+        return list(result) if isinstance(result := run(app), Iterator) else result
 
 
 def record(app: object, run: Run, candidates: Mapping[str, torch.nn.Module]) -> dict[str, Recorded]:

@@ -30,7 +30,9 @@ class Spans(routes.Texts):
     def __init__(self, manifest: Manifest, folder: Path) -> None:
         super().__init__(manifest, folder)
         self._manifest, self._outputs = manifest, OUTPUTS[self._task]
-        self._tokenizer = self._format.uncut()
+        self._tokenizer, self._bare = self._format.uncut(), self._format.uncut()
+        if self._bare:  # or the offsets would be trimmed twice, for the text and for its window
+            self._bare.post_processor = None
 
     def check(self) -> None:
         if not (self._tokenizer and self.is_by_token and {t.name for t in self._manifest.outputs} >= {*self._outputs}):
@@ -51,7 +53,7 @@ class Spans(routes.Texts):
 
     def answers(self, engine: Engine, samples: Sequence[Any]) -> list[Answer]:
         columns = [samples] if isinstance((samples := self._checked(samples))[0], str) else zip(*samples, strict=True)
-        encoded = [self._tokenizer.encode_batch(list(own), add_special_tokens=False) for own in columns]
+        encoded = [self._bare.encode_batch(list(own), add_special_tokens=False) for own in columns]
         by_sample = list(map(self._windows, *reversed(encoded)))
         encodings = [each for own in by_sample for each in own]
         logits: dict[int, Array] = {}

@@ -1,6 +1,7 @@
 """Final answers against their libraries', the shapes that a hub model takes, and the measure of each task."""
 
 import itertools
+import json
 
 import numpy as np
 import onnx_ir as ir
@@ -79,6 +80,20 @@ def test_entities_are_those_of_the_pipeline_and_a_long_text_is_read_to_its_end(p
     assert without_scores(long[:3]) == without_scores(library(LONG)[:3]) and long[-1]["start"] > 0.8 * len(LONG)
     assert all(one["end"] < other["start"] for one, other in itertools.pairwise(long))
     assert all(each["word"] == LONG[each["start"] : each["end"]] for each in long)
+
+
+@pytest.mark.engine_or_graph
+def test_entities_keep_their_first_letter_under_a_byte_level_tokenizer(project):
+    words = tokenizers.ByteLevelBPETokenizer()
+    words.train_from_iterator(TEXTS * 2, special_tokens=["<s>", "<pad>", "</s>", "<unk>", "<mask>"])
+    merges = [tuple(pair) for pair in json.loads(words.to_str())["model"]["merges"]]
+    tokenizer = transformers.RobertaTokenizer(vocab=words.get_vocab(), merges=merges, model_max_length=20)
+    config = {"vocab_size": len(tokenizer), "id2label": LABELS}
+    model, _ = saved(project, transformers.RobertaForTokenClassification, **MLP, **config)
+    keep(project, tokenizer)
+    library = transformers.pipeline("ner", model, tokenizer=tokenizer, aggregation_strategy="simple", device="cpu")
+    with served(project) as task:
+        assert list(map(without_scores, task.predict(TEXTS))) == [without_scores(library(text)) for text in TEXTS]
 
 
 @pytest.mark.engine_or_graph

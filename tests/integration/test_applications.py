@@ -2,8 +2,10 @@
 
 import copy
 import dataclasses
+import functools
 import pickle
 import textwrap
+import types
 
 import pytest
 import torch
@@ -33,6 +35,7 @@ class Step(nn.Module):
     def __init__(self):
         super().__init__()
         self.inner, self.gain = nn.Linear(16, 16), 0.5
+        self.clip, self.options = None, types.SimpleNamespace(nested={"conversion_factor": 1})
 
     def forward(self, x, time, *, extra=None, mode="plain"):
         y = torch.tanh(self.inner(x)) * self.gain + time + extra["pair"][0]
@@ -130,6 +133,12 @@ def with_a_lora(app):
     lora.base, app.step.inner = app.step.inner, lora
 
 
+def with_a_merged_lora(app):
+    with_a_lora(app)
+    app.step.inner.base.weight.data += 1
+    app.step.inner = app.step.inner.base
+
+
 FALLBACKS = {
     "constants": lambda app, x: (x, {"mode": "double"}),
     "the engine takes x": lambda app, x: (torch.cat([x] * 4), {}),
@@ -138,6 +147,9 @@ FALLBACKS = {
     "its hooks": lambda app, x: app.step.inner.register_forward_hook(lambda *call: call[2] * 2) and None,
     "its layers": lambda app, x: with_a_lora(app),
     "its attributes": lambda app, x: setattr(app.step, "gain", 2.0),
+    "attributes have": lambda app, x: app.step.options.nested.update(conversion_factor=2),
+    "weights have changed": lambda app, x: with_a_merged_lora(app),
+    "its dtypes": lambda app, x: torch.set_autocast_enabled("cpu", True),
     "its weights": lambda app, x: app.step.inner.weight.mul_(2).tolist() and None,
     "weights have": lambda app, x: setattr(app.step.inner.bias, "data", x[0] + 1),
 }
@@ -150,7 +162,7 @@ def test_a_call_that_no_engine_was_validated_for_runs_in_pytorch(engines, reason
     with pipeline.attach(app, engines[0], DEVICE) as attached:
         results = []
         for own in (app, plain):
-            with torch.no_grad():
+            with torch.no_grad(), torch.autocast("cpu", enabled=False):
                 given, options = FALLBACKS[reason](own, x) or (x, {})
                 results.append([own.call(given, **options).sample for _ in range(2)])
         torch.testing.assert_close(*results, rtol=0, atol=0)
@@ -169,10 +181,57 @@ def test_attach_refuses_other_weights_attributes_and_code(engines, monkeypatch):
     refused(app, "'tools.last.head' with other weights")
     (app := App()).step.gain = 0.6
     refused(app, "other `gain`")
-    del app.step.gain, app.tools["last"]
+    (app := App()).step.clip = 0.01
+    refused(app, "other `clip`")
+    (app := App()).step.options.nested["conversion_factor"] = 3
+    refused(app, "other `options`")
+    (app := App()).step.inner.forward = functools.partial(torch.add, 1)
+    refused(app, "other `forward`")
+    del (app := App()).tools["last"]
     refused(app, "is for another application")
+    with pytest.raises(PipelineError, match="of another application"):
+        pipeline.accelerate(app, run, output_dir=engines[0])
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+        refused(App(), "has a hook on 'inner'")
     monkeypatch.setattr(Step, "forward", lambda self, x, time, **_: x)
     refused(App(), "other code")
+
+
+@pytest.mark.engine_or_graph
+def test_awkward_modules_and_callers_get_what_engines_they_can(monkeypatch):
+    monkeypatch.setenv("TRT_PIPELINE_CACHE_LIMIT", "0")
+    with pytest.warns(FutureWarning):
+        app = {"normed": nn.Sequential(nn.utils.weight_norm(nn.Linear(8, 8))), "exact": nn.Linear(8, 8)}
+    app["scripted"] = torch.jit.script(nn.Linear(8, 8))
+    app = {name: module.eval().to(WHERE) for name, module in app.items()}
+
+    def call(app):
+        x = torch.randn(4, 8, device=WHERE)
+        assert torch.equal(app["exact"](x), nn.functional.linear(x, *app["exact"].parameters()))
+        yield app["scripted"](app["normed"](x))
+
+    with torch.inference_mode():
+        done = pipeline.accelerate(app, call, precision="fp16")
+    done.undo()
+    assert list(done.parts) == ["normed"] and "TorchScript" in done.left["scripted"] and "inf" in done.left["exact"]
+
+
+class Remembering(nn.Linear):
+    gain = 1
+
+    def forward(self, x, gain=None):
+        if gain:
+            self.gain = gain
+        return super().forward(x) * self.gain
+
+
+@pytest.mark.engine_or_graph
+def test_state_that_a_call_in_pytorch_leaves_is_a_change(tmp_path):
+    app, x = Remembering(8, 8).eval().requires_grad_(False).to(WHERE), torch.ones(2, 8, device=WHERE)
+    pipeline.accelerate(app, lambda app: app(x), output_dir=tmp_path).undo()
+    with pipeline.attach(app, tmp_path, DEVICE) as attached:
+        app(x)
+        assert torch.equal(app(x, gain=3), app(x)) and attached.calls["self"] == {"engine": 1, "pytorch": 2}
 
 
 class Loop(nn.Module):
