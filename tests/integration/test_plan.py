@@ -69,8 +69,8 @@ def test_an_engines_options_change_exactly_the_keys_that_use_them(tmp_path_facto
     stages = {stage for name, (_, stages) in OPTIONS.items() if first[name] != second[name] for stage in stages}
     if first["validate"] != second["validate"] and second["precision"] != "fp32":
         stages.add("precision")  # repair works to the budget
-    if first["validate"] == second["validate"] == {"max_error": 0.3}:
-        stages.discard("validate")  # its key holds the precision's default limit, and not the precision
+    if first["build"] != second["build"] and second["precision"] != "fp32":
+        stages.add("validate")  # which builds again if the engine fails
     assert changed(*plans) == {f"{stage}@a" for stage in stages}
 
 
