@@ -50,7 +50,7 @@ lint: $(INSTALLED)
 # Files that repeat another. A test fails when they fall behind.
 generated: $(INSTALLED)
 	$(VENV)/bin/python -m pipeline.config.schema > docs/params.schema.json
-	for folder in . examples/*/; do cp pipeline/cli/template/dvc.yaml $$folder; done
+	for folder in . $(dir $(wildcard examples/*/params.yaml)); do cp pipeline/cli/template/dvc.yaml $$folder; done
 
 install: $(INSTALLED)
 

@@ -180,8 +180,9 @@ def dataset(
             problem = f"it holds {kind}, such as {files[0]}, and {found.location} has no processor for that."
             raise BadSetting(("data",), f"{problem} For a text model, give only .txt files.")
         if kind == "audio":
+            own = {} if source.inputs else sizes.of_audio(found)
             feeds = lambda: (Feed(str(file), found.features(file)) for file in files)  # noqa: E731
-            return Dataset(settings, None, feeds, task=task, processor=found.of_audio, **sizes.of_audio(found))
+            return Dataset(settings, None, feeds, task=task, processor=found.of_audio, **own)
         return _of_images(source, settings, found, files, task)
     if not hasattr(found.config, "vocab_size"):
         return Dataset(settings, task=task, limits=IMAGE_BATCHES if settings.images else {})
@@ -225,7 +226,7 @@ def _of_images(
             return (Feed(f"the images in {settings.data}", {"pixel_values": b}) for b in images.batches(files, same))
         return (Feed(str(file), found.pixels(images.opened(file, "RGB"))) for file in files)
 
-    own = {"limits": {}} if same else sizes.of_images(found)
+    own = {"limits": {}} if same or source.inputs else sizes.of_images(found)
     if source.task == "classification":
         own["limits"] |= IMAGE_BATCHES
     elif not own["limits"]:  # images of several sizes cannot share a batch
