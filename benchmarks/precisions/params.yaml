@@ -40,8 +40,8 @@ engines:
   distilbert-fp16: {model: distilbert, precision: fp16}
   distilbert-fp16-repaired: {model: distilbert, precision: fp16, repair: cpu}
   distilbert-bf16: {model: distilbert, precision: bf16}
-  distilbert-int8: {model: distilbert, precision: int8}
-  distilbert-fp8: {model: distilbert, precision: fp8}
+  distilbert-int8: {model: distilbert, precision: int8, calibration: {method: max}}
+  distilbert-fp8: {model: distilbert, precision: fp8, calibration: {method: max}}
   t5-fp16: {model: t5, precision: fp16}
   t5-fp16-repaired: {model: t5, precision: fp16, repair: cpu}
   t5-bf16: {model: t5, precision: bf16}
