@@ -81,5 +81,6 @@ def are_same(ours: Any, theirs: Any) -> bool:
 
 
 def _matches(one: dict[str, Any], other: dict[str, Any]) -> bool:
-    overlaps = "box" not in one or iou(np.array(one["box"]), np.array([other["box"]]))[0] >= 0.9
+    """The pipeline of Transformers cuts its boxes to whole pixels, which moves a small one by much."""
+    overlaps = "box" not in one or iou(np.trunc(one["box"]), np.trunc([other["box"]]))[0] >= 0.9
     return overlaps and all(one[key] == other[key] for key in other.keys() - {"score", "box"})

@@ -81,6 +81,7 @@ class Watch:
 
     def __init__(self, module: torch.nn.Module) -> None:
         found: list[Any] = [*_global_hooks()]
+        self._partly = [(vars(part), names) for part in module.modules() if (names := _derived(part))]
         for part in module.modules():
             if isinstance(part, torch.jit.ScriptModule):
                 found.append(list(part.parameters()))
@@ -101,7 +102,8 @@ class Watch:
         self.weights, self.layers = list(module.parameters()), set(map(id, module.modules()))
 
     def _now(self) -> list[Any]:
-        return list(itertools.chain(*map(dict.values, self._dicts), *self._lists))
+        others = (own for items, derived in self._partly for name, own in items.items() if name not in derived)
+        return list(itertools.chain(*map(dict.values, self._dicts), *self._lists, others))
 
     def _of_tensors(self) -> list[int]:
         return [*map(_VERSION, self._counted), *map(torch.Tensor.data_ptr, self._tensors)]

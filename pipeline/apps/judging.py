@@ -76,8 +76,8 @@ class Judge:
                 found = self._functions[name](*results, **getattr(self._tolerances, f"{name}_args"))
             except AssertionError:
                 return math.inf if name == "compare" else -math.inf
-        if name == "compare" and (found is None or isinstance(found, bool | np.bool_)):
-            return math.inf if found is not None and not found else 0.0
+        if name == "compare" and isinstance(found, bool | np.bool_):
+            return 0.0 if found else math.inf
         if not isinstance(found, Real) and getattr(found, "shape", None) != ():
             raise BadSetting(("validate", name), f"it returned {found!r:.80}. Return a number.")
         return float(found)

@@ -125,7 +125,7 @@ def calibrate(
     readers: dict[ir.Value, list[ir.Node]] = {}
     for node in (node for node in model.graph if node.name in names):
         readers.setdefault(cast(ir.Value, node.inputs[0]), []).append(node)
-    every = _measured(model, [str(value.name) for value in readers], feeds())
+    every = _measured(model, [str(value.name) for value in readers], feeds()) if readers else []
     for (value, nodes), seen in zip(readers.items(), every, strict=True):
         weights = [cast(Array, _weight(node)) for node in nodes]
         (gains, scale), op = _chosen(seen, weights, precision), Ops()

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.errors import InputError
+from pipeline.runtime.device_arrays import DeviceArray
 from pipeline.runtime.engine import Engine
 from pipeline.runtime.manifest import Array, Manifest
 from pipeline.runtime.rows import best_batch
@@ -44,7 +45,7 @@ class Decoding:
 
     def __init__(self, engine: Engine, rows: int, **others: Any) -> None:
         self._manifest, self._task, self._session = engine.manifest, engine.manifest.task, engine.session()
-        self._rows, self._others = rows, others
+        self._engine, self._rows, self._others = engine, rows, others
         self._past = next(tensor for tensor in engine.manifest.inputs if tensor.name in engine.manifest.state)
         self._caches = engine.manifest.range(self._past.shape[-2]).buckets
         self._blocks = engine.manifest.range(engine.manifest.inputs[0].shape[1]).buckets
@@ -62,16 +63,22 @@ class Decoding:
 
     def generate(self, prompts: Sequence[Sequence[int]], most: int | None = None) -> list[list[int]]:
         """Return the tokens after each prompt: up to the end of the text, `most`, or the end of the cache."""
-        task, longest = self._task, self._caches[-1]
+        longest = self._caches[-1]
         for prompt in (prompt for prompt in prompts if not 0 < len(prompt) <= longest):
             raise InputError(
                 f"The prompt has {len(prompt)} tokens, and the engine takes 1 to {longest}. "
                 "Change it, or raise the model's `max_length`."
             )
-        tokens, cache, count = [list(prompt) for prompt in prompts], 0, 0
-        going = list(range(len(prompts))) if most != 0 else []
+        tokens = [list(prompt) for prompt in prompts]
+        self._extend(tokens, 0, most)
+        return [own[len(prompt) :] for own, prompt in zip(tokens, prompts, strict=True)]
+
+    def _extend(self, tokens: list[list[int]], count: int, most: int | None) -> None:
+        """Append to sequences that have `count` new tokens already. The last few of a batch go on alone."""
+        task, longest, cache = self._task, self._caches[-1], 0
+        going = list(range(len(tokens))) if count != most else []
         last, position = np.zeros((self._rows, 1), np.int64), np.zeros(self._rows, np.int64)
-        while going:
+        while going and (self._rows == 1 or rows_for(self._manifest, len(going)) > 1):
             if (needed := max(len(tokens[row]) for row in going)) > cache:  # each step reads the whole cache
                 cache = self._cache_for(needed + min(_LEAST_ROOM, (most or longest) - count - 1))
                 logits = self._start([own if row in going else [0] for row, own in enumerate(tokens)], cache)
@@ -83,7 +90,9 @@ class Decoding:
                 tokens[row].append(chosen[row])
             count += 1
             going = [row for row in going if count != most and len(tokens[row]) <= longest]
-        return [own[len(prompt) :] for own, prompt in zip(tokens, prompts, strict=True)]
+        for row in going:
+            own = {name: _row(array, row) for name, array in self._others.items()}
+            Decoding(self._engine, 1, **own)._extend([tokens[row]], count, most)
 
     def speech_prompts(self, count: int, language: str | None) -> list[list[int]]:
         """Return the tokens that start each transcript. With no `language`, such as `en`, the model picks it."""
@@ -99,6 +108,10 @@ class Decoding:
         else:
             chosen = known[self._start([start[:1]] * count, self._caches[0])[:count, known].argmax(axis=1)].tolist()
         return [[start[0], token, *start[1:]] for token in chosen]
+
+
+def _row(array: Array | DeviceArray, row: int) -> Array | DeviceArray:
+    return array.rows(row, 1) if isinstance(array, DeviceArray) else array[row : row + 1]
 
 
 def _choices(

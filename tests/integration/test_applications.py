@@ -18,7 +18,7 @@ import pipeline
 from integration.test_own_calls import MLP
 from integration.test_tasks import TEXTS, saved
 from pipeline.api import accelerating
-from pipeline.apps import recording
+from pipeline.apps import changes, recording
 from pipeline.errors import EngineError, PipelineError
 from pipeline.runtime import Manifest
 
@@ -265,6 +265,19 @@ def test_a_part_whose_errors_add_up_is_given_back_unless_the_users_measure_allow
 
 
 @pytest.mark.gpu
+def test_a_model_in_half_precision_stays_on_the_gpu_and_on_the_callers_stream():
+    app, x = nn.Sequential(nn.Linear(64, 64), nn.GELU()).eval().half().cuda(), torch.randn(8, 64).half().cuda()
+    with torch.no_grad():
+        wanted, done = app(x * 2), pipeline.accelerate(app, lambda app: app(x), precision="fp16")
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(10**8)  # so that an engine on another stream would read its input too early
+            got = app(x * 2)
+            assert_close(got.float().cpu(), wanted.float().cpu(), 0.02)
+    assert (got.dtype, got.device, done.calls) == (x.dtype, x.device, {"self": {"engine": 1, "pytorch": 0}})
+    done.undo()
+
+
+@pytest.mark.gpu
 def test_an_engine_that_is_slower_is_not_kept(monkeypatch):
     monkeypatch.setattr(accelerating, "_LEAST_SPEEDUP", 1)
     app, x = nn.Sequential(nn.ReLU()).eval(), torch.randn(2, 2, device=WHERE)
@@ -289,6 +302,16 @@ def test_a_module_that_an_engine_could_not_stand_for_is_not_recorded(change, rea
     assert found.calls is None and reason in found.fault
 
 
+def test_a_layer_under_weight_norm_is_watched_but_for_the_weight_that_it_computes():
+    with pytest.warns(FutureWarning):
+        layer = nn.utils.weight_norm(nn.Conv1d(1, 1, 1)).eval()
+    watch = changes.Watch(layer)
+    layer(torch.ones(1, 4))
+    assert watch.change() is None
+    layer.stride = (2,)
+    assert "attributes" in watch.change()
+
+
 def test_the_samples_of_a_long_run_are_bounded_and_spread_and_all_shapes_count():
     app = nn.ReLU().eval()
     found = recording.record(app, lambda app: [app(torch.full((1 + n % 7,), n)) for n in range(1000)], {"self": app})
@@ -303,6 +326,7 @@ def test_the_samples_of_a_long_run_are_bounded_and_spread_and_all_shapes_count()
         (App, lambda app: None, {}, "run: it returns nothing to compare"),
         (App, lambda app: torch.rand(3, generator=torch.Generator().manual_seed(torch.seed())), {}, "the same seeds"),
         (App, lambda app: 1 / 0, {}, "`run` failed with ZeroDivisionError"),
+        (App, run, {"validate": {"compare": lambda *_: None}}, "it returned None. Return a number"),
         (App, run, {"precison": "fp16"}, "Did you mean 'precision'"),
         (App, run, {"validate": {"min_agreement": 1}}, "validate.min_agreement: an application takes only"),
     ],

@@ -137,6 +137,22 @@ def test_each_rule_of_a_generation_config_chooses_as_transformers_does(seed):
         assert own == [token for token in wanted if token != 1]
 
 
+def test_the_last_sequences_of_a_batch_go_on_alone_with_their_own_inputs():
+    shapes, batches = generation.Shapes(layers=1, heads=1, length=32, head_size=1), []
+    inputs = (*(Tensor(t.name, t.dtype, t.shape) for t in shapes.inputs), Tensor("ends", "int64", ("batch",)))
+    outputs = Tensor("logits", "float32", ("batch", 32)), replace(inputs[2], name="present")
+    interface = Interface(inputs, "batch", None, shapes.ranges, {}, False, outputs, state=generation.STATE)
+
+    def count_to_the_end(feed):
+        batches.append(len(last := feed["input_ids"][:, -1]))
+        return {"logits": np.eye(32, dtype="f")[(last + 1) * (last < feed["ends"])], "present": feed["past"]}
+
+    engine, ends = own_call.stand_in(replace(interface, task={"end": [0]}), count_to_the_end), [3, 20, 4, 9]
+    made = Decoding(engine, rows=4, ends=np.array(ends)).generate([[1]] * 4, 15)
+    assert made == [list(range(2, min(end, 16) + 1)) for end in ends]
+    assert batches == [4] * 4 + [1] * (11 + 5)
+
+
 def test_a_decoder_with_another_kind_of_cache_is_refused(project):
     saved(project, transformers.MambaForCausalLM)
     with pytest.raises(PipelineError, match=r"task: this is for decoders like GPT-2.*Mamba"):
