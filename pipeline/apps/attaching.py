@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.modules.module import register_module_module_registration_hook
@@ -18,10 +19,18 @@ from pipeline.errors import BadSetting, EngineError, InputError
 from pipeline.files import read_json_object
 from pipeline.runtime import Engine
 from pipeline.runtime.engine import Where
-from pipeline.runtime.manifest import FILE_NAME, Manifest
+from pipeline.runtime.manifest import FILE_NAME, Manifest, Shape
 from pipeline.runtime.signature import Signature
 
 ENGINE, PYTORCH = "engine", "pytorch"
+_MOST_PLANS = 4096
+
+
+class _Plan(NamedTuple):
+    """How a call of some shapes is padded to a tuned size, and its outputs are cut back."""
+
+    gaps: dict[str, list[int]]
+    cuts: dict[str, tuple[slice, ...]]
 
 
 class Replacement(modules.Patch):
@@ -33,6 +42,7 @@ class Replacement(modules.Patch):
         self._signature, self._device = Signature(engine.manifest), modules.device_of(module)
         self._dtypes = {tensor.name: calls.dtype_named(tensor.dtype) for tensor in engine.manifest.inputs}
         self._on = torch.device("cuda", engine.device.index) if engine.device else torch.device("cpu")
+        self._plans = functools.lru_cache(_MOST_PLANS)(self._plan_for)
         self.counts, self._told = {ENGINE: 0, PYTORCH: 0}, set[str]()
         self.watch: changes.Watch  # set once all modules have their replacements
         self._had_other_layers = self._is_stale = False
@@ -98,21 +108,27 @@ class Replacement(modules.Patch):
         outputs = self._outputs(dict(zip(self.engine.manifest.call["inputs"], given.tensors, strict=True)))
         return calls.Assembly(outputs, self._device or given.tensors[0].device, given).result(self._result)
 
+    def _plan_for(self, shapes: tuple[Shape, ...]) -> _Plan:
+        self._signature.check_shapes(shapes)
+        manifest, padding = self.engine.manifest, None if self._signature.shape_inputs else self.engine.padding
+        feed = {tensor.name: tensor.zeros(shape) for tensor, shape in zip(manifest.inputs, shapes, strict=True)}
+        lengths = padding.lengths(feed) if padding else {}
+        gaps = {
+            name: [n for size, own in zip(shape[::-1], feed[name].shape[::-1], strict=True) for n in (0, size - own)]
+            for name, shape in (padding.shapes(feed, lengths) if padding else {}).items()
+        }
+        cut = (own for own in manifest.outputs if not lengths.keys().isdisjoint(own.shape))
+        return _Plan(gaps, {own.name: tuple(slice(lengths.get(str(axis))) for axis in own.shape) for own in cut})
+
     def _outputs(self, given: dict[str, torch.Tensor]) -> list[torch.Tensor]:
-        engine, padding = self.engine, self.engine.padding
-        self._signature.check_shapes(tuple(tuple(given[name].shape) for name in self._dtypes))
+        engine, plan = self.engine, self._plans(tuple([tuple(given[name].shape) for name in self._dtypes]))
         feed: dict[str, Any] = {name: given[name].detach().to(self._on, dtype) for name, dtype in self._dtypes.items()}
+        feed |= {name: torch.nn.functional.pad(feed[name], gaps) for name, gaps in plan.gaps.items()}
         for name in self._signature.shape_inputs if engine.device else feed:
             feed[name] = feed[name].cpu().numpy()
-        lengths = padding.lengths(feed) if padding and not self._signature.shape_inputs else {}
-        for name, shape in padding.shapes(feed, lengths).items() if padding else ():
-            gaps = [n for size, own in zip(shape[::-1], feed[name].shape[::-1], strict=True) for n in (0, size - own)]
-            feed[name] = torch.nn.functional.pad(feed[name], gaps)
-        found = engine(feed)
-        return [
-            torch.as_tensor(found[own.name])[(*(slice(lengths.get(str(axis))) for axis in own.shape), ...)].contiguous()
-            for own in engine.manifest.outputs
-        ]
+        found = {name: torch.as_tensor(array) for name, array in engine(feed).items()}
+        found |= {name: found[name][part].contiguous() for name, part in plan.cuts.items()}
+        return [found[own.name] for own in engine.manifest.outputs]
 
 
 class Attached:

@@ -19,6 +19,7 @@ from pipeline.user import code
 
 Run = Callable[[Any], Any]
 _MOST_SAMPLES, _MOST_BYTES = 32, 256 << 20  # for each kind of call
+_FEWEST_SAMPLES, _MOST_WEIGHTS = 4, 2**32  # each sample runs on the CPU several times, so a large module gets fewer
 _NO_ONE_FORM = ("varies",)
 _MOST_KINDS, _MOST_SHAPES = 8, 4096
 
@@ -46,6 +47,7 @@ class Calls:
 
     pattern: Pattern
     inputs: list[str]
+    most_samples: int
     result: Form | None = None
     shapes: Counter[tuple[Shape, ...]] = field(default_factory=Counter)
     samples: list[Arrays] = field(default_factory=list)
@@ -62,7 +64,7 @@ class Calls:
         if not self._count % self._every:
             self.samples.append(dict(zip(self.inputs, map(_to_array, tensors), strict=True)))
             size = sum(array.nbytes for sample in self.samples for array in sample.values())
-            if len(self.samples) > _MOST_SAMPLES or (size > _MOST_BYTES and len(self.samples) > 2):
+            if len(self.samples) > self.most_samples or (size > _MOST_BYTES and len(self.samples) > 2):
                 self.samples, self._every = self.samples[::2], 2 * self._every
         self._count += 1
 
@@ -122,7 +124,9 @@ class Recorder(modules.Patch):
         if key not in self._kinds:
             if len(self._kinds) >= _MOST_KINDS:
                 raise Unsupported("its Python arguments change from call to call")
-            self._kinds[key] = Calls(key, given.names(self._parameters()))
+            fitting = _MOST_WEIGHTS // max(1, sum(weight.numel() for weight in self.module.parameters()))
+            most = min(_MOST_SAMPLES, max(_FEWEST_SAMPLES, fitting))
+            self._kinds[key] = Calls(key, given.names(self._parameters()), most)
         self._kinds[key].add(given.tensors)
         return self._kinds[key], given
 

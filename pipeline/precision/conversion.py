@@ -167,7 +167,7 @@ class Conversion:
 
     def _reason(self, name: str, sensitivity: float | None) -> str:
         if sensitivity is None:
-            return self.choices.suspects.get(name, "the engine first differs from the float32 graph there")
+            return self.choices.suspects.get(name, "it costs little, and the error falls when it is kept")
         is_broken = math.isinf(sensitivity)
         effect = "gives NaN, infinity or a wrong shape" if is_broken else f"uses {sensitivity:.0%} of max_error"
         return f"in {self._settings.precision}, its group of nodes alone {effect}"

@@ -2,7 +2,8 @@
 
 The search knows nodes by name only. `Trials` runs the graph with a given set of them kept.
 
-0. If keeping the suspects, whose values underflow, meets the tolerance, that is the result.
+0. If keeping the suspects, whose values underflow, meets the tolerance, that is the result. If keeping all light
+   nodes does, such as sums and norms, only those are searched.
 1. Measure each group's sensitivity: the error when that group alone is in low precision. The most sensitive
    groups are split in two and measured again.
 2. The most sensitive groups, per FLOP, go back to the higher precision until the tolerance is met.
@@ -17,6 +18,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
+import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -27,10 +29,12 @@ from pipeline.results import RepairOutcome
 Group = tuple[str, ...]
 Lead = Callable[[frozenset[str]], Iterable[str]]
 _SEGMENTS, _SPLITS, _RETURNS = 4, 10, 16
-MOST_TRIALS = 5 + 2 * _SEGMENTS + 2 * _SPLITS + 5 + _RETURNS
+MOST_TRIALS = 6 + 2 * _SEGMENTS + 2 * _SPLITS + 5 + _RETURNS
 _HEAVY = 4  # a node with this many times the median node's FLOPs is grouped apart from the light ones
+_MOST_LIGHT = 0.05  # of the FLOPs, for all light nodes together
 _LEADS, _HELPS = 3, 0.9
 _TIME_FOR_MEASURING = 0.5  # of the limit, so that there is time to use what was measured
+_TIME_FOR_A_START = 0.2  # past this, the rest of the limit would hardly improve on keeping all light nodes
 _ROUNDING = 1e-12
 _NODE_COST = 0.25  # keeping all nodes in fp32 costs this much on top of their FLOPs, for the casts and the memory
 
@@ -54,7 +58,7 @@ class Trials(Protocol):
 
 @dataclass(frozen=True)
 class SearchResult:
-    kept: dict[str, float | None]  # each node, with the sensitivity of its group; None if it was a suspect
+    kept: dict[str, float | None]  # each node, with the sensitivity of its group; None if that was not measured
     usage: float
     ending: RepairOutcome
 
@@ -64,6 +68,8 @@ class Searcher:
         """`shares` has each node's share of the FLOPs, in running order. `allowance` bounds the kept share."""
         self._shares, self._allowance, self._trials, self._aim = shares, allowance, trials, settings.aim
         self._all = frozenset(shares)
+        least = max(_HEAVY * statistics.median_high(shares.values()), 0.1 / len(shares)) if shares else 0
+        self._light = frozenset(name for name, share in shares.items() if share <= least)
         self._sensitivities: dict[str, float] = {}
         self._usages: dict[frozenset[str], float] = {}
         self._ending: RepairOutcome | None = None
@@ -72,15 +78,20 @@ class Searcher:
         """`lead` names the first nodes that are wrong while some others are kept."""
         try:
             self._usages[frozenset()] = self._trials.usage(frozenset())
+            goal = self._aim if self._usages[frozenset()] <= 1 else 1
             if (
                 self._usages[frozenset()] > self._aim
                 and self._all
-                and not (self._mended_by(suspects) or self._led(lead))
+                and not (self._mended_by(suspects, goal) or self._led(lead))
             ):
-                if self._trials.usage(self._all, 1) > 1:
+                if self._share(self._light) <= _MOST_LIGHT and self._mended_by(self._light, self._aim):
+                    if self._trials.time_used() > _TIME_FOR_A_START:
+                        raise OutOfTime
+                    self._search(self._light)
+                elif self._trials.usage(self._all, 1) > 1:
                     self._ending = "not the precision"
                 else:
-                    self._search()
+                    self._search(self._all)
         except OutOfTime:
             self._ending = "time limit"
         kept = min(self._usages, key=self._rank)
@@ -89,9 +100,8 @@ class Searcher:
             sensitivities, self._usages[kept], self._ending or ("met" if self._usages[kept] <= 1 else "missed")
         )
 
-    def _mended_by(self, suspects: Iterable[str]) -> bool:
+    def _mended_by(self, suspects: Iterable[str], goal: float) -> bool:
         kept = self._all.intersection(suspects)
-        goal = self._aim if self._usages[frozenset()] <= 1 else 1
         return bool(kept) and self._share(kept) <= self._allowance + _ROUNDING and self._meets(kept, goal)
 
     def _led(self, lead: Lead | None) -> bool:
@@ -118,9 +128,11 @@ class Searcher:
     def _cost(self, names: frozenset[str] | Group) -> float:
         return self._share(names) + _NODE_COST * len(names) / max(len(self._all), 1)
 
-    def _search(self) -> None:
+    def _search(self, among: frozenset[str]) -> None:
         ranked: list[Group] = []
-        for group in sorted(self._measure_groups(), key=lambda g: -(self._sensitivities[g[0]] ** 2) / self._cost(g)):
+        for group in sorted(
+            self._measure_groups(among), key=lambda g: -(self._sensitivities[g[0]] ** 2) / self._cost(g)
+        ):
             if self._share(itertools.chain(group, *ranked)) <= self._allowance + _ROUNDING:
                 ranked.append(group)
         most = _union(ranked)
@@ -145,15 +157,13 @@ class Searcher:
             self._usages[kept] = usage
         return usage <= goal
 
-    def _measure_groups(self) -> list[Group]:
-        least = sorted(self._shares.values())[len(self._shares) // 2] * _HEAVY
-        heavy = {name for name, share in self._shares.items() if share > max(least, 0.1 / len(self._all))}
-        kinds = [[name for name in self._shares if (name in heavy) == wanted] for wanted in (True, False)]
-        floor = self._trials.worst_batch_usage(self._all)
+    def _measure_groups(self, among: frozenset[str]) -> list[Group]:
+        kinds = [[name for name in self._shares if name in kind] for kind in (among - self._light, self._light)]
+        floor = self._trials.worst_batch_usage(among)
 
         def measured(groups: Iterable[Group]) -> list[Group]:
             for group in (groups := list(groups)):
-                usage = self._trials.worst_batch_usage(self._all.difference(group))
+                usage = self._trials.worst_batch_usage(among.difference(group))
                 own = usage if math.isinf(usage) else math.sqrt(max(usage**2 - floor**2, 0))
                 self._sensitivities |= dict.fromkeys(group, own)
             return groups

@@ -62,6 +62,14 @@ def test_the_search_keeps_its_allowance_and_reports_the_true_load(nodes, allowan
     assert (outcome.ending == "met") == (outcome.usage <= 1)
 
 
+def test_a_search_with_no_time_keeps_the_light_nodes_and_no_matmul():
+    shares = {str(node): 0.0001 if node % 4 else 0.0397 for node in range(100)}
+    noise = Noise({name: 0.5 if share < 0.01 else 0.1 for name, share in shares.items()})
+    noise.time_used = lambda: noise.count / 4
+    outcome = search.Searcher(shares, 0.5, noise, Search()).run()
+    assert outcome.usage <= 0.8 and sum(map(shares.get, outcome.kept)) < 0.01 and noise.count == 2
+
+
 def test_arithmetic_counts_multiply_adds():
     text = """(float[batch, 4, 6, 6] x) => (float[batch, 5] y) {
         c = Conv<group=2>(x, k) r = Relu(c) f = Flatten(r) y = Gemm<transB=1>(f, w) }"""
