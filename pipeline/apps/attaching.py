@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from pipeline.apps import calls, changes, modules, recording
+from pipeline.apps import calls, changes, modules, recording, warming
 from pipeline.apps.calls import Unsupported
 from pipeline.console import warn
 from pipeline.errors import BadSetting, EngineError, InputError
@@ -141,9 +141,7 @@ class Attached:
                 module = _module_for(Manifest.load(folder).call, held, folder)
                 own = modules.device_of(module)
                 where = device if device is not None else (own and own.index) or 0
-                engine = opened.enter_context(Engine.load(folder, where, **options))
-                if engine.device:
-                    engine.warm_up()
+                engine = opened.enter_context(warming.load(folder, where, **options))
                 opened.callback((replacement := Replacement(module, engine)).remove)
                 self.replacements[replacement.path] = replacement
             for replacement in self.replacements.values():
