@@ -18,7 +18,7 @@ import pipeline
 from integration.test_own_calls import MLP
 from integration.test_tasks import TEXTS, saved
 from pipeline.api import accelerating
-from pipeline.apps import changes, recording
+from pipeline.apps import changes, recording, warming
 from pipeline.errors import EngineError, PipelineError
 from pipeline.runtime import Manifest
 
@@ -362,8 +362,13 @@ def test_a_decoder_fills_its_callers_cache(tmp_path):
     wanted, done = translate(app), pipeline.accelerate(app, translate, output_dir=tmp_path)
     done.undo()
     with pipeline.attach(app, tmp_path, DEVICE) as attached:
+        decoder = attached.replacements["self"].engine
+        graphs, feeds = decoder.graph_count, warming.untuned_feeds(decoder.manifest)
         assert_close(torch.cat(translate(app)[1]).cpu(), torch.cat(wanted[1]).cpu())
         assert attached.calls == {"encoder": {"engine": 2, "pytorch": 0}, "self": {"engine": 10, "pytorch": 2}}
+        tuned = sum(profile.exact for profile in decoder.manifest.profiles)
+        assert len(feeds) + tuned == 4 * 5  # the lengths of the source, and those of the cache
+        assert decoder.graph_count == graphs == 4 * 5 * HAS_GPU
 
 
 APPLICATION = """
