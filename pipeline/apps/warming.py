@@ -40,7 +40,8 @@ def untuned_feeds(manifest: Manifest) -> list[Arrays]:
 
 def load(folder: Path, device: Where, **options: Any) -> Engine:
     feeds = untuned_feeds(Manifest.load(folder))
-    engine = Engine.load(folder, device, **({"max_graphs": len(feeds)} if feeds else {}) | options)
+    options = {"max_graphs": len(feeds), **options} if feeds else options
+    engine = Engine.load(folder, device, **options)
     if engine.device:
         engine.warm_up()
         for feed in map(engine.to_device, feeds[: options.get("max_graphs")]):

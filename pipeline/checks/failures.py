@@ -12,11 +12,11 @@ from pipeline.checks.comparator import Comparator, Run
 from pipeline.checks.findings import Findings
 from pipeline.data import batches, store
 from pipeline.data.batches import SAMPLES, Batch
+from pipeline.data.decoder_steps import POSITION, TOKENS, are_steps
 from pipeline.data.store import Reference
 from pipeline.runtime.manifest import Arrays
 
 _BATCHES, _ROWS, _STEPS = 4, 2, 16
-_TOKENS, _POSITION = "input_ids", "position"  # of a task's decoder
 
 
 def _worst(failed: dict[int, float], count: int) -> list[int]:
@@ -54,7 +54,7 @@ def record(
             )
         entries.append(store.write_batch(folder, len(entries), replace(batch, role="failed", labels=None)))
     count = 0
-    is_a_decoder = not for_an_engine and whole.interface.task
+    is_a_decoder = not for_an_engine and are_steps(whole.interface)
     for step in _in_blocks(cases, _worst(findings.failed_steps, _STEPS)) if is_a_decoder else cases.steps():
         store.write_step(folder, count, *step)
         count += 1
@@ -85,11 +85,11 @@ def _in_blocks(sequence: Reference, kept: Collection[int]) -> Iterator[list[Arra
     block: Arrays = {}
     feed: Arrays = {}
     for number, (inputs, outputs) in zip(sequence.step_numbers, sequence.steps(), strict=True):
-        feed |= {name: inputs[name] for name in (_TOKENS, _POSITION) if name in inputs}
+        feed |= {name: inputs[name] for name in (TOKENS, POSITION) if name in inputs}
         if block:
-            block[_TOKENS] = np.concatenate([block[_TOKENS], feed[_TOKENS]], axis=1)
+            block[TOKENS] = np.concatenate([block[TOKENS], feed[TOKENS]], axis=1)
         block = block or inputs | feed
-        is_full = block[_TOKENS].shape[1] >= sequence.ranges["tokens"].max or feed[_TOKENS].shape[1] > 1
+        is_full = block[TOKENS].shape[1] >= sequence.ranges["tokens"].max or feed[TOKENS].shape[1] > 1
         if is_full or number in kept or number in (sequence.step_numbers[0], sequence.step_numbers[-1]):
             yield [block, outputs]
             block = {}

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from pipeline.data import feeds, synthetic, token_rows
+from pipeline.data import decoder_steps, feeds, synthetic, token_rows
 from pipeline.data.align import Aligned, align, cast
 from pipeline.data.interface import Interface
 from pipeline.data.ranges import Point, Ranges, checked_points
@@ -168,6 +168,11 @@ def joined(batches: list[Batch], interface: Interface, point: Point) -> Arrays:
         return token_rows.batch([own.inputs for own in batches], interface.task, *interface.inputs[0].at(point))
     others = {axis: size for axis, size in point.items() if axis != interface.batch}
     pieces = [resize(batch.inputs, interface, others) for batch in batches[: point.get(interface.batch or "", 1)]]
+    if decoder_steps.are_steps(interface):
+        steps = [own.inputs for own in batches]
+        for number, piece in enumerate(pieces):
+            sizes = piece[decoder_steps.TOKENS].shape[1], piece[decoder_steps.PAST].shape[-2]
+            piece |= decoder_steps.at(steps, number, *sizes)
     inputs = dict(pieces[0])
     for tensor in interface.inputs:
         if interface.batch in tensor.shape:

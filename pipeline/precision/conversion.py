@@ -152,11 +152,14 @@ class Conversion:
             lead = functools.partial(trials.first_wrong, self._source) if scored_on == "engine" else None
             searcher = search.Searcher(shares, sum(shares.values()) - settings.min_share, trials, settings)
             outcome = searcher.run(before.suspects, lead)
+            holds = trials.confirm(frozenset(outcome.kept))
             trials.finish()
-        lifted = before.lifted | {name: self._reason(name, own) for name, own in outcome.kept.items()}
+        lifted = before.lifted | {
+            name: self._reason(name, own, name in trials.leads) for name, own in outcome.kept.items()
+        }
         result = RepairResult(
             scored_on=scored_on,
-            outcome=outcome.ending,
+            outcome=outcome.ending if holds else "missed",
             trials=trials.count,
             lifted_nodes=len(lifted),
             error_before=rounded(trials.errors[frozenset()]),
@@ -165,7 +168,9 @@ class Conversion:
         seen = sorted(samples.union(before.seen)) if outcome.kept else before.seen
         self.choices = before.model_copy(update={"lifted": lifted, "seen": seen, "repair": result})
 
-    def _reason(self, name: str, sensitivity: float | None) -> str:
+    def _reason(self, name: str, sensitivity: float | None, is_a_lead: bool) -> str:
+        if sensitivity is None and is_a_lead:
+            return "the engine first differs from the float32 graph there"
         if sensitivity is None:
             return self.choices.suspects.get(name, "it costs little, and the error falls when it is kept")
         is_broken = math.isinf(sensitivity)

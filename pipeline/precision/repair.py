@@ -18,6 +18,7 @@ from pipeline.precision import layer_bisect, search
 from pipeline.precision.layer_bisect import Opener
 
 Variant = Callable[[frozenset[str]], ir.Model]  # the graph with some nodes kept in higher precision
+_EASY = 0.4  # of the tolerance. A batch that uses no more in low precision is left out of the search
 
 
 @contextmanager
@@ -26,16 +27,18 @@ def on_cpu(model: ir.Model) -> Iterator[Run]:
 
 
 class ScoredTrials:
-    """The first trial is always made. It finds the worst batches, which later ones run first."""
+    """The first trial is always made. Later ones run its worst batches first, and leave its best ones to `confirm`."""
 
     def __init__(
         self, variant: Variant, opener: Opener, comparator: Comparator, seconds: float, bar: Progress, title: str
     ):
         self._variant, self._open, self._comparator = variant, opener, comparator
-        self._bar, self._task = bar, bar.add_task(title, total=search.MOST_TRIALS)
+        self._easy: Comparator | None = None
+        self.leads: set[str] = set()  # all that `first_wrong` has named
+        self._bar, self._task = bar, bar.add_task(title, total=search.MOST_TRIALS + 1)
         self._start, self._seconds = time.monotonic(), seconds
         self.count, self._worst, self._failing = 0, 0.0, list[str]()
-        self.errors: dict[frozenset[str], float | None] = {}  # of the trials that ran on every batch
+        self.errors: dict[frozenset[str], float | None] = {}  # of the trials that ran to their end
 
     def _try(self, kept: frozenset[str], comparator: Comparator, give_up_at: float = math.inf) -> Findings:
         self._begin()
@@ -63,7 +66,9 @@ class ScoredTrials:
             return []
         batch, graphs = next(reference.batches()), (exact, self._variant(kept))
         outputs, tell = self._failing or list(batch.outputs), lambda _: self._begin()
-        return layer_bisect.on_batch(graphs, self._open, self._comparator, batch, self._worst, outputs, tell).suspects
+        found = layer_bisect.on_batch(graphs, self._open, self._comparator, batch, self._worst, outputs, tell).suspects
+        self.leads.update(found)
+        return found
 
     def usage(self, kept: frozenset[str], give_up_at: float = math.inf) -> float:
         findings, reference = self._try(kept, self._comparator, give_up_at), self._comparator.reference
@@ -72,10 +77,21 @@ class ScoredTrials:
         self._worst, self._failing = max(findings.batch_usage, default=0), findings.failing_outputs
         if self.count == 1:
             usages = dict(zip(reference.numbers, findings.batch_usage, strict=False))  # a crash cuts them short
-            self._comparator = self._comparator.on(
-                reference.only(sorted(reference.numbers, key=lambda n: -usages.get(n, math.inf)))
-            )
+            order = sorted(reference.numbers, key=lambda n: -usages.get(n, math.inf))
+            is_by_batch = self._worst > _EASY and math.isclose(findings.usage, self._worst)  # a rate needs them all
+            if easy := [n for n in order if is_by_batch and usages.get(n, math.inf) <= _EASY]:
+                self._easy = self._comparator.on(reference.only(easy, range(0)))
+            self._comparator = self._comparator.on(reference.only(order[: len(order) - len(easy)]))
         return findings.usage
+
+    def confirm(self, kept: frozenset[str]) -> bool:
+        """Return whether the batches that were left out still meet the tolerance, and count their error too."""
+        if not (kept and self._easy):
+            return True
+        self._seconds = math.inf
+        findings, error = self._try(kept, self._easy), self.errors[kept]
+        self.errors[kept] = error and max(error, findings.error or 0) if math.isfinite(findings.usage) else None
+        return findings.usage <= 1
 
     def worst_batch_usage(self, kept: frozenset[str]) -> float:
         if not (reference := self._comparator.reference).numbers:  # there is only a sequence

@@ -20,7 +20,7 @@ from pipeline.data import holdout
 from pipeline.data.store import Reference
 from pipeline.errors import PipelineError
 from pipeline.graph import cpu
-from pipeline.precision import conversion, overflow, quantize
+from pipeline.precision import conversion, overflow, quantize, repair
 from pipeline.runtime import Engine
 from pipeline.runtime.manifest import Gpu
 from pipeline.workflow import host
@@ -114,6 +114,26 @@ def test_a_budget_that_needs_most_of_the_model_in_fp32_fails_with_the_best_error
     project.single("onnx", graph(MLP, **WEIGHTS), {"x": X}, {**engine, "search": {"min_share": 0}})
     record = converted(project)
     assert record["repair"]["outcome"] == "met" and "the rest are in higher precision" in record["warnings"][0]
+
+
+def test_batches_that_are_right_from_the_start_are_run_only_by_the_first_trial_and_the_last(project, monkeypatch):
+    x, runs, on_cpu = X.copy(), [], repair.on_cpu
+    x[min(holdout.choose(64, Calibration())), 0] = 4000
+
+    @contextlib.contextmanager
+    def counted(model):
+        runs.append([])
+        with on_cpu(model) as run:
+            yield lambda feed: runs[-1].append(feed["x"].max() == 4000) or run(feed)
+
+    monkeypatch.setattr(repair, "on_cpu", counted)
+    text = """(float[batch, 32] x) => (float[batch, 32] y) {
+        big = Gather<axis=1>(x, first) up = Add(x, big) z = Sub(up, big) y = Tanh(z) }"""
+    engine = {"precision": "fp16", "repair": "cpu", "search": {"min_share": 0}}
+    project.single("onnx", graph(text, first=np.int64([0])), {"x": x}, engine)
+    assert converted(project)["repair"]["outcome"] == "met"
+    first, *trials, last = runs
+    assert last == [False] * first.count(False) != [] and trials and all(map(all, trials))
 
 
 def test_repair_stops_at_its_time_limit_and_says_so(project):

@@ -103,6 +103,19 @@ def test_max_samples_counts_prompts_and_the_last_fills_the_cache(project):
     assert steps[-1]["position"] == 23
 
 
+def test_the_ends_of_a_decoders_range_hold_text_and_a_cache_that_fits_its_position(project):
+    saved(project, transformers.GPT2LMHeadModel, bos_token_id=0, eos_token_id=1, max_position_embeddings=128)
+    project.single("torch", source="models/net", task="generation", data="texts.txt")
+    project.update("reference")
+    ends = [own.inputs for own in Reference(project.root / "artifacts/reference/m").batches() if own.role != "samples"]
+    for step in ends:
+        (_, tokens), cache = step["input_ids"].shape, step["past"].shape[-2]
+        is_filled = step["past"].any(axis=(0, 1, 3, 5))
+        assert np.array_equal(is_filled, np.arange(cache) >= cache - step["position"][:, None])
+        assert step["input_ids"][0, 0] == WORDS.index("the") and step["position"].max() + tokens <= cache
+    assert any(step["position"].any() for step in ends)
+
+
 def test_a_text_model_names_a_task_or_samples_that_it_cannot_take(project):
     saved(project, transformers.BertModel, intermediate_size=64)
     project.write("notes/a.txt", "a dog")
