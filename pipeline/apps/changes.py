@@ -31,7 +31,9 @@ _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _PLACE = re.compile(r"(.*_)?(path|dir|version|commit_hash)")  # as a text, it differs from machine to machine
-_NO_SETTING = re.compile(r"(?!use_)(.*_)?(cached?|installed|device|device_map)|_?cached?_.*|_use_default_values")
+_NO_SETTING = re.compile(
+    r"(?!use_)(.*_)?(cached?|installed|device|device_map)|_?cached?_.*|_use_default_values|_.*object_hash"
+)
 _DEEPEST, _MOST_WATCHED = 4, 1000  # levels of an attribute, and items of one container
 _VERSION = operator.attrgetter("_version")
 

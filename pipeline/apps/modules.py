@@ -68,27 +68,29 @@ def clock() -> float:
 
 
 class Patch:
-    """Stands for one module's `forward`. The module keeps its class, its weights and its hooks."""
+    """Stands for one method of a module. The module keeps its class, its weights and its hooks."""
 
-    def __init__(self, module: torch.nn.Module) -> None:
-        self.module, self.original, self._had_own = module, module.forward, "forward" in vars(module)
-        self.is_removed = False
+    def __init__(self, module: torch.nn.Module, name: str = "forward") -> None:
+        self.module, self.original, self._had_own = module, getattr(module, name), name in vars(module)
+        self._name, self.is_removed = name, False
         self.__wrapped__ = self.original  # Transformers reads the signature
-        vars(module)["forward"] = self
+        vars(module)[name] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        """A copy of the module gets its own `forward`, and not one that computes with the original's weights."""
-        return functools.partial, (self.original,) if self._had_own else (type(self.module).forward, self.module)
+        """A copy of the module gets its own method, and not one that computes with the original's weights."""
+        if self._had_own:
+            return functools.partial, (self.original,)
+        return functools.partial, (getattr(type(self.module), self._name), self.module)
 
     def remove(self) -> None:
         self.is_removed = True
-        if vars(self.module).get("forward") is self:
-            del vars(self.module)["forward"]
+        if vars(self.module).get(self._name) is self:
+            del vars(self.module)[self._name]
             if self._had_own:
-                vars(self.module)["forward"] = self.original
+                vars(self.module)[self._name] = self.original
 
 
 @contextlib.contextmanager

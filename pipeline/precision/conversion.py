@@ -150,7 +150,8 @@ class Conversion:
             title = f"Meeting the tolerance in {self._settings.precision}"
             trials = repair.ScoredTrials(self.graph, opener, comparator, settings.time_limit, bar, title)
             lead = functools.partial(trials.first_wrong, self._source) if scored_on == "engine" else None
-            searcher = search.Searcher(shares, sum(shares.values()) - settings.min_share, trials, settings)
+            products = {str(node.name) for node in self._base.graph if node.op_type in edit.MATMULS_AND_CONVS}
+            searcher = search.Searcher(shares, sum(shares.values()) - settings.min_share, trials, settings, products)
             outcome = searcher.run(before.suspects, lead)
             holds = trials.confirm(frozenset(outcome.kept))
             trials.finish()

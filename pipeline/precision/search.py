@@ -19,7 +19,7 @@ import bisect
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -64,12 +64,19 @@ class SearchResult:
 
 
 class Searcher:
-    def __init__(self, shares: Mapping[str, float], allowance: float, trials: Trials, settings: Search) -> None:
+    def __init__(
+        self,
+        shares: Mapping[str, float],
+        allowance: float,
+        trials: Trials,
+        settings: Search,
+        products: Collection[str] = (),
+    ) -> None:
         """`shares` has each node's share of the FLOPs, in running order. `allowance` bounds the kept share."""
         self._shares, self._allowance, self._trials, self._aim = shares, allowance, trials, settings.aim
         self._all = frozenset(shares)
         least = max(_HEAVY * statistics.median_high(shares.values()), 0.1 / len(shares)) if shares else 0
-        self._light = frozenset(name for name, share in shares.items() if share <= least)
+        self._light = frozenset(name for name, share in shares.items() if share <= least).difference(products)
         self._sensitivities: dict[str, float] = {}
         self._usages: dict[frozenset[str], float] = {}
         self._ending: RepairOutcome | None = None

@@ -41,12 +41,13 @@ def sound(file: Path | bytes, rate: int) -> Array:
     with _opened(file) as stored:
         stream, blocks = require("soxr", extra="speech").ResampleStream(stored.samplerate, rate, 1), []
         while True:
-            block = stored.read(_BLOCK, dtype="float32", always_2d=True).mean(axis=1)
+            block = stored.read(_BLOCK, dtype="float32", always_2d=True)
+            block = block.mean(axis=1) if stored.channels > 1 else block[:, 0]
             blocks.append(
                 block if stored.samplerate == rate else stream.resample_chunk(block, last=len(block) < _BLOCK)
             )
             if len(block) < _BLOCK:
-                return np.concatenate(blocks)
+                return np.concatenate(blocks) if len(blocks) > 1 else blocks[0]
 
 
 def pieces(wave: Array, most: int) -> list[Array]:
@@ -65,7 +66,7 @@ def pieces(wave: Array, most: int) -> list[Array]:
 def log_mel(wave: Array, extractor: Any) -> Array:
     """Return what a `WhisperFeatureExtractor` gives for one piece. Without PyTorch, that loops over the frames."""
     size, hop = extractor.n_fft, extractor.hop_length
-    padded = np.pad(np.pad(wave, (0, extractor.n_samples - len(wave))), size // 2, "reflect")
+    padded = np.pad(np.pad(wave, (0, min(extractor.n_samples - len(wave), 2 * size))), size // 2, "reflect")
     count = min(extractor.nb_max_frames, (len(wave) + size) // hop + 1)  # the others are silent
     frames = sliding_window_view(padded, size)[::hop][:count] * np.hanning(size + 1)[:-1].astype(np.float32)
     spectrum = np.fft.rfft(frames)
