@@ -60,6 +60,7 @@ REWRITES = LOWERINGS | {  # `build` runs those of these that the backend's `Pars
     "conv-pairs": "graph.rewrites.convolutions:MergePointwisePairs",
     "routers": "graph.rewrites.routers:RankInThreeAxes",
     "small-gru": "graph.rewrites.misread:WidenSmallGrus",
+    "group-norm": "graph.rewrites.misread:GroupsAsLayerNorms",
     "rnn-input": "graph.rewrites.misread:SeparateRecurrentInputs",
     "fixed-nms": "detection.fixed_nms:FixNmsSize",
     "roi-levels": "detection.roi_levels:PoolAtEveryLevel",

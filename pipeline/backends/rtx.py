@@ -35,7 +35,9 @@ class Rtx(BackendSpec):
 
     def parser(self, version: str) -> Parser:
         for_wrong_kernels = (
-            ("conv-transpose-3d", "conv-pairs", "routers", "small-gru") if release(version) < (1, 5) else ()
+            ("conv-transpose-3d", "conv-pairs", "routers", "small-gru", "group-norm")
+            if release(version) < (1, 5)
+            else ()
         )
         for_old_parser = ("bicubic",) if release(version) < (1, 7) else ()
         return Parser(

@@ -72,7 +72,10 @@ class Searcher:
         settings: Search,
         products: Collection[str] = (),
     ) -> None:
-        """`shares` has each node's share of the FLOPs, in running order. `allowance` bounds the kept share."""
+        """`shares` has each node's share of the FLOPs, in running order. `allowance` bounds the kept share.
+
+        The `products` never count as light: TensorRT may fail on small ones in fp32 among large ones in fp16.
+        """
         self._shares, self._allowance, self._trials, self._aim = shares, allowance, trials, settings.aim
         self._all = frozenset(shares)
         least = max(_HEAVY * statistics.median_high(shares.values()), 0.1 / len(shares)) if shares else 0

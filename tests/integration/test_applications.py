@@ -124,6 +124,19 @@ def test_an_attached_application_is_as_it_was_but_for_its_speed(engines):
     assert "forward" not in vars(app.step)
 
 
+def test_idle_calls_of_to_and_eval_walk_no_layers_and_all_others_do(engines, monkeypatch):
+    walks, step = [], (app := App()).step
+    for name in ("train", "_apply"):
+        real = getattr(nn.Linear, name)
+        monkeypatch.setattr(nn.Linear, name, lambda *call, real=real: walks.append(call) or real(*call))
+    with pipeline.attach(app, engines[0], DEVICE):
+        assert step.to(step.inner.weight.device).eval() is step and not walks
+        assert copy.deepcopy(step).train().inner.training and not step.inner.training
+        assert step.train().inner.training and not step.eval().inner.training
+        assert step.to(torch.float64).inner.weight.dtype == torch.float64
+    assert not {"to", "train"} & vars(step).keys()
+
+
 def with_a_lora(app):
     class Lora(nn.Module):
         def forward(self, x):
@@ -361,6 +374,7 @@ def test_a_decoder_fills_its_callers_cache(tmp_path):
 
     wanted, done = translate(app), pipeline.accelerate(app, translate, output_dir=tmp_path)
     done.undo()
+    app.generation_config._original_object_hash += 1  # as in another process
     with pipeline.attach(app, tmp_path, DEVICE) as attached:
         decoder = attached.replacements["self"].engine
         graphs, feeds = decoder.graph_count, warming.untuned_feeds(decoder.manifest)

@@ -148,6 +148,17 @@ def test_a_small_gru_runs_at_batch_1(project, direction, sides):
     assert "may be wrong" not in (project.root / "artifacts/simplify/m/simplify.json").read_text()
 
 
+@pytest.mark.engine_or_graph
+def test_a_group_norm_between_a_convolution_and_a_silu_runs_in_fp16(project):
+    body = """(float[1, 4, 64, 64] x) => (float[1, 512, 64, 64] y) {
+        c = Conv<pads=[1, 1, 1, 1]>(x, w) groups = Reshape(c, grouped) n = InstanceNormalization(groups, ones, zeros)
+        back = Reshape(n, whole) gate = Sigmoid(back) y = Mul(back, gate) }"""
+    shapes = {"grouped": np.int64([0, 32, -1]), "whole": np.int64([1, 512, 64, 64])}
+    model = graph(body, w=normal(512, 4, 3, 3), ones=np.ones(32, "f4"), zeros=np.zeros(32, "f4"), **shapes)
+    project.single("onnx", model, feed := {"x": normal(1, 4, 64, 64)}, {"precision": "fp16"})
+    project.expect(feed, **cpu.Runner(ir.from_proto(model))(feed))
+
+
 def test_an_input_that_feeds_a_loop_keeps_its_name(project):
     body = """(float[1, 1, 4, 4] x, bool go) => (float[1, 1, 2, 2] y) {
         z = Loop(n, go, x) <body = step (int64 i, bool again, float[1, 1, 4, 4] a) => (bool on, float[1, 1, 4, 4] b) {

@@ -147,6 +147,20 @@ def test_a_small_gru_is_widened(direction, results, form, units, sizes):
         np.testing.assert_allclose(got[name], want[name], atol=1e-5, strict=True)
 
 
+@pytest.mark.parametrize(
+    ("shape", "scale", "opset", "changes"),
+    [([0, 2, -1], 1, 18, 1), ([0, 2, -1], 2, 18, 0), ([0, 2, 3, -1], 1, 18, 0), ([0, 2, -1], 1, 16, 0)],
+)
+def test_only_a_group_norm_becomes_a_layer_norm(shape, scale, opset, changes):
+    text = """(float16[2, 4, 3, 3] x) => (float16[] y) {
+        groups = Reshape(x, shape) y = InstanceNormalization<epsilon=0.5>(groups, scale, bias) }"""
+    proto = graph(text, opset, shape=np.int64(shape), scale=np.float16([scale] * 2), bias=np.float16([0, 0]))
+    result, feed = rewrite_named("group-norm").apply(ir.from_proto(proto)), {"x": np.float16(normal(2, 4, 3, 3))}
+    got, want = (cpu.faithful_runner(model)(feed)["y"] for model in (result.model, ir.from_proto(proto)))
+    assert len(result.changed) == changes
+    np.testing.assert_allclose(got, want, atol=2e-3)
+
+
 @pytest.mark.parametrize(("opset", "changes"), [(10, 0), (11, 1)])
 def test_a_small_gru_is_widened_only_in_an_opset_that_has_the_form_of_pad_for_it(opset, changes):
     text = "(float[3, 1, 2] x) => (float[] y) { y = GRU<hidden_size=5>(x, w, r) }"
