@@ -91,7 +91,8 @@ class Watch:
             found += [vars(part)[name] for name in (*_MEMBERS, *_HOOKS)] + [vars(part)] * (not _derived(part))
             found += _containers(_own(part).values())
         found = list({id(own): own for own in found if not isinstance(own, tuple)}.values())
-        self._dicts, self._lists = ([own for own in found if isinstance(own, dict) == kind] for kind in (True, False))
+        self._empty = [own for own in found if not own]  # most are, and these are quicker to check
+        self._views = [dict.values(own) if isinstance(own, dict) else own for own in found if own]
         modes = {part: part.training for part in module.modules() if "training" in vars(part)}
         for part in modes:  # an application may call `eval()` only before its first call
             vars(part)["training"] = False
@@ -105,7 +106,7 @@ class Watch:
 
     def _now(self) -> list[Any]:
         others = (own for items, derived in self._partly for name, own in items.items() if name not in derived)
-        return list(itertools.chain(*map(dict.values, self._dicts), *self._lists, others))
+        return functools.reduce(operator.iadd, self._views, [any(self._empty), *others])
 
     def _of_tensors(self) -> list[int]:
         return [*map(_VERSION, self._counted), *map(torch.Tensor.data_ptr, self._tensors)]

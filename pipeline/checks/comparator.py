@@ -93,7 +93,7 @@ class Comparator:
         findings = Findings()
         for batch in self.reference.batches():
             if (outputs := attempt(run, batch.inputs, "", findings)) is not None:
-                self.check(outputs, batch.outputs, "", findings)
+                self.check(outputs, batch, "", findings)
         self.check_steps(run, findings)
         return findings
 
@@ -123,7 +123,7 @@ class Comparator:
             if outputs is None:
                 return findings, None
             with findings.of_case(findings.failed_batches, number):
-                findings.batch_usage.append(self.check(outputs, batch.outputs, where, findings))
+                findings.batch_usage.append(self.check(outputs, batch, where, findings))
             if findings.usage > give_up_at:
                 return findings, None
             ends.add(batch, {name: findings.latest.get(name, 0) for name in self._unbounded}, where)
@@ -202,14 +202,14 @@ class Comparator:
             text = f"the accuracy of '{name}' drops by {drop:.4f}, above max_accuracy_drop {most:g}"
             findings.spend((name, "accuracy"), drop, most, text)
 
-    def check(self, outputs: Arrays, wanted: Arrays, where: str, findings: Findings) -> float:
+    def check(self, outputs: Arrays, batch: Batch, where: str, findings: Findings) -> float:
         """Check one batch. Return its largest error as a share of the tolerance, whether or not that one applies."""
-        usage, with_candidates = 0.0, wanted
-        wanted = {name: array for name, array in wanted.items() if name != nms.CANDIDATES}
-        interface = self.reference.interface
-        by_task = {} if self._nms else task_measures.of(interface.task, outputs, wanted, self.reference.facts.outputs)
+        usage, task = 0.0, self.reference.interface.task
+        wanted = {name: array for name, array in batch.outputs.items() if name != nms.CANDIDATES}
+        read = task_measures.without_padding(task, batch.inputs, outputs, wanted)
+        by_task = {} if self._nms else task_measures.of(task, read, wanted, self.reference.facts.outputs)
         for name, want in wanted.items():
-            got = outputs[name]
+            got = read[name]
             if fault := measures.new_nonfinite(got, want):
                 findings.fail((name, "finite"), f"'{name}' {fault} on {where}")
                 usage = math.inf
@@ -230,14 +230,14 @@ class Comparator:
                     usage, found.error / limit, found.small_error / (self.tolerances.small_limit(limit) or math.inf)
                 )
         if self._nms and not usage:
-            found = Measures(error=nms.error(outputs, with_candidates, self._nms))
+            found = Measures(error=nms.error(outputs, batch.outputs, self._nms))
             self._check_values(nms.BOXES, found, where, findings)
             usage = found.error / self.tolerances.limit(nms.BOXES)
         if self._compare:
             self._check_with_function(outputs, wanted, where, findings)
         return usage
 
-    def check_same(self, outputs: Arrays, earlier: Arrays, where: str, findings: Findings) -> None:
+    def check_same(self, outputs: Arrays, earlier: Batch, where: str, findings: Findings) -> None:
         """Check two results of one engine against each other. No top-1 tolerance excuses a difference between them."""
         self._strict().check(outputs, earlier, where, findings)
 
@@ -317,7 +317,7 @@ class Comparator:
                 return
             wanted = {name: array for name, array in stored.items() if name in outputs}
             with findings.of_case(findings.failed_steps, number):
-                strict.check(outputs, wanted, where, findings)
+                strict.check(outputs, Batch(SAMPLES, feed, outputs=wanted), where, findings)
             if findings.usage > give_up_at:
                 return
             for name in variations.keys() & wanted.keys():
@@ -338,11 +338,10 @@ class Comparator:
         alone = Findings()
         for row in (0, batch.rows - 1):
             where = f"sample {row} alone, against its result in {batches.describe(batch, interface)}"
-            again = attempt(run, batches.take_rows(batch.inputs, interface, [row] * least), where, alone)
-            if again is not None:
-                self.check_same(
-                    again, {n: np.take(outputs[n], [row] * least, axis) for n, axis in axes.items()}, where, alone
-                )
+            inputs = batches.take_rows(batch.inputs, interface, [row] * least)
+            if (again := attempt(run, inputs, where, alone)) is not None:
+                before = {name: np.take(outputs[name], [row] * least, axis) for name, axis in axes.items()}
+                self.check_same(again, Batch(SAMPLES, inputs, outputs=before), where, alone)
         findings.batch_independent = not alone.problems
         if alone.problems:
             findings.fail(

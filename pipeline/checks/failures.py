@@ -68,9 +68,9 @@ def _failing_rows(comparator: Comparator, batch: Batch, outputs: Arrays) -> list
     if not reference.interface.batch or any(facts.batch_axis is None for facts in reference.facts.outputs.values()):
         return []
     for row in range(batch.rows):
-        got, want = (_of_rows(own, [row], reference).outputs for own in (replace(batch, outputs=outputs), batch))
+        got, want = (_of_rows(own, [row], reference) for own in (replace(batch, outputs=outputs), batch))
         with (findings := Findings()).of_case(failed, row):
-            comparator.check(got, want, "", findings)
+            comparator.check(got.outputs, want, "", findings)
     return [] if reference.interface.mixes_samples else _worst(failed, _ROWS)
 
 

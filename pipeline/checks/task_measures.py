@@ -10,8 +10,9 @@ import numpy as np
 
 from pipeline.checks import measures
 from pipeline.checks.measures import Measures
-from pipeline.config.task_kinds import OUTPUTS
+from pipeline.config.task_kinds import OUTPUTS, WINDOWED
 from pipeline.data.store import OutputFacts
+from pipeline.data.token_rows import MASK
 from pipeline.detection import boxes
 from pipeline.runtime.manifest import Array, Arrays
 
@@ -32,6 +33,18 @@ def of(task: Mapping[str, Any], got: Arrays, want: Arrays, facts: Mapping[str, O
         error = max(_unmatched(one, other) for pair in images for one, other in (pair, pair[::-1]))
         return dict.fromkeys(needed, Measures(error=error))
     return {}
+
+
+def without_padding(task: Mapping[str, Any], inputs: Arrays, got: Arrays, want: Arrays) -> Arrays:
+    """No answer reads the logits of a padding token. So those count as right, if they are finite."""
+    if task.get("name") not in WINDOWED or MASK not in inputs:
+        return got
+    is_padding, found = inputs[MASK] == 0, dict(got)
+    for name in want.keys() & OUTPUTS[task["name"]]:
+        if got[name].shape == want[name].shape and want[name].shape[:2] == is_padding.shape:
+            unread = is_padding.reshape(is_padding.shape + (1,) * (want[name].ndim - 2)) & np.isfinite(got[name])
+            found[name] = np.where(unread, want[name], got[name])
+    return found
 
 
 def _of_logits(got: Array, want: Array, facts: OutputFacts, activation: str | None) -> Measures:

@@ -9,12 +9,12 @@ import numpy as np
 
 from pipeline.runtime.manifest import Arrays
 
-_MASK, _TYPES = "attention_mask", "token_type_ids"
+MASK, _TYPES = "attention_mask", "token_type_ids"
 
 
 def are_texts(feed: Arrays, task: Mapping[str, Any]) -> bool:
-    is_tokenized = "padding" in task and _MASK in feed and feed[_MASK].ndim == 2
-    return is_tokenized and all(own.shape == feed[_MASK].shape and own.dtype.kind == "i" for own in feed.values())
+    is_tokenized = "padding" in task and MASK in feed and feed[MASK].ndim == 2
+    return is_tokenized and all(own.shape == feed[MASK].shape and own.dtype.kind == "i" for own in feed.values())
 
 
 def batch(feeds: Sequence[Arrays], task: Mapping[str, Any], rows: int, length: int) -> Arrays:
@@ -24,9 +24,9 @@ def batch(feeds: Sequence[Arrays], task: Mapping[str, Any], rows: int, length: i
     texts = [
         row[mask != 0]
         for table, feed in zip(tables, feeds, strict=True)
-        for row, mask in zip(table, feed[_MASK], strict=True)
+        for row, mask in zip(table, feed[MASK], strict=True)
     ]
-    kind = names.index(_TYPES if _TYPES in names else _MASK)
+    kind = names.index(_TYPES if _TYPES in names else MASK)
     inner = [own[1:-1][own[1:-1, kind] == own[-1:, kind]] for own in texts]  # of a pair, its second text
     found = np.tile([task["padding"].get(name) or 0 for name in names], (rows, length, 1))
     for number, row in enumerate(found):

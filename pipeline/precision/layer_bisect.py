@@ -151,7 +151,7 @@ def on_batch(
     threshold = min(1, usage / 2)
 
     def fails(got: Arrays) -> bool:
-        return comparator.check(got, batch.outputs, "", Findings()) > threshold
+        return comparator.check(got, batch, "", Findings()) > threshold
 
     limit = threshold * min(map(comparator.tolerances.limit, outputs))
     return Bisection(*graphs, opener, batch.inputs, fails).run(outputs, limit, tell)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 from pipeline.checks.comparator import Comparator, attempt
@@ -35,9 +36,8 @@ def check(folder: Path, warm: Engine, comparator: Comparator, findings: Findings
                     outputs = attempt(fresh, batch.inputs, f"{shape}, {when}", findings)
                 if outputs is None or earlier is None:
                     return
-                comparator.check(outputs, batch.outputs, f"{shape}, {when}", findings)
-                comparator.check_same(
-                    outputs, earlier, f"{shape}, {when}, against its earlier result", same := Findings()
-                )
+                comparator.check(outputs, batch, f"{shape}, {when}", findings)
+                where, same = f"{shape}, {when}, against its earlier result", Findings()
+                comparator.check_same(outputs, replace(batch, outputs=earlier), where, same)
                 if same.problems and not findings.problems:
                     findings.fail(("", "order"), f"its results depend on the calls before: {same.problems[0]}")

@@ -1,5 +1,6 @@
 """Final answers against their libraries', the shapes that a hub model takes, and the measure of each task."""
 
+import functools
 import itertools
 import json
 
@@ -181,6 +182,11 @@ def lost_class(outputs):
     return outputs | {name: np.concatenate([outputs[name][..., :1] * 0 - 9, outputs[name][..., 1:]], axis=-1)}
 
 
+def shifted_tokens(run, mask, shift, feed):
+    shifts = np.where(feed["attention_mask"] == mask, np.float32(shift), 0)
+    return {name: (logits.T + shifts.T).T for name, logits in run(feed).items()}
+
+
 def shifted_boxes(outputs):
     return outputs | {"pred_boxes": outputs["pred_boxes"] + np.float32([0.02, 0, 0, 0])}
 
@@ -205,6 +211,9 @@ def test_the_default_measure_of_each_task_fails_a_little_damage(project, task, k
     assert not comparator(run).problems
     for damage in (lost_class, *[shifted_boxes] * (task == "detection")):
         assert comparator(lambda feed, damage=damage: damage(run(feed))).problems
+    if task in ("token-classification", "question-answering"):
+        for mask, shift, fails in ((0, 9, False), (0, np.nan, True), (1, 9, True)):
+            assert bool(comparator(functools.partial(shifted_tokens, run, mask, shift)).problems) == fails
     model = files.load(graph)
     layer = next(v for v in model.graph.initializers.values() if v.const_value.shape.numpy() == (64, 32))
     layer.const_value = ir.tensor(layer.const_value.numpy() * np.float32(1.25), name=layer.name)
