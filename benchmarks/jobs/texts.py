@@ -82,18 +82,21 @@ def _compiled(module: Any, tokenizer: Any, pools: bool, **options: Any) -> Calla
     return run
 
 
-def _same_vectors(ours: Any, theirs: Any, scores: Sequence[float] | None = None) -> dict[str, float]:
-    sides = [np.asarray(side, np.float64).reshape(len(side), -1) for side in (ours, theirs)]
-    sides = [side / np.linalg.norm(side, axis=1, keepdims=True) for side in sides]
-    found = {"least_cosine": (sides[0] * sides[1]).sum(axis=1).min()}
+def _same_vectors(exact: Any, ours: Any, theirs: Any, scores: Sequence[float] | None = None) -> dict[str, float]:
+    """Each side is held against the fp32 model, as a peer in fp16 can be far from that on a few texts."""
+    sides = [np.asarray(side, np.float64).reshape(len(side), -1) for side in (exact, ours, theirs)]
+    exact, *sides = (side / np.linalg.norm(side, axis=1, keepdims=True) for side in sides)
+    least = [(side * exact).sum(axis=1).min() for side in sides]
+    found = {"least_cosine": least[0], "peer_least_cosine": least[1]}
     for name, side in zip(("spearman", "peer_spearman"), sides, strict=True) if scores else ():
         found[name] = 100 * spearmanr((side[::2] * side[1::2]).sum(axis=1), scores)[0]
     is_close = abs(found.get("spearman", 0) - found.get("peer_spearman", 0)) <= 0.1
-    return agreement(found, found["least_cosine"] > 0.999 and is_close)
+    return agreement(found, least[0] > 0.999 and is_close)
 
 
 def embedding(model: str, corpus: Corpus) -> list[Job]:
-    library = SentenceTransformer(model, device=contest.GPU).half()
+    exact, library = (SentenceTransformer(model, device=contest.GPU) for _ in range(2))
+    library.half()
     tokenizer = _tokenizer(model, library.max_seq_length)
     compiled = _compiled(library[0].auto_model, tokenizer, pools=True, dynamic=True)
 
@@ -102,8 +105,9 @@ def embedding(model: str, corpus: Corpus) -> list[Job]:
             "sentence-transformers": {n: functools.partial(library.encode, texts, batch_size=n) for n in _BATCHES},
             _COMPILED: {n: functools.partial(compiled, texts, n) for n in _BATCHES},
         }
-        check, alone = functools.partial(_same_vectors, scores=scores), lambda: tokenizer.encode_batch_fast(texts)
-        return Job(name, len(texts), lambda task: task.predict(texts), peers, check, lambda _: {"tokenizer": alone})
+        check = functools.partial(_same_vectors, exact.encode(texts), scores=scores)
+        alone = {"tokenizer": lambda: tokenizer.encode_batch_fast(texts)}
+        return Job(name, len(texts), lambda task: task.predict(texts), peers, check, lambda _: alone)
 
     if model == MPNET:
         return [job("embed-base", corpus.passages)]
@@ -116,7 +120,7 @@ def embedding(model: str, corpus: Corpus) -> list[Job]:
             "sentence-transformers": {1: lambda: [library.encode(text) for text in queries]},
             "torch.compile, with CUDA graphs": {1: lambda: [graphed([text], 1) for text in queries]},
         },
-        _same_vectors,
+        functools.partial(_same_vectors, exact.encode(queries)),
         lambda _: {"tokenizer": lambda: [tokenizer.encode_batch_fast([text]) for text in queries]},
     )
     return [job("embed-sentences", corpus.sentences, corpus.scores), job("embed-passages", corpus.passages), query]
