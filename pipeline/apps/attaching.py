@@ -132,23 +132,21 @@ class Replacement(modules.Patch):
 
 
 class _Shortcut(modules.Patch):
-    """Skips a call that would only walk the layers. A library may call `to` and `eval` for each of its requests."""
+    """Skips a call that has changed nothing before. `to` and `eval` walk all layers, perhaps for each request."""
 
-    def __init__(self, replacement: Replacement, name: str, idle: object) -> None:
+    def __init__(self, replacement: Replacement, name: str) -> None:
         super().__init__(replacement.module, name)
-        self._replacement, self._idle = replacement, idle
+        self._replacement, self._idle = replacement, set[object]()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        is_idle = len(args) == 1 and not kwargs and type(args[0]) is type(self._idle) and args[0] == self._idle
-        if is_idle and not self.is_removed and not self._replacement.watch.change():
+        if self.is_removed or kwargs or not all(isinstance(own, bool | str | torch.device) for own in args):
+            return self.original(*args, **kwargs)
+        if args in self._idle and not self._replacement.watch.change():
             return self.module
-        return self.original(*args, **kwargs)
-
-
-def _shortcuts(replacement: Replacement) -> list[_Shortcut]:
-    devices = {own.device for own in (*replacement.module.parameters(), *replacement.module.buffers())}
-    moves = [_Shortcut(replacement, "to", device) for device in devices if len(devices) == 1]
-    return [_Shortcut(replacement, "train", False), *moves]
+        result = self.original(*args)
+        if result is self.module and not self._replacement.watch.change():
+            self._idle.add(args)
+        return result
 
 
 class Attached:
@@ -163,8 +161,8 @@ class Attached:
                 where = device if device is not None else (own and own.index) or 0
                 engine = opened.enter_context(warming.load(folder, where, **options))
                 opened.callback((replacement := Replacement(module, engine)).remove)
-                for shortcut in _shortcuts(replacement):
-                    opened.callback(shortcut.remove)
+                for name in ("to", "train"):
+                    opened.callback(_Shortcut(replacement, name).remove)
                 self.replacements[replacement.path] = replacement
             for replacement in self.replacements.values():
                 replacement.watch = changes.Watch(replacement.module)

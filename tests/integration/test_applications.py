@@ -124,13 +124,13 @@ def test_an_attached_application_is_as_it_was_but_for_its_speed(engines):
     assert "forward" not in vars(app.step)
 
 
-def test_idle_calls_of_to_and_eval_walk_no_layers_and_all_others_do(engines, monkeypatch):
+def test_an_idle_call_of_to_or_eval_walks_the_layers_once_and_all_others_do_each_time(engines, monkeypatch):
     walks, step = [], (app := App()).step
     for name in ("train", "_apply"):
         real = getattr(nn.Linear, name)
         monkeypatch.setattr(nn.Linear, name, lambda *call, real=real: walks.append(call) or real(*call))
     with pipeline.attach(app, engines[0], DEVICE):
-        assert step.to(step.inner.weight.device).eval() is step and not walks
+        assert all(step.to(WHERE).eval() is step for _ in range(3)) and len(walks) == 2
         assert copy.deepcopy(step).train().inner.training and not step.inner.training
         assert step.train().inner.training and not step.eval().inner.training
         assert step.to(torch.float64).inner.weight.dtype == torch.float64
