@@ -12,7 +12,14 @@ from pipeline.user.python_hash import hash_source
 from scripts import revisions
 
 DRIVERS = ("api/", "cli/", "doctor/", "fleet/", "project/", "stages/", "config/", "backend.py", "version.py", "__")
-ONLY_IN_COMMANDS = {"git.py", "graph/text.py", "paths/onnx/static_shapes.py", "apps/attaching.py", "apps/judging.py"}
+ONLY_IN_COMMANDS = {
+    "git.py",
+    "graph/text.py",
+    "paths/onnx/static_shapes.py",
+    "apps/attaching.py",
+    "apps/judging.py",
+    "apps/warming.py",
+}
 ONLY_IN_COMMANDS |= {"workflow/planning.py", "workflow/revisions.py", "workflow/rules.py"}
 
 
