@@ -83,12 +83,16 @@ class Watch:
 
     def __init__(self, module: torch.nn.Module) -> None:
         found: list[Any] = [*_global_hooks()]
-        self._partly = [(vars(part), names) for part in module.modules() if (names := _derived(part))]
+        self._with_derived: list[tuple[dict[str, Any], set[str]]] = []  # attributes, and the names not to watch
         for part in module.modules():
             if isinstance(part, torch.jit.ScriptModule):
                 found.append(list(part.parameters()))
                 continue
-            found += [vars(part)[name] for name in (*_MEMBERS, *_HOOKS)] + [vars(part)] * (not _derived(part))
+            found += [vars(part)[name] for name in (*_MEMBERS, *_HOOKS)]
+            if derived := _derived(part):
+                self._with_derived.append((vars(part), derived))
+            else:
+                found.append(vars(part))
             found += _containers(_own(part).values())
         found = list({id(own): own for own in found if not isinstance(own, tuple)}.values())
         self._empty = [own for own in found if not own]  # most are, and these are quicker to check
@@ -105,7 +109,7 @@ class Watch:
         self.weights, self.layers = list(module.parameters()), set(map(id, module.modules()))
 
     def _now(self) -> list[Any]:
-        others = (own for items, derived in self._partly for name, own in items.items() if name not in derived)
+        others = (own for items, derived in self._with_derived for name, own in items.items() if name not in derived)
         return functools.reduce(operator.iadd, self._views, [any(self._empty), *others])
 
     def _of_tensors(self) -> list[int]:

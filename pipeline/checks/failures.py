@@ -12,7 +12,7 @@ from pipeline.checks.comparator import Comparator, Run
 from pipeline.checks.findings import Findings
 from pipeline.data import batches, store
 from pipeline.data.batches import SAMPLES, Batch
-from pipeline.data.decoder_steps import POSITION, TOKENS, are_steps
+from pipeline.data.decoder_steps import IDS, POSITION, are_steps
 from pipeline.data.store import Reference
 from pipeline.runtime.manifest import Arrays
 
@@ -85,11 +85,11 @@ def _in_blocks(sequence: Reference, kept: Collection[int]) -> Iterator[list[Arra
     block: Arrays = {}
     feed: Arrays = {}
     for number, (inputs, outputs) in zip(sequence.step_numbers, sequence.steps(), strict=True):
-        feed |= {name: inputs[name] for name in (TOKENS, POSITION) if name in inputs}
+        feed |= {name: inputs[name] for name in (IDS, POSITION) if name in inputs}
         if block:
-            block[TOKENS] = np.concatenate([block[TOKENS], feed[TOKENS]], axis=1)
+            block[IDS] = np.concatenate([block[IDS], feed[IDS]], axis=1)
         block = block or inputs | feed
-        is_full = block[TOKENS].shape[1] >= sequence.ranges["tokens"].max or feed[TOKENS].shape[1] > 1
+        is_full = block[IDS].shape[1] >= sequence.ranges["tokens"].max or feed[IDS].shape[1] > 1
         if is_full or number in kept or number in (sequence.step_numbers[0], sequence.step_numbers[-1]):
             yield [block, outputs]
             block = {}

@@ -170,9 +170,7 @@ def joined(batches: list[Batch], interface: Interface, point: Point) -> Arrays:
     pieces = [resize(batch.inputs, interface, others) for batch in batches[: point.get(interface.batch or "", 1)]]
     if decoder_steps.are_steps(interface):
         steps = [own.inputs for own in batches]
-        for number, piece in enumerate(pieces):
-            sizes = piece[decoder_steps.TOKENS].shape[1], piece[decoder_steps.PAST].shape[-2]
-            piece |= decoder_steps.at(steps, number, *sizes)
+        pieces = [decoder_steps.refilled(piece, steps, number) for number, piece in enumerate(pieces)]
     inputs = dict(pieces[0])
     for tensor in interface.inputs:
         if interface.batch in tensor.shape:

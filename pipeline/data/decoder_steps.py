@@ -12,7 +12,7 @@ import numpy as np
 from pipeline.data.interface import Interface
 from pipeline.runtime.manifest import Array, Arrays
 
-TOKENS, POSITION, PAST = "input_ids", "position", "past"
+IDS, POSITION, PAST = "input_ids", "position", "past"
 
 
 def are_steps(interface: Interface) -> bool:
@@ -20,16 +20,16 @@ def are_steps(interface: Interface) -> bool:
 
 
 def _text(step: Arrays) -> Array:
-    return step[TOKENS][0, max(0, -step[POSITION][0]) :]
+    return step[IDS][0, max(0, -step[POSITION][0]) :]
 
 
-def at(steps: Sequence[Arrays], number: int, tokens: int, cache: int) -> Arrays:
-    """A step keeps the start of its sequence, and goes on with the tokens of the other steps. Its rows are alike."""
-    step = steps[number]
+def refilled(resized: Arrays, steps: Sequence[Arrays], number: int) -> Arrays:
+    """Fill a resized step with the start of its sequence, and then the other steps' tokens. Its rows are alike."""
+    step, tokens, cache = steps[number], resized[IDS].shape[1], resized[PAST].shape[-2]
     text = np.concatenate([_text(own) for own in (*steps[number:], *steps[:number])])
     before = max(0, int(step[POSITION][0]))
     kept, past = min(before, cache - tokens), step[PAST]
     start = past.shape[-2] - before
     past = np.pad(past[..., start : start + kept, :], [(0, 0)] * (past.ndim - 2) + [(cache - kept, 0), (0, 0)])
-    ids = np.tile(np.resize(text, tokens), (len(step[TOKENS]), 1))
-    return {TOKENS: ids, POSITION: np.full_like(step[POSITION], kept), PAST: past}
+    ids = np.tile(np.resize(text, tokens), (len(step[IDS]), 1))
+    return resized | {IDS: ids, POSITION: np.full_like(step[POSITION], kept), PAST: past}

@@ -87,21 +87,7 @@ class Searcher:
     def run(self, suspects: Iterable[str] = (), lead: Lead | None = None) -> SearchResult:
         """`lead` names the first nodes that are wrong while some others are kept."""
         try:
-            self._usages[frozenset()] = self._trials.usage(frozenset())
-            goal = self._aim if self._usages[frozenset()] <= 1 else 1
-            if (
-                self._usages[frozenset()] > self._aim
-                and self._all
-                and not (self._mended_by(suspects, goal) or self._led(lead))
-            ):
-                if self._share(self._light) <= _MOST_LIGHT and self._mended_by(self._light, self._aim):
-                    if self._trials.time_used() > _TIME_FOR_A_START:
-                        raise OutOfTime
-                    self._search(self._light)
-                elif self._trials.usage(self._all, 1) > 1:
-                    self._ending = "not the precision"
-                else:
-                    self._search(self._all)
+            self._mend(suspects, lead)
         except OutOfTime:
             self._ending = "time limit"
         kept = min(self._usages, key=self._rank)
@@ -109,6 +95,22 @@ class Searcher:
         return SearchResult(
             sensitivities, self._usages[kept], self._ending or ("met" if self._usages[kept] <= 1 else "missed")
         )
+
+    def _mend(self, suspects: Iterable[str], lead: Lead | None) -> None:
+        """Try the cheapest remedies first."""
+        self._usages[frozenset()] = usage = self._trials.usage(frozenset())
+        if usage <= self._aim or not self._all:
+            return
+        if self._mended_by(suspects, self._aim if usage <= 1 else 1) or self._led(lead):
+            return
+        if self._share(self._light) <= _MOST_LIGHT and self._mended_by(self._light, self._aim):
+            if self._trials.time_used() > _TIME_FOR_A_START:
+                raise OutOfTime
+            self._search(self._light)
+        elif self._trials.usage(self._all, 1) > 1:
+            self._ending = "not the precision"
+        else:
+            self._search(self._all)
 
     def _mended_by(self, suspects: Iterable[str], goal: float) -> bool:
         kept = self._all.intersection(suspects)
