@@ -141,11 +141,13 @@ class _Shortcut(modules.Patch):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.is_removed or kwargs or not all(isinstance(own, bool | str | torch.device) for own in args):
             return self.original(*args, **kwargs)
-        if args in self._idle and not self._replacement.watch.change():
+        gpu = torch.cuda.is_initialized() and torch.cuda.current_device()  # type: ignore[no-untyped-call]
+        call = args, gpu  # "cuda" stands for the current GPU
+        if call in self._idle and not self._replacement.watch.change():
             return self.module
         result = self.original(*args)
         if result is self.module and not self._replacement.watch.change():
-            self._idle.add(args)
+            self._idle.add(call)
         return result
 
 

@@ -90,7 +90,8 @@ class ScoredTrials:
             return True
         self._seconds = math.inf
         findings, error = self._try(kept, self._easy), self.errors[kept]
-        self.errors[kept] = error and max(error, findings.error or 0) if math.isfinite(findings.usage) else None
+        if error is not None:
+            self.errors[kept] = max(error, findings.error or 0) if math.isfinite(findings.usage) else None
         return findings.usage <= 1
 
     def worst_batch_usage(self, kept: frozenset[str]) -> float:
