@@ -110,15 +110,16 @@ class Replacement(modules.Patch):
 
     def _plan_for(self, shapes: tuple[Shape, ...]) -> _Plan:
         self._signature.check_shapes(shapes)
-        manifest, padding = self.engine.manifest, None if self._signature.shape_inputs else self.engine.padding
+        manifest, padding = self.engine.manifest, self.engine.padding
+        if not padding or self._signature.shape_inputs:
+            return _Plan({}, {})
         feed = {tensor.name: tensor.zeros(shape) for tensor, shape in zip(manifest.inputs, shapes, strict=True)}
-        lengths = padding.lengths(feed) if padding else {}
+        lengths = padding.lengths(feed)
         gaps = {
             name: [n for size, own in zip(shape[::-1], feed[name].shape[::-1], strict=True) for n in (0, size - own)]
-            for name, shape in (padding.shapes(feed, lengths) if padding else {}).items()
+            for name, shape in padding.shapes(feed, lengths).items()
         }
-        cut = (own for own in manifest.outputs if not lengths.keys().isdisjoint(own.shape))
-        return _Plan(gaps, {own.name: tuple(slice(lengths.get(str(axis))) for axis in own.shape) for own in cut})
+        return _Plan(gaps, padding.cuts(lengths))
 
     def _outputs(self, given: dict[str, torch.Tensor]) -> list[torch.Tensor]:
         engine, plan = self.engine, self._plans(tuple([tuple(given[name].shape) for name in self._dtypes]))

@@ -12,8 +12,9 @@ from pipeline.checks.comparator import Comparator, Run
 from pipeline.checks.findings import Findings
 from pipeline.data import batches, store
 from pipeline.data.batches import SAMPLES, Batch
-from pipeline.data.decoder_steps import IDS, POSITION, are_steps
+from pipeline.data.decoder_steps import POSITION, are_steps
 from pipeline.data.store import Reference
+from pipeline.data.token_rows import IDS
 from pipeline.runtime.manifest import Arrays
 
 _BATCHES, _ROWS, _STEPS = 4, 2, 16

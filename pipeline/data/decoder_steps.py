@@ -10,9 +10,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from pipeline.data.interface import Interface
+from pipeline.data.token_rows import IDS
 from pipeline.runtime.manifest import Array, Arrays
 
-IDS, POSITION, PAST = "input_ids", "position", "past"
+POSITION, PAST = "position", "past"
 
 
 def are_steps(interface: Interface) -> bool:

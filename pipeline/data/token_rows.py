@@ -9,7 +9,7 @@ import numpy as np
 
 from pipeline.runtime.manifest import Arrays
 
-MASK, _TYPES = "attention_mask", "token_type_ids"
+IDS, TYPES, MASK = "input_ids", "token_type_ids", "attention_mask"
 
 
 def are_texts(feed: Arrays, task: Mapping[str, Any]) -> bool:
@@ -26,12 +26,12 @@ def batch(feeds: Sequence[Arrays], task: Mapping[str, Any], rows: int, length: i
         for table, feed in zip(tables, feeds, strict=True)
         for row, mask in zip(table, feed[MASK], strict=True)
     ]
-    kind = names.index(_TYPES if _TYPES in names else MASK)
+    kind = names.index(TYPES if TYPES in names else MASK)
     inner = [own[1:-1][own[1:-1, kind] == own[-1:, kind]] for own in texts]  # of a pair, its second text
     found = np.tile([task["padding"].get(name) or 0 for name in names], (rows, length, 1))
     for number, row in enumerate(found):
         own = texts[first := number % len(texts)]
-        if len(own) < length and not (number % 2 and task["padding"]["input_ids"] is not None):
+        if len(own) < length and not (number % 2 and task["padding"][IDS] is not None):
             others = np.concatenate([*inner[first + 1 :], *inner[: first + 1]])
             more = np.resize(others if len(others) else own, (length - len(own), len(names)))
             own = np.concatenate([own[:-1], more, own[-1:]])

@@ -16,6 +16,7 @@ from pipeline.graph import edit, files, upcast
 from pipeline.runtime.manifest import Array, Arrays
 
 _THREADS = 8  # fixed, so that sums are made in one order on every machine
+_INLINE_BYTES = 1 << 16  # shape inference cannot read a constant from a second file
 _FLOATS = {"tensor(float)": "float32", "tensor(float16)": "float16"}
 _INTEGER_PRODUCT = re.compile(r"Integer|^QLinear(Conv|MatMul)$|^Q(Attention|Gemm)$|^DynamicQuantize(LSTM|MatMul)$")
 
@@ -49,7 +50,7 @@ class Runner:
                 options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
                 options.add_session_config_entry("session.x64quantprecision", "1")
             self._folder = BackingFolder()
-            files.save(model, path := self._folder.path / files.MODEL)
+            files.save_weights_apart(model, path := self._folder.path / files.MODEL, _INLINE_BYTES)
             model = path
         try:
             self._session = onnxruntime.InferenceSession(str(model), options, providers=["CPUExecutionProvider"])

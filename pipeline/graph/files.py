@@ -92,12 +92,20 @@ def is_large(model: ir.Model) -> bool:
 
 def save(model: ir.Model, path: Path) -> None:
     """Write one file, or two for a large model."""
-    model.ir_version = min(max(model.ir_version, 7), _NEWEST_IR_VERSION)
     if is_large(model):
-        ir.save(model, path, external_data=f"{path.name}.data", size_threshold_bytes=1024)
+        save_weights_apart(model, path, 1024)
     else:
-        ir.external_data.load_to_model(model)
-        ir.save(model, path)
+        ir.save(_readable(ir.external_data.load_to_model(model)), path)
+
+
+def save_weights_apart(model: ir.Model, path: Path, above_bytes: int) -> None:
+    """Write the larger weights to a second file. That is quicker to write and to read, as protobuf copies nothing."""
+    ir.save(_readable(model), path, external_data=f"{path.name}.data", size_threshold_bytes=above_bytes)
+
+
+def _readable(model: ir.Model) -> ir.Model:
+    model.ir_version = min(max(model.ir_version, 7), _NEWEST_IR_VERSION)
+    return model
 
 
 def hashes(path: Path) -> dict[str, str]:

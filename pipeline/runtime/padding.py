@@ -50,8 +50,12 @@ class Padding:
             padded[name][tuple(map(slice, array.shape))] = array
         return padded
 
+    def cuts(self, lengths: Mapping[Any, int]) -> dict[str, tuple[slice, ...]]:
+        """Return the real part of each output that is padded."""
+        padded = (tensor for tensor in self._manifest.outputs if not lengths.keys().isdisjoint(tensor.shape))
+        return {tensor.name: tuple(slice(lengths.get(axis)) for axis in tensor.shape) for tensor in padded}
+
     def cut(self, outputs: Arrays, lengths: Mapping[Any, int]) -> Arrays:
         if not lengths:
             return outputs
-        parts = {tensor.name: [slice(lengths.get(axis)) for axis in tensor.shape] for tensor in self._manifest.outputs}
-        return {name: np.asarray(outputs[name][(*part, ...)], order="C") for name, part in parts.items()}
+        return outputs | {name: np.ascontiguousarray(outputs[name][part]) for name, part in self.cuts(lengths).items()}

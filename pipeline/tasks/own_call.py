@@ -21,6 +21,7 @@ from pipeline.config.task_kinds import GENERATING, ONLY_PAIRS, PROCESSOR, WINDOW
 from pipeline.data import folders, ranges, raw
 from pipeline.data.interface import Interface
 from pipeline.data.probing import Run
+from pipeline.data.token_rows import MASK
 from pipeline.errors import BadSetting
 from pipeline.runtime import Engine
 from pipeline.runtime.host_engine import HostEngine
@@ -65,7 +66,7 @@ def with_padding_tried(interface: Interface, run: Run, folder: Path) -> Interfac
         return interface
     form = text.TextFormat(Pretrained(str(folder / PROCESSOR)), task, (sizes := interface.ranges[axis]).max)
     tokens, names = form.tokens(_TEXTS[1:]), [tensor.name for tensor in interface.inputs]
-    is_ignored = form.has_padding and text.MASK in names and set(names) <= tokens.values.keys()
+    is_ignored = form.has_padding and MASK in names and set(names) <= tokens.values.keys()
     if is_ignored:
         length, rows = int(tokens.lengths[0]), np.zeros(interface.fixed_batch or 1, int)
         with code.blaming("Running the model on a padded text"):

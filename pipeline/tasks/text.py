@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.data.texts import Text, is_text
+from pipeline.data.token_rows import IDS, MASK, TYPES
 from pipeline.errors import InputError, PipelineError, require
 from pipeline.runtime.manifest import Array, Arrays, Range
 from pipeline.tasks.processors import Pretrained
 
 PLACEHOLDER = "\x01"  # for the text, in the messages of a chat
-IDS, TYPES, MASK = "input_ids", "token_type_ids", "attention_mask"
 _PROBES = ("Ünïcode, 42 CATS!", " a  b\n", "")
 
 
