@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import itertools
 import math
@@ -18,7 +19,7 @@ from pipeline.data.infer_signature import DEFAULT_MAX_BATCH
 from pipeline.data.interface import BATCH, Declared, Interface
 from pipeline.errors import BadSetting, PipelineError
 from pipeline.runtime.manifest import Range
-from pipeline.tasks import answers, audio, image_settings, own_call, sizes, text
+from pipeline.tasks import answers, audio, image_settings, last_token, own_call, sizes, text
 from pipeline.tasks.processors import Pretrained
 
 SEQUENCE = "sequence"
@@ -100,7 +101,11 @@ def model(settings: SourceSettings) -> Model:
         warn(
             f"{found.location} is an embedding model, and `pooler_output` is not its embedding. Set `task: embedding`."
         )
-    return module, text_inputs(found.tokenizer) if settings.task and module.main_input_name == "input_ids" else None
+    if not settings.task or module.main_input_name != "input_ids":
+        return module, None
+    if settings.task in ("classification", "reranking") and set(settings.outputs or ()) <= {"logits"}:
+        module = last_token.for_any_batch(module)
+    return module, text_inputs(found.tokenizer)
 
 
 def text_inputs(tokenizer: Any) -> list[Declared]:
@@ -143,6 +148,8 @@ def library_call(settings: SourceSettings, interface: Interface, on_gpu: bool) -
         kind, part = "image-classification", "image_processor"
         options |= {"top_k": min(answers.TOP_K, len(interface.task["labels"]))}
     pipeline = pipeline_of(settings, kind, part, on_gpu)
+    if part == "tokenizer" and not (last_token.takes_any_batch(pipeline.model) and pipeline.tokenizer.pad_token):
+        options["batch_size"] = 1
 
     def given(sample: Any) -> Any:
         if isinstance(sample, Path):
@@ -186,8 +193,8 @@ def dataset(
         return _of_images(source, settings, found, files, task)
     if not hasattr(found.config, "vocab_size"):
         return Dataset(settings, task=task, limits=IMAGE_BATCHES if settings.images else {})
-    positions = getattr(found.config, "max_position_embeddings", None)
-    longest = max_length(source, own_limit, found.tokenizer.model_max_length, positions, usual=_MOST_TOKENS // 2)
+    limit = found.tokenizer.model_max_length
+    longest = max_length(source, own_limit, limit, _positions(found, limit), usual=_MOST_TOKENS // 2)
     task |= {"max_length": longest, **text.facts_of(found.tokenizer), **(facts or {})}
     form = text.TextFormat(found, task, longest)
 
@@ -202,6 +209,20 @@ def dataset(
     if not source.task and saved_class(found).endswith(_WITH_WORD_SCORES):
         limits[BATCH] = Range(1, (1,), max(1, min(DEFAULT_MAX_BATCH, _MOST_WORD_SCORES // longest)))
     return Dataset(settings, None, read if files else None, limits, task, found.tokenizer, inputs=inputs)
+
+
+def _positions(found: Pretrained, tokenizer_limit: int) -> int | None:
+    """Return how many tokens have a position. RoBERTa and its kin count those from after the padding token's id."""
+    import torch
+
+    count = getattr(found.config, "max_position_embeddings", None)
+    if not count or tokenizer_limit < count or type(found.config) not in found.library.MODEL_MAPPING:
+        return count
+    with torch.device("meta"):
+        layers = found.library.AutoModel.from_config(copy.deepcopy(found.config)).named_modules()
+    tables = (layer for name, layer in layers if name.endswith("position_embeddings"))
+    unused = [own + 1 for table in tables if (own := getattr(table, "padding_idx", None)) is not None]
+    return int(count - max(unused, default=0))
 
 
 def _text_ranges(shortest: int, longest: int) -> dict[str, Range]:

@@ -97,6 +97,37 @@ def test_entities_keep_their_first_letter_under_a_byte_level_tokenizer(project):
         assert list(map(without_scores, task.predict(TEXTS))) == [without_scores(library(text)) for text in TEXTS]
 
 
+TWO_SIDED = {"eos_token_id": WORDS.index("39"), "pad_token_id": 0, "decoder_start_token_id": 0}
+BART = {"decoder_layers": 1, "decoder_attention_heads": 4, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
+
+
+@pytest.mark.engine_or_graph
+@pytest.mark.parametrize(
+    ("kind", "config"),
+    [
+        ("Bart", {**TWO_SIDED, **BART, "init_std": 0.15}),
+        ("T5", {**TWO_SIDED, "num_layers": 1, "num_decoder_layers": 1, "d_kv": 8, "d_ff": 64}),
+        ("GPT2", {}),
+    ],
+)
+def test_a_classifier_that_reads_the_last_token_takes_any_texts_together(project, kind, config):
+    kind = getattr(transformers, f"{kind}ForSequenceClassification")
+    model, tokenizer = bert(project, kind, num_labels=3, **config)
+    tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = ["input_ids", "attention_mask"]
+    keep(project, tokenizer)
+    samples = [*TEXTS, PAIRS[0], "the 39 cat"]  # the last two have a second end token
+    with served(project, precision="fp16") as task:
+        got = task(samples)["logits"]
+    alone = [tokenizer(*[own] if isinstance(own, str) else own, return_tensors="pt") for own in samples]
+    assert_close(got, torch.cat([model(**own).logits for own in alone]).detach().numpy(), 0.02)
+
+
+def test_positions_that_start_after_the_padding_token_lower_the_limit(project):
+    saved(project, transformers.RobertaForSequenceClassification, **MLP, pad_token_id=0)
+    with served(project) as task:
+        assert task.engines[0].manifest.dims["sequence"].max == 23 and task.predict([LONG])
+
+
 @pytest.mark.engine_or_graph
 def test_an_answer_is_the_best_span_of_all_windows(project):
     model, tokenizer = bert(project, transformers.BertForQuestionAnswering)
