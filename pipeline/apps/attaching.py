@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from pipeline.apps import calls, changes, modules, recording, warming
+from pipeline.apps import calls, changes, fingerprint, modules, recording, warming
 from pipeline.apps.calls import Unsupported
 from pipeline.console import warn
 from pipeline.errors import BadSetting, EngineError, InputError
@@ -83,7 +83,7 @@ class Replacement(modules.Patch):
 
     def _is_as_built(self) -> bool:
         made_from = self.engine.manifest.call["made_from"]
-        return not (changes.differences(made_from, self.module) or changes.foreign_hook(self.module))
+        return not (fingerprint.differences(made_from, self.module) or changes.foreign_hook(self.module))
 
     def notice(self, parent: torch.nn.Module, *_: object) -> None:
         """A LoRA may be loaded, merged through `.data` and unloaded between two calls. Only its layers tell of that."""
@@ -195,7 +195,7 @@ def _module_for(call: dict[str, Any], held: dict[str, torch.nn.Module], folder: 
         raise EngineError(f"{folder} is for another application: {error.problem}") from None
     if isinstance(vars(module).get("forward"), modules.Patch):
         raise EngineError(f"'{path}' has an engine already. Call `undo()` on that first.")
-    if other := changes.differences(call["made_from"], module):
+    if other := fingerprint.differences(call["made_from"], module):
         raise EngineError(
             f"{folder} was built from a '{path}' with other {' and '.join(other[:3])}. Load the application as it was "
             "then, in the same dtype, or build its engines again."

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import copy
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,24 +18,45 @@ from pipeline.config.tolerances import Tolerances
 from pipeline.errors import BadSetting
 from pipeline.user import code
 
+_MOST_FIELDS = 8  # a container with more items holds a series of like values
 
-def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+
+class _Place(NamedTuple):
+    path: str
+    field: str  # the path without the indices of series, so that all scores share one, and all boxes another
+
+
+_WHOLE = _Place("", "")
+
+
+def _leaves(value: Any, place: _Place = _WHOLE, holders: tuple[Any, ...] = ()) -> Iterator[tuple[_Place, Any]]:
     if isinstance(value, torch.Tensor):
-        yield path, (value.float() if value.is_floating_point() else value).detach().cpu().numpy().copy()
+        yield place, (value.float() if value.is_floating_point() else value).detach().cpu().numpy().copy()
     elif isinstance(value, np.ndarray | Image.Image):
-        yield path, np.array(value)
+        yield place, np.array(value)
     elif isinstance(value, float | np.floating):
-        yield path, float(value)
+        yield place, float(value)
     elif isinstance(value, Mapping | list | tuple) or (hasattr(value, "__dict__") and not isinstance(value, Enum)):
-        items = (
-            enumerate(value)
-            if isinstance(value, list | tuple)
-            else (value if isinstance(value, Mapping) else vars(value)).items()
-        )
-        for key, item in items:
-            yield from _leaves(item, f"{path}.{key}")
+        items = dict(enumerate(value)) if isinstance(value, list | tuple) else value
+        items = items if isinstance(items, Mapping) else vars(items)
+        is_a_row = bool(holders) and isinstance(holders[-1], list)
+        is_a_series = len(items) > _MOST_FIELDS or (isinstance(value, list) and not is_a_row)
+        holders = (*holders, value)
+        for key, item in items.items():
+            if all(item is not holder for holder in holders):  # it may refer back to those
+                field = place.field if is_a_series else f"{place.field}.{key}"
+                yield from _leaves(item, _Place(f"{place.path}.{key}", field), holders)
     elif value is not None:
-        yield path, value
+        yield place, value
+
+
+def _typical(leaves: Mapping[_Place, Any]) -> dict[str, float]:
+    """Return the median size of the lone numbers in each field."""
+    sizes = defaultdict(list)
+    for place, value in leaves.items():
+        if isinstance(value, float) and math.isfinite(value):
+            sizes[place.field].append(abs(value))
+    return {field: float(np.median(own)) for field, own in sizes.items()}
 
 
 def _error(got: Any, want: Any, typical: float) -> float:
@@ -47,12 +69,13 @@ def _error(got: Any, want: Any, typical: float) -> float:
         typical = 0
     if got.shape != want.shape:
         return math.inf
-    if want.dtype.kind != "f" and (want.dtype != np.uint8 or want.max(initial=0) <= 1):  # ids, labels and masks
+    is_a_signal = want.dtype in (np.uint8, np.int16) and want.max(initial=0) > 1  # pixels or sound
+    if want.dtype.kind not in "fc" and not is_a_signal:  # ids, labels and masks
         return float((got != want).sum() / max(1, ((got != 0) | (want != 0)).sum()))
     finite = np.isfinite(want)
     if not np.array_equal(got[~finite], want[~finite], equal_nan=True) or not np.isfinite(got[finite]).all():
         return math.inf
-    got, want = (np.where(finite, side, 0).astype(np.float64) for side in (got, want))
+    got, want = (np.where(finite, side, 0).astype(np.result_type(side, np.float64)) for side in (got, want))
     return float(np.linalg.norm(got - want) / max(float(np.linalg.norm(want)), typical, 1e-12))
 
 
@@ -91,6 +114,5 @@ class Judge:
             return math.inf if math.isnan(error) else max(error, 0)
         if (got := dict(_leaves(result))).keys() != self._leaves.keys():
             return math.inf
-        numbers = [abs(own) for own in self._leaves.values() if isinstance(own, float) and math.isfinite(own)]
-        typical = float(np.median(numbers or [0]))
-        return max(_error(got[path], want, typical) for path, want in self._leaves.items())
+        typical = _typical(self._leaves)
+        return max(_error(got[place], want, typical.get(place.field, 0)) for place, want in self._leaves.items())

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from pipeline.apps import axes, calls, changes, modules, recording
+from pipeline.apps import axes, calls, fingerprint, modules, recording
 from pipeline.apps.calls import Unsupported
 from pipeline.apps.recording import Calls, Run
 from pipeline.data.feeds import Dataset, Feed
@@ -28,7 +28,7 @@ class Part(torch.nn.Module):
     @classmethod
     def of(cls, path: str, module: torch.nn.Module, recorded: Calls) -> Part:
         described = {"module": path, **recorded.pattern._asdict(), "result": recorded.result}
-        return cls(module, described | {"inputs": recorded.inputs, "made_from": changes.fingerprint(module)}, recorded)
+        return cls(module, described | {"inputs": recorded.inputs, "made_from": fingerprint.of(module)}, recorded)
 
     @classmethod
     def recorded_in(cls, app: object, run: Run, path: str) -> Part:

@@ -169,7 +169,7 @@ def record(app: object, run: Run, candidates: Mapping[str, torch.nn.Module]) -> 
 def _recorded(recorder: Recorder, seconds: float, has_changed: bool) -> Recorded:
     fault = None if recorder.calls else recorder.fault
     if has_changed and not fault:
-        fault = "its weights or its attributes change while the application runs"
+        fault = "its weights, its attributes or the globals that it uses change while the application runs"
     elif layer := changes.foreign_hook(recorder.module):
         fault = f"its layer '{layer}' has a hook, which an engine would not call"
     return Recorded(recorder.seconds / seconds, None if fault else recorder.calls, fault)

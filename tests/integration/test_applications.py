@@ -1,5 +1,6 @@
 """`accelerate` and `attach`. With no GPU, an application's calls go to the graphs, by `device="cpu"`."""
 
+import collections
 import copy
 import dataclasses
 import functools
@@ -7,6 +8,7 @@ import pickle
 import textwrap
 import types
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -18,7 +20,8 @@ import pipeline
 from integration.test_own_calls import MLP
 from integration.test_tasks import TEXTS, saved
 from pipeline.api import accelerating
-from pipeline.apps import changes, recording, warming
+from pipeline.apps import changes, fingerprint, judging, recording, warming
+from pipeline.config.tolerances import Tolerances
 from pipeline.errors import EngineError, PipelineError
 from pipeline.runtime import Manifest
 
@@ -323,6 +326,81 @@ def test_a_layer_under_weight_norm_is_watched_but_for_the_weight_that_it_compute
     assert watch.change() is None
     layer.stride = (2,)
     assert "attributes" in watch.change()
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    temperature: float = 1.0
+
+
+OFFSETS, FEATURES = {"logits": 0.0}, []
+
+
+class Steered(nn.Module):
+    scale = 1.0
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.unregistered, self.array, self.options = [nn.Linear(4, 4)], np.ones(4, np.float32), Slotted()
+        self.history, self.cache_scale = collections.deque([1.0]), 1.0
+
+    def forward(self, x):
+        gain = self.scale * self.history[-1] * self.cache_scale / self.options.temperature
+        return self.unregistered[0](x) * torch.from_numpy(self.array) * gain + OFFSETS["logits"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda own, _: nn.init.zeros_(own.unregistered[0].weight),
+        lambda own, _: own.array.fill(3),
+        lambda own, _: setattr(own.options, "temperature", 3.0),
+        lambda own, _: own.history.append(3.0),
+        lambda own, _: setattr(own, "cache_scale", 3.0),
+        lambda _, patch: patch.setattr(Steered, "scale", 3.0),
+        lambda _, patch: patch.setitem(OFFSETS, "logits", 3.0),
+        lambda _, patch: patch.setitem(globals(), "OFFSETS", {"logits": 3.0}),
+    ],
+)
+def test_a_change_is_noticed_wherever_the_module_holds_the_value(change, monkeypatch):
+    module = Steered().eval()
+    watch, built_from = changes.Watch(module), fingerprint.of(module)
+    monkeypatch.setitem(globals(), "history", "a global with the name of an attribute")
+    copy.deepcopy(module)(torch.ones(4))
+    assert not (watch.change() or fingerprint.differences(built_from, Steered()))
+    change(module, monkeypatch)
+    assert watch.change() and fingerprint.differences(built_from, module)
+
+
+def test_a_module_that_writes_to_a_global_is_not_recorded():
+    class Collecting(nn.ReLU):
+        def forward(self, x):
+            FEATURES.append(x)
+            return super().forward(x)
+
+    found = recording.record(app := Collecting().eval(), lambda app: app(torch.ones(2)), {"self": app})["self"]
+    assert found.calls is None and "globals" in found.fault
+
+
+@pytest.mark.parametrize("form", [lambda y: (y * 30000).short(), torch.fft.rfft])
+def test_sound_is_judged_by_its_relative_error_also_in_a_result_that_refers_to_itself(form):
+    def result(gain):
+        found = types.SimpleNamespace(sound=form(torch.linspace(0, 9, 64).sin() * gain))
+        found.owner = found
+        return found
+
+    judge = judging.Judge(result(1), Tolerances().with_defaults("fp16"), {})
+    assert 0 < judge(result(0.999)) < judge.limit < judge(result(0.9))
+
+
+@pytest.mark.parametrize("form", [lambda box, score: {"box": box, "score": score}, lambda box, score: [*box, score]])
+def test_a_score_is_judged_beside_the_other_scores_and_not_beside_larger_numbers(form):
+    def result(*scores):
+        return [form([300.0, 200.0, 400.0, 500.0], score) for score in scores]
+
+    judge = judging.Judge(result(0.9, 0.8, 0.001), Tolerances().with_defaults("fp16"), {})
+    assert judge(result(0.9, 0.8, 0.002)) < judge.limit < judge(result(0.9, 0.7, 0.001))
 
 
 def test_the_samples_of_a_long_run_are_bounded_and_spread_and_all_shapes_count():

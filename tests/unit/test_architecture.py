@@ -85,7 +85,7 @@ def test_only_its_own_package_compares_the_name_of_a_backend_a_path_or_a_source(
         ("doctor/facts.py", "TensorRT-RTX"),
         ("doctor/probe.py", "torch"),  # the library, and not the source
         ("doctor/rules.py", "torch"),
-        ("apps/changes.py", "torch"),
+        ("apps/fingerprint.py", "torch"),
         ("paths/tf_trt/converter.py", "tensorflow"),  # libraries, in the manifest's toolchain
         ("paths/tf_trt/converter.py", "tensorrt"),
     }
