@@ -98,6 +98,7 @@ class Answers:
             assert size
             is_kept = (scores > threshold) & (layout != "detr" or scores == scores.max(axis=1, keepdims=True))
             places = sorted(map(tuple, np.argwhere(is_kept).tolist()), key=lambda place: -scores[place])
+            del places[len(scores) :]  # the library gives at most as many boxes as there are queries
             if self._images and self._images.resize not in ("stretch", "fit"):
                 corners = drawing.in_image(corners * np.tile(self._images.size[::-1], 2), size, self._images)
             else:

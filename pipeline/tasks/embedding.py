@@ -13,6 +13,7 @@ from pipeline.config.model import DataSettings, SourceSettings
 from pipeline.data import images
 from pipeline.data.feeds import Dataset
 from pipeline.data.interface import Interface
+from pipeline.data.texts import Text
 from pipeline.errors import TRUST_CODE, BadSetting, require
 from pipeline.tasks import own_call, pretrained, text
 from pipeline.tasks.processors import Pretrained
@@ -93,16 +94,16 @@ def model(settings: SourceSettings) -> pretrained.Model:
     return Embedding(encoder), pretrained.text_inputs(encoder.tokenizer)
 
 
-def _text_facts(encoder: Any) -> dict[str, Any]:
+def prompting(encoder: Any, placeholder: Text) -> dict[str, Any]:
+    """Return the default prompt or the chat that sentence-transformers puts around a text or a pair."""
     first, prompt = encoder[0], _prompt(encoder)
-    facts = {"lower_case": getattr(first, "do_lower_case", False)}
     if "message" not in getattr(first, "modality_config", ()):
-        return facts | ({"prompt": prompt} if prompt else {})
-    talks = first.input_formatter.batch_to_message("text", {"text": [text.PLACEHOLDER]})[1]["message"]
+        return {"prompt": prompt} if prompt else {}
+    talks = first.input_formatter.batch_to_message("text", {"text": [placeholder]})[1]["message"]
     (messages,) = first.input_formatter.prepend_prompt_to_messages(talks, prompt) if prompt else talks
     options = dict(first.processing_kwargs.get("chat_template", {}))
     keeps_ending = options.pop("restore_suffix", True)
-    return facts | {"chat": {"messages": messages, "options": options, "keeps_ending": keeps_ending}}
+    return {"chat": {"messages": messages, "options": options, "keeps_ending": keeps_ending}}
 
 
 def dataset(source: SourceSettings, settings: DataSettings) -> Dataset:
@@ -110,7 +111,8 @@ def dataset(source: SourceSettings, settings: DataSettings) -> Dataset:
         return pretrained.dataset(source, settings)
     encoder, found = _encoder(source), Pretrained.of(source)
     found.tokenizer = encoder.tokenizer
-    return pretrained.dataset(source, settings, found, encoder.max_seq_length, _text_facts(encoder))
+    facts = {"lower_case": getattr(encoder[0], "do_lower_case", False), **prompting(encoder, text.PLACEHOLDERS[0])}
+    return pretrained.dataset(source, settings, found, encoder.max_seq_length, facts)
 
 
 def _pooling_pipeline(settings: SourceSettings, on_gpu: bool) -> own_call.LibraryCall:

@@ -19,7 +19,7 @@ from pipeline.data.infer_signature import DEFAULT_MAX_BATCH
 from pipeline.data.interface import BATCH, Declared, Interface
 from pipeline.errors import BadSetting, PipelineError
 from pipeline.runtime.manifest import Range
-from pipeline.tasks import answers, audio, image_settings, last_token, own_call, sizes, text
+from pipeline.tasks import answers, audio, image_settings, last_token, own_call, routes, sizes, text
 from pipeline.tasks.processors import Pretrained
 
 SEQUENCE = "sequence"
@@ -33,6 +33,7 @@ _MOST_PIXELS = DEFAULT_MAX_BATCH * 256 * 256  # in a batch of images that are no
 _BY_CLASS = {
     "ForTokenClassification": "token-classification",
     "Classification": "classification",
+    "ClassificationWithTeacher": "classification",
     "ObjectDetection": "detection",
     "WhisperForConditionalGeneration": "speech-to-text",
 }
@@ -128,13 +129,15 @@ def described(settings: SourceSettings, **facts: Any) -> dict[str, Any]:
 def pipeline_of(settings: SourceSettings, kind: str, part: str, on_gpu: bool) -> Any:
     """Given a name, a pipeline would choose a class by itself, and might draw its head at random."""
     found, module = Pretrained.of(settings), own_call.placed(weights(settings), on_gpu)
-    named = {part: found.location, "revision": found.revision, "trust_remote_code": False}
+    # Given the name of a feature extractor, a pipeline would also look for the model's.
+    processor = found.of_audio if part == "feature_extractor" else found.location
+    named = {part: processor, "revision": found.revision, "trust_remote_code": False}
     return found.library.pipeline(kind, module, device=module.device, **named)
 
 
 def library_call(settings: SourceSettings, interface: Interface, on_gpu: bool) -> own_call.LibraryCall:
     """On the CPU, samples go one by one, as a long text would make the others slow."""
-    found, takes_images = Pretrained.of(settings), any(len(t.shape) > 3 for t in interface.inputs)
+    found, takes_images = Pretrained.of(settings), routes.takes_images(interface.inputs)
     options: dict[str, Any] = {"batch_size": own_call.BATCH if on_gpu and len(interface.ranges) < 3 else 1}
     if "max_length" in interface.task:
         kind, part = "text-classification", "tokenizer"
@@ -211,11 +214,11 @@ def dataset(
     return Dataset(settings, None, read if files else None, limits, task, found.tokenizer, inputs=inputs)
 
 
-def _positions(found: Pretrained, tokenizer_limit: int) -> int | None:
-    """Return how many tokens have a position. RoBERTa and its kin count those from after the padding token's id."""
+def _positions(found: Pretrained, tokenizer_limit: int) -> int:
+    """Return how many tokens have a position, or 0 for all. RoBERTa and its kin count from after the padding id."""
     import torch
 
-    count = getattr(found.config, "max_position_embeddings", None)
+    count = max(getattr(found.config, "max_position_embeddings", None) or 0, 0)  # XLNet has -1 for no limit
     if not count or tokenizer_limit < count or type(found.config) not in found.library.MODEL_MAPPING:
         return count
     with torch.device("meta"):

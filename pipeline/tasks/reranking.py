@@ -8,7 +8,7 @@ from pipeline.config.model import DataSettings, SourceSettings
 from pipeline.data.feeds import Dataset
 from pipeline.data.interface import Interface
 from pipeline.errors import BadSetting
-from pipeline.tasks import embedding, own_call, pretrained
+from pipeline.tasks import embedding, own_call, pretrained, text
 from pipeline.tasks.pretrained import model as model
 from pipeline.tasks.processors import Pretrained
 
@@ -28,7 +28,8 @@ def dataset(source: SourceSettings, settings: DataSettings) -> Dataset:
         problem = f"the model's scores go through {name}, and we know {', '.join(_ACTIVATIONS)}."
         raise BadSetting(("task",), f"{problem} Use `task: classification`, and apply that to its `logits`.")
     found.tokenizer = encoder.tokenizer
-    return pretrained.dataset(source, settings, found, encoder.max_seq_length, {"activation": _ACTIVATIONS[name]})
+    facts = {"activation": _ACTIVATIONS[name], **embedding.prompting(encoder, text.PLACEHOLDERS)}
+    return pretrained.dataset(source, settings, found, encoder.max_seq_length, facts)
 
 
 def library_call(settings: SourceSettings, interface: Interface, on_gpu: bool) -> own_call.LibraryCall:

@@ -14,12 +14,12 @@ import numpy as np
 from pipeline.config.model import Images
 from pipeline.config.task_kinds import ONLY_PAIRS, PAIRED, PROCESSOR
 from pipeline.console import warn
-from pipeline.data import gpu_images, images, raw
+from pipeline.data import gpu_images, images
 from pipeline.data.gpu_images import Size
 from pipeline.errors import EngineError, InputError, PipelineError
 from pipeline.runtime import Engine
 from pipeline.runtime.cuda import Device
-from pipeline.runtime.manifest import Array, Arrays, Manifest
+from pipeline.runtime.manifest import Array, Arrays, Manifest, Tensor
 from pipeline.runtime.rows import best_batch
 from pipeline.tasks import streaming, text
 from pipeline.tasks.processors import Pretrained
@@ -46,6 +46,11 @@ def saved_processor(folder: Path, manifest: Manifest) -> Pretrained:
             "`data` is arrays, set that to images or audio."
         )
     return Pretrained(str(folder.absolute() / PROCESSOR))
+
+
+def takes_images(inputs: Sequence[Tensor]) -> bool:
+    """Tell a processor's pixels from its features of audio, which have no axis for channels."""
+    return any(len(tensor.shape) > 3 for tensor in inputs)
 
 
 def as_file(sample: Any) -> Path | bytes:
@@ -152,7 +157,7 @@ class Files:
             return {
                 inputs[0].name: images.prepared(image, self._images)[None].astype(inputs[0].dtype, copy=False)
             }, size
-        if raw.is_image(file):
+        if takes_images(inputs):
             size = (image := images.opened(file, "RGB")).size
             feed = self._found.pixels(image)
         else:

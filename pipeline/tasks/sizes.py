@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,15 +15,19 @@ from pipeline.runtime.manifest import Arrays, Range
 from pipeline.tasks.processors import Pretrained
 
 # Up to sixteen times as wide as high, and the reverse. Odd sizes show whether the processor rounds to some step.
-_PHOTOS = ((4000, 250), (250, 4000), (2000, 2000), (150, 150), (503, 377), (377, 503), (641, 427), (427, 641))
+_PHOTOS = (
+    *((4000, 250), (250, 4000), (1000, 250), (250, 1000), (2000, 2000), (150, 150)),
+    *((503, 377), (377, 503), (641, 427), (427, 641)),
+)
 _SECONDS = (0.1, 30, 1.2345, 2.3456, 0.7891)
 
 
 def of_images(found: Pretrained) -> dict[str, Any]:
-    try:
-        return _spanned([found.pixels(Image.new("RGB", size)) for size in _PHOTOS])
-    except ValueError:  # it does not take every size
-        return {"limits": {}}
+    feeds = {}
+    for size in _PHOTOS:
+        with contextlib.suppress(ValueError):  # it does not take every size
+            feeds[size] = found.pixels(Image.new("RGB", size))
+    return _spanned(list(feeds.values()), list(feeds)) if feeds else {"limits": {}}
 
 
 def of_audio(found: Pretrained) -> dict[str, Any]:
@@ -30,7 +35,7 @@ def of_audio(found: Pretrained) -> dict[str, Any]:
     return _spanned(list(map(found.features_of, waves)))
 
 
-def _spanned(feeds: Sequence[Arrays]) -> dict[str, Any]:
+def _spanned(feeds: Sequence[Arrays], photos: Sequence[tuple[int, int]] = ()) -> dict[str, Any]:
     """Return a `Dataset`'s inputs and limits. An axis is named after the first input that has it."""
     names: dict[tuple[int, ...], str] = {}
     inputs = []
@@ -40,7 +45,7 @@ def _spanned(feeds: Sequence[Arrays]) -> dict[str, Any]:
             sizes = tuple(feed[name].shape[axis] for feed in feeds)
             shape.append(names.setdefault(sizes, f"{name}_{axis}") if len(set(sizes)) > 1 else sizes[0])
         inputs.append(Declared(name, None, tuple(shape)))
-    follows_the_file = any(sizes == side for sizes in names for side in zip(*_PHOTOS, strict=True))
+    follows_the_file = any(sizes == side for sizes in names for side in zip(*photos, strict=True))
     if not names or follows_the_file:  # a processor that does not resize has no limit
         return {"limits": {}}
     limits = {

@@ -17,7 +17,7 @@ from pipeline.errors import InputError, PipelineError, require
 from pipeline.runtime.manifest import Array, Arrays, Range
 from pipeline.tasks.processors import Pretrained
 
-PLACEHOLDER = "\x01"  # for the text, in the messages of a chat
+PLACEHOLDERS = "\x01", "\x02"  # for a text and the second of a pair, in the messages of a chat
 _PROBES = ("Ünïcode, 42 CATS!", " a  b\n", "")
 
 
@@ -95,7 +95,7 @@ class TextFormat:
         if prompt := self._facts.get("prompt"):
             samples = [prompt + own if isinstance(own, str) else (prompt + own[0], own[1]) for own in samples]
         if chat := self._facts.get("chat"):
-            talks = [_with_text(chat["messages"], str(own)) for own in samples]
+            talks = [_with_texts(chat["messages"], (own, own) if isinstance(own, str) else own) for own in samples]
             samples = self._found.tokenizer.apply_chat_template(talks, tokenize=False, **chat["options"])
         return [str(own).lower() for own in samples] if self._facts.get("lower_case") else samples
 
@@ -141,9 +141,9 @@ class TextFormat:
         return self.padded(tokens, length, np.arange(len(samples)), names)
 
 
-def _with_text(messages: Any, text: str) -> Any:
+def _with_texts(messages: Any, texts: Sequence[str]) -> Any:
     if isinstance(messages, list):
-        return [_with_text(item, text) for item in messages]
+        return [_with_texts(item, texts) for item in messages]
     if isinstance(messages, dict):
-        return {key: _with_text(item, text) for key, item in messages.items()}
-    return text if messages == PLACEHOLDER else messages
+        return {key: _with_texts(item, texts) for key, item in messages.items()}
+    return texts[PLACEHOLDERS.index(messages)] if messages in PLACEHOLDERS else messages

@@ -23,6 +23,8 @@ from pipeline.config.tolerances import Tolerances
 from pipeline.data.store import OutputFacts, Reference
 from pipeline.errors import InputError, PipelineError
 from pipeline.graph import cpu, files
+from pipeline.tasks import sizes
+from pipeline.tasks.processors import Pretrained
 
 LABELS = dict(enumerate(["O", "B-PET", "I-PET", "I-PLACE"]))
 PAIRS = [("the cat", text) for text in TEXTS]
@@ -120,6 +122,25 @@ def test_a_classifier_that_reads_the_last_token_takes_any_texts_together(project
         got = task(samples)["logits"]
     alone = [tokenizer(*[own] if isinstance(own, str) else own, return_tensors="pt") for own in samples]
     assert_close(got, torch.cat([model(**own).logits for own in alone]).detach().numpy(), 0.02)
+
+
+@pytest.mark.engine_or_graph
+def test_a_classifier_of_sounds_takes_a_mask(project):
+    config = {"conv_dim": (8,) * 7, "num_conv_pos_embeddings": 16, "num_conv_pos_embedding_groups": 2}
+    model, _ = saved(project, transformers.HubertForSequenceClassification, **MLP, **config, num_labels=3)
+    keep(project, extractor := transformers.Wav2Vec2FeatureExtractor(return_attention_mask=True))
+    wave = np.random.default_rng(0).uniform(-0.5, 0.5, 8000).astype(np.float32)
+    soundfile.write(file := project.write("sounds/noise.wav", ""), wave, 16000, "FLOAT")
+    with served(project, "sounds", dims={"input_values_1": {"min": 1600, "max": 16000}}) as task:
+        (answer,) = task.predict([file])
+    wanted = model(**extractor(wave, sampling_rate=16000, return_tensors="pt")).logits.softmax(-1)[0]
+    assert_close([each["score"] for each in answer], sorted(wanted.tolist(), reverse=True))
+
+
+def test_a_processor_that_refuses_the_thinnest_photos_still_gives_a_range(project):
+    keep(project, transformers.YolosImageProcessor(size={"shortest_edge": 64, "longest_edge": 112}))
+    limits = sizes.of_images(Pretrained(str(project.root / "models/net")))["limits"]
+    assert [(own.min, own.max) for own in limits.values()] == [(16, 112)] * 2
 
 
 def test_positions_that_start_after_the_padding_token_lower_the_limit(project):

@@ -13,7 +13,7 @@ import tokenizers
 import torch
 import transformers
 from PIL import Image
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from support import DEVICE, GOOD, assert_close
 
@@ -177,6 +177,18 @@ def sentence_model(project, pooling=None, template=None, kind="BertModel", **opt
 
 PROMPTED = {"prompts": {"query": "1 2 3 "}, "default_prompt_name": "query"}
 TEMPLATE = "{% for m in messages %}7 {{ m['content'] | trim }} 8 9 {% endfor %}"
+
+
+@pytest.mark.engine_or_graph
+def test_a_reranker_puts_its_pairs_into_its_chat_template(project):
+    _, tokenizer = saved(project, transformers.Qwen2ForSequenceClassification, **GROUPED, num_labels=1, pad_token_id=0)
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.save_pretrained(folder := project.root / "models/net")
+    pairs = [("the cat", text) for text in (*TEXTS, "dog " * 100)]
+    project.write("pairs.tsv", "".join(f"{query}\t{passage}\n" for query, passage in pairs[:-1]))
+    with served(project, "pairs.tsv") as task:
+        assert "chat" in task.engines[0].manifest.task
+        assert_close(task.predict(pairs), CrossEncoder(str(folder), device="cpu").predict(pairs))
 
 
 @pytest.mark.engine_or_graph

@@ -184,6 +184,17 @@ def test_torchscript_sums_repeated_indices():
     check(net, samples, [{"x": R(1, 4, 4), "slot": torch.tensor([1, 1, 3, 1])}], inputs=inputs)
 
 
+@pytest.mark.parametrize("exporter", ["dynamo", "torchscript"])
+def test_a_masked_write_and_an_identity_matrix_build_at_any_size(exporter):
+    def forward(self, x):
+        y = x @ x.transpose(1, 2) + torch.eye(x.shape[1])
+        y[x[..., 0] > 0] = 0
+        return y
+
+    inputs = {"x": {"shape": [1, "time", 4]}}
+    check(module(forward), [{"x": R(1, n, 4)} for n in (3, 6)], [{"x": R(1, 5, 4)}], inputs=inputs, exporter=exporter)
+
+
 @pytest.mark.parametrize("result", ["padded", "last state"])
 def test_packed_sequences_keep_their_padding_value_and_any_length(result):
     def forward(self, x, lengths):

@@ -72,6 +72,20 @@ def _index_add(input: torch.Tensor, dim: int, index: torch.Tensor, source: torch
     return input.scatter_add(dim, places.expand_as(source), source if alpha == 1 else source * alpha)
 
 
+def _set_item(input: torch.Tensor, index: Any, value: Any) -> None:
+    """The exporters write `x[mask] = 0` with a NonZero, whose shape depends on the data."""
+    if torch.is_tensor(index) and index.dtype == torch.bool and isinstance(value, int | float):
+        input.masked_fill_(index[(..., *[None] * (input.dim() - index.dim()))], value)
+    else:
+        input[index] = value
+
+
+def _eye(n: Any, m: Any = None, *, dtype: torch.dtype | None = None, device: Any = None, **_: object) -> torch.Tensor:
+    """TorchScript writes an EyeLike, which TensorRT takes only at a fixed size."""
+    rows, columns = (torch.arange(size, device=device) for size in (n, n if m is None else m))
+    return (rows[:, None] == columns).to(dtype or torch.get_default_dtype())
+
+
 def _padded(data: Any, batch_sizes: Any, batch_first: bool, padding_value: float, total_length: Any) -> Any:
     """TorchScript's export of this pads with zeros, whatever the value."""
     padded, lengths = torch._pad_packed_sequence(data, batch_sizes, batch_first, 0.0, total_length)
@@ -95,11 +109,13 @@ _Table = dict[Callable[..., Any], Callable[..., Any]]
 _POOLS = functional.adaptive_avg_pool1d, functional.adaptive_avg_pool2d, functional.adaptive_avg_pool3d
 _SUBSTITUTES: _Table = {
     functional.embedding_bag: _embedding_bag,
+    torch.Tensor.__setitem__: _set_item,
     functional.scaled_dot_product_attention: _attention,
     **{pool: functools.partial(_adaptive_mean, pool, axes) for axes, pool in enumerate(_POOLS, 1)},
 }
 _FOR_TORCHSCRIPT: _Table = {
     **_SUBSTITUTES,
+    torch.eye: _eye,
     torch.index_add: _index_add,
     torch.Tensor.index_add: _index_add,
     torch.Tensor.index_add_: lambda input, *more, **named: input.copy_(_index_add(input, *more, **named)),
