@@ -264,13 +264,13 @@ class _Acceleration:
         if (speedup := self._speedup() if self._has_gpu and self._parts else None) and speedup < _LEAST_SPEEDUP:
             for path in list(self._parts):
                 self._leave(path, f"with its engines the application has only {speedup:.2f} of its speed.")
-        if not self._parts:
+        parts = self._published(folder) if folder else self._parts
+        if not parts:
             warn(
                 "No module of the application has an engine. "
                 + " ".join(f"{p}: {why}" for p, why in list(self._left.items())[:3])
             )
             return Accelerated(SKIPPED, None, None, {}, self._left, None, self._entry())
-        parts = self._published(folder) if folder else self._parts
         attached = Attached(self._app, [own.folder for own in parts.values()], None) if self._has_gpu else None
         return Accelerated(
             PASSED if attached else UNVERIFIED, error, speedup, parts, self._left, attached, self._entry()

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from pipeline.apps import state
 from pipeline.config.tolerances import Tolerances
 from pipeline.errors import BadSetting
 from pipeline.user import code
@@ -29,6 +30,15 @@ class _Place(NamedTuple):
 _WHOLE = _Place("", "")
 
 
+def _items(value: Any) -> Mapping[Any, Any] | None:
+    """Return what a container or an object holds."""
+    if isinstance(value, Mapping | list | tuple):
+        return value if isinstance(value, Mapping) else dict(enumerate(value))
+    slots = {name: lookup() for name, lookup in state.slots(value).items()}
+    is_an_object = slots or (hasattr(value, "__dict__") and not isinstance(value, Enum))
+    return {**slots, **getattr(value, "__dict__", {})} if is_an_object else None
+
+
 def _leaves(value: Any, place: _Place = _WHOLE, holders: tuple[Any, ...] = ()) -> Iterator[tuple[_Place, Any]]:
     if isinstance(value, torch.Tensor):
         yield place, (value.float() if value.is_floating_point() else value).detach().cpu().numpy().copy()
@@ -36,9 +46,7 @@ def _leaves(value: Any, place: _Place = _WHOLE, holders: tuple[Any, ...] = ()) -
         yield place, np.array(value)
     elif isinstance(value, float | np.floating):
         yield place, float(value)
-    elif isinstance(value, Mapping | list | tuple) or (hasattr(value, "__dict__") and not isinstance(value, Enum)):
-        items = dict(enumerate(value)) if isinstance(value, list | tuple) else value
-        items = items if isinstance(items, Mapping) else vars(items)
+    elif (items := _items(value)) is not None:
         is_a_row = bool(holders) and isinstance(holders[-1], list)
         is_a_series = len(items) > _MOST_FIELDS or (isinstance(value, list) and not is_a_row)
         holders = (*holders, value)

@@ -21,3 +21,9 @@ def numbers(text: str) -> list[float]:
         return [float(part) for part in text.split(",")]
     except ValueError:
         raise argparse.ArgumentTypeError(f"expected numbers with commas between, not '{text}'") from None
+
+
+def device(text: str) -> int | str:
+    if text != "cpu" and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a GPU's number or cpu, not '{text}'")
+    return text if text == "cpu" else int(text)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pipeline import registry
 from pipeline.cli import convert_flags
-from pipeline.cli.flag_types import count, numbers, positive
+from pipeline.cli.flag_types import count, device, numbers, positive
 from pipeline.console import add_verbose_option
 
 Add = Callable[[str, str], argparse.ArgumentParser]
@@ -71,7 +71,7 @@ def _infer(add: Add) -> argparse.ArgumentParser:
     parser.add_argument("--torch_mode", action="store_true", help="those sizes are in NCHW order, and not NHWC")
     _add_image_options(parser)
     parser.add_argument("--seconds", type=positive, default=0.5, help="the most time to spend on timing (default: 0.5)")
-    parser.add_argument("--device", type=int, default=0, metavar="N", help="the GPU's number")
+    parser.add_argument("--device", type=device, default=0, help="the GPU's number, or cpu to run the engine's graph")
     parser.add_argument("--allowFailed", action="store_true", help="run an engine that has failed validation")
     about = "trust another tool's version-compatible engine, which holds code"
     parser.add_argument("--allowHostCode", action="store_true", help=about)

@@ -12,15 +12,16 @@ from pathlib import Path
 from pipeline.errors import PipelineError
 
 Text = str | tuple[str, str]
-_NAMES = [  # of a pair's first text, of any text, and of a pair's second
+_NAMES = [  # of a pair's first text, of any text, of a pair's second, and of that if there is no other
     re.compile(names, re.IGNORECASE)
     for names in (
         r"query|question|premise|anchor|prompt|(text|sentence|question)_?[1a]",
         r"text|sentence|content",
-        r"passage|document|doc|context|answer|hypothesis|positive|text_pair|(text|sentence|question)_?[2b]",
+        r"passage|document|doc|context|hypothesis|positive|text_pair|(text|sentence|question)_?[2b]",
+        r"answer",
     )
 ]
-_NOT_TEXT = re.compile(r"(\w*_)?(ids?|labels?|url|split|lang)", re.IGNORECASE)
+_NOT_TEXT = re.compile(r"(\w*_)?(ids?|labels?|url|split|lang|sentiment|category|rating|score)", re.IGNORECASE)
 _WORD = re.compile(r"[\w.:-]{0,40}", re.ASCII)
 _NUMBER = re.compile(r"\s*([-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?)?\s*", re.IGNORECASE)  # or nothing
 _ROWS_LOOKED_AT, _TITLE_ROWS = 100, 8
@@ -112,9 +113,17 @@ def _columns(top: list[str], others: list[list[str]], as_pairs: bool) -> tuple[l
         columns = long
     if as_pairs and len(columns) < 2:  # a text may be a number too
         columns = [n for n, cell in enumerate(top) if n in columns or not _NUMBER.fullmatch(cell)]
-    names_numbers = any(
-        holds(_NUMBER, n) and not _NUMBER.fullmatch(top[n]) for n in range(len(top)) if n not in columns
-    )
+    rest = [n for n in range(len(top)) if n not in columns]
+
+    def is_a_label(column: int) -> bool:
+        recurs = any(row[column] == top[column] for row in below if row is not top)
+        return bool(top[column]) and (recurs or bool(_NUMBER.fullmatch(top[column])))
+
+    if any(map(is_a_label, rest)) and not all(map(_NUMBER.fullmatch, top)):  # pandas may number the columns
+        return columns, False
+    if any(_NOT_TEXT.fullmatch(top[n]) for n in rest) or (len(columns) == 2 and _is_second(top[columns[0]])):
+        return sorted(columns, key=lambda n: _is_second(top[n])), True
+    names_numbers = any(holds(_NUMBER, n) and not _NUMBER.fullmatch(top[n]) for n in rest)
     names_texts = len(below) > 1 and not any(_WORD.fullmatch(row[n]) for row in below for n in columns)
     return columns, all(map(_WORD.fullmatch, top)) and (names_numbers or names_texts)
 
@@ -149,7 +158,8 @@ def _of_json(file: Path, as_pairs: bool) -> Iterator[tuple[int, Text]]:
             raise PipelineError(f"{file}:{number} is not JSON ({error}). Write one value on each line.") from None
         if isinstance(found, dict):
             values = list(found.values())
-            others = [own for key, own in found.items() if isinstance(own, str) and not _NOT_TEXT.fullmatch(key)]
+            keys = (key for key in sorted(found, key=_is_second) if not _NOT_TEXT.fullmatch(key))
+            others = [found[key] for key in keys if isinstance(found[key], str)]
             found = [values[n] for n in _named(list(found))] or (others if len(others) == 1 + as_pairs else None)
         found = found[0] if isinstance(found, list) and len(found) == 1 else found
         if not is_text(found):
@@ -160,8 +170,12 @@ def _of_json(file: Path, as_pairs: bool) -> Iterator[tuple[int, Text]]:
 
 def _named(names: Sequence[str]) -> list[int]:
     """Return the places of the texts among some column names, with a query before its passage."""
-    first, either, second = ([n for n, name in enumerate(names) if kind.fullmatch(name)] for kind in _NAMES)
-    return [*first[:1], *either[:1], *second[:1]][:2] if first or either else []
+    found = [[n for n, name in enumerate(names) if kind.fullmatch(name)][:1] for kind in _NAMES]
+    return list(itertools.chain(*found))[:2] if found[0] or found[1] else []
+
+
+def _is_second(name: str) -> bool:
+    return any(kind.fullmatch(name) for kind in _NAMES[2:])
 
 
 def _sample(texts: Sequence[str]) -> Text:

@@ -34,7 +34,7 @@ def pinned_zeros(device: cuda.Device | None, shape: tuple[int, ...], dtype: np.d
         return cuda.pinned_zeros(device, shape, dtype)
 
 
-def locate(path: str | Path, device: int = 0, allow_host_code: bool = False) -> tuple[Path, Manifest]:
+def locate(path: str | Path, device: Where = 0, allow_host_code: bool = False) -> tuple[Path, Manifest]:
     """Return the folder and the manifest of an engine. TensorRT describes a file that has none, on the GPU."""
     path = Path(path)
     if not path.is_file():
@@ -51,7 +51,7 @@ def locate(path: str | Path, device: int = 0, allow_host_code: bool = False) -> 
         manifest = Manifest.load(path.parent)
         if path.name in (manifest.file, *manifest.files) or path.suffix == ".json":
             return path.parent, manifest
-    return path.parent, introspect.describe(path, device, allow_host_code)
+    return path.parent, introspect.describe(path, 0 if isinstance(device, str) else device, allow_host_code)
 
 
 def _verdict_of(folder: Path, manifest: Manifest) -> dict[str, str]:
@@ -123,7 +123,7 @@ class Engine:
         """
         if isinstance(device, str) and device != CPU:
             raise EngineError(f'`device` is a GPU\'s number or "cpu", and not {device!r}.')
-        folder, manifest = locate(path, 0 if isinstance(device, str) else device, allow_host_code)
+        folder, manifest = locate(path, device, allow_host_code)
         _check_verdict(folder, manifest, require_passed, allow_failed)
         if weights and not manifest.options.get("refit"):
             raise EngineError(

@@ -278,6 +278,10 @@ def test_a_part_whose_errors_add_up_is_given_back_unless_the_users_measure_allow
     done.undo()
     assert list(done.parts) == [path.name for path in tmp_path.iterdir()] == ["first"] and done.error < 0.02
     assert "with its engine the application has error" in done.left["chaotic"]
+    refusing = {"compare": lambda result, before: torch.equal(result["x"], before["x"])}
+    assert pipeline.accelerate(app, Loop.sample, validate=refusing, **settings).status == "skipped"
+    with pytest.raises(EngineError, match="holds no engines"):
+        pipeline.attach(app, tmp_path, DEVICE)
 
 
 @pytest.mark.gpu
@@ -383,7 +387,7 @@ def test_a_module_that_writes_to_a_global_is_not_recorded():
     assert found.calls is None and "globals" in found.fault
 
 
-@pytest.mark.parametrize("form", [lambda y: (y * 30000).short(), torch.fft.rfft])
+@pytest.mark.parametrize("form", [lambda y: (y * 30000).short(), torch.fft.rfft, Slotted])
 def test_sound_is_judged_by_its_relative_error_also_in_a_result_that_refers_to_itself(form):
     def result(gain):
         found = types.SimpleNamespace(sound=form(torch.linspace(0, 9, 64).sin() * gain))

@@ -106,7 +106,7 @@ def test_a_reranker_scores_pairs_as_its_library_does_from_python_and_from_files(
         assert_close(task.predict(pairs), wanted)
         with pytest.raises(InputError, match="takes pairs of texts"):
             task.predict(["a dog\ta cat"])
-    run("infer", folder, "--input", file, "--output", "scores.npy")
+    run("infer", folder, "--input", file, "--output", "scores.npy", "--device", DEVICE)
     assert_close(np.load("scores.npy"), wanted)
     run("infer", folder, "--text", *pairs[0], "--output", "scores.jsonl")
     line = json.loads((project.root.parent / "scores.jsonl").read_text())

@@ -36,6 +36,13 @@ def test_pairs_are_read_as_users_save_them(tmp_path, name, content):
         ("a.csv", "cat\na dog\ndog\n", ["cat", "a dog", "dog"]),
         ("a.jsonl", '{"id": "d1", "body": "cat"}', ["cat"]),
         ("a.jsonl", '{"question": "a", "context": "b", "answer": "c"}', [("a", "b")]),
+        ("a.csv", "question,answer,context\na,c,b\n", [("a", "b")]),
+        ("a.csv", "question,answer\na,c\n", [("a", "c")]),
+        ("a.tsv", "context\tq\na dog sat\twho sat\n", [("who sat", "a dog sat")]),
+        ("a.csv", "Tweet text,Sentiment\na dog,good\ncat,bad\n", ["a dog", "cat"]),
+        ("a.tsv", "Great\tgood\na dog\tgood\na cat\tbad\n", ["Great", "a dog", "a cat"]),
+        ("a.tsv", "Great\t5\na dog\t3\na cat\t1\n", ["Great", "a dog", "a cat"]),
+        ("a.csv", "0,1\na dog,1\na cat,0\n", ["a dog", "a cat"]),
         pytest.param("a.csv", "a " * 70_000 + "b", ["a " * 70_000 + "b"], id="long"),
     ],
 )
