@@ -225,12 +225,14 @@ class _Acceleration:
             with self._on_trial() as attached:
                 if (error := self._error(attached, self._parts)) <= limit:
                     return error
+                where = self._judge.worst and f", at {self._judge.worst}. If that is harmless, give `validate.compare`"
                 alone = {path: self._error(attached, [path]) for path in self._parts}
             worst = max(alone, key=lambda path: (alone[path], self._parts[path].error or 0))
             tighter = {"max_error": float(f"{_TIGHTER * (self._parts[worst].error or 0):.2g}")}
             say(f"The application has error {error:.3g}, above {limit:g}, mostly from {worst}.")
             if worst in repaired or not tighter["max_error"] or self._build(worst, tighter):
-                self._leave(worst, f"with its engine the application has error {error:.3g}, above {limit:g}.")
+                problem = f"with its engine the application has error {error:.3g}, above {limit:g}"
+                self._leave(worst, f"{problem}{where or ''}.")
             repaired.add(worst)
         return 0.0
 
@@ -241,6 +243,7 @@ class _Acceleration:
         try:
             result = self._result()
         except PipelineError:  # it cannot go on from what an engine has given it
+            self._judge.worst = None
             return math.inf
         return self._judge(result)
 

@@ -7,7 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from pipeline.errors import BadSetting
 from pipeline.user import code
 
 _MOST_FIELDS = 8  # a container with more items holds a series of like values
+_SHORTEST_TOP_K = 3
 
 
 class _Place(NamedTuple):
@@ -28,6 +29,35 @@ class _Place(NamedTuple):
 
 
 _WHOLE = _Place("", "")
+
+
+class _Scored(NamedTuple):
+    """A list of answers that each have one score, such as a classifier's best labels."""
+
+    scores: dict[tuple[Any, ...], float]
+
+    @classmethod
+    def of(cls, value: Any) -> _Scored | None:
+        scores = {}
+        for items in map(_items, value) if isinstance(value, list) else ():
+            names = {key: own for key, own in (items or {}).items() if isinstance(own, str | Integral | None)}
+            others = [own for key, own in (items or {}).items() if key not in names]
+            if not (names and len(others) == 1 and isinstance(others[0], float | np.floating)):
+                return None
+            scores[tuple(names.items())] = float(others[0])
+        return cls(scores) if scores and len(scores) == len(value) else None
+
+    def error(self, want: _Scored) -> float:
+        """In a ranking, answers that nearly tie may change places, also with one just below its end."""
+        ours, theirs = self.scores, want.scores
+        if list(ours) != list(theirs):
+            are_ranked = all(list(own.values()) == sorted(own.values(), reverse=True) for own in (ours, theirs))
+            most_lost = len(theirs) // 2 if len(theirs) >= _SHORTEST_TOP_K else 0
+            if not are_ranked or len(ours) != len(theirs) or len(theirs.keys() - ours) > most_lost:
+                return math.inf
+        sides = [(own, min(own.values())) for own in (ours, theirs)]
+        got, wanted = (np.array([own.get(key, least) for key in theirs | ours]) for own, least in sides)
+        return _error(got, wanted, 0)
 
 
 def _items(value: Any) -> Mapping[Any, Any] | None:
@@ -46,7 +76,12 @@ def _leaves(value: Any, place: _Place = _WHOLE, holders: tuple[Any, ...] = ()) -
         yield place, np.array(value)
     elif isinstance(value, float | np.floating):
         yield place, float(value)
+    elif scored := _Scored.of(value):
+        yield place, scored
     elif (items := _items(value)) is not None:
+        if place.path.endswith("box") and all(type(own) is int for own in items.values()):  # cut to whole pixels
+            yield place, np.array(list(items.values()), float)
+            return
         is_a_row = bool(holders) and isinstance(holders[-1], list)
         is_a_series = len(items) > _MOST_FIELDS or (isinstance(value, list) and not is_a_row)
         holders = (*holders, value)
@@ -69,6 +104,8 @@ def _typical(leaves: Mapping[_Place, Any]) -> dict[str, float]:
 
 def _error(got: Any, want: Any, typical: float) -> float:
     """A lone number may be near zero by chance, so it is measured against at least the `typical` one."""
+    if isinstance(want, _Scored) and isinstance(got, _Scored):
+        return got.error(want)
     if isinstance(want, float) and isinstance(got, float):
         got, want = np.array([got]), np.array([want])
     elif not (isinstance(want, np.ndarray) and isinstance(got, np.ndarray)):
@@ -92,6 +129,7 @@ class Judge:
 
     def __init__(self, wanted: Any, tolerances: Tolerances, functions: Mapping[str, Callable[..., Any]]) -> None:
         self._tolerances, self._functions = tolerances, functions
+        self.worst: str | None = None  # where the last result had its largest error
         self._wanted = copy.deepcopy(wanted) if "compare" in functions else None
         self._score = self._call("metric", wanted) if "metric" in functions else None
         self._leaves = {} if functions else dict(_leaves(wanted))
@@ -120,7 +158,9 @@ class Judge:
             else:
                 error = self._score - self._call("metric", result)
             return math.inf if math.isnan(error) else max(error, 0)
-        if (got := dict(_leaves(result))).keys() != self._leaves.keys():
-            return math.inf
-        typical = _typical(self._leaves)
-        return max(_error(got[place], want, typical.get(place.field, 0)) for place, want in self._leaves.items())
+        got, typical = dict(_leaves(result)), _typical(self._leaves)
+        errors = dict.fromkeys(got | self._leaves, math.inf)
+        for place in got.keys() & self._leaves.keys():
+            errors[place] = _error(got[place], self._leaves[place], typical.get(place.field, 0))
+        self.worst = f"result{(worst := max(errors, key=errors.__getitem__)).path}"
+        return errors[worst]

@@ -277,7 +277,7 @@ def test_a_part_whose_errors_add_up_is_given_back_unless_the_users_measure_allow
     done = pipeline.accelerate(app, Loop.sample, **settings)
     done.undo()
     assert list(done.parts) == [path.name for path in tmp_path.iterdir()] == ["first"] and done.error < 0.02
-    assert "with its engine the application has error" in done.left["chaotic"]
+    assert "the application has error" in done.left["chaotic"] and "at result.x." in done.left["chaotic"]
     refusing = {"compare": lambda result, before: torch.equal(result["x"], before["x"])}
     assert pipeline.accelerate(app, Loop.sample, validate=refusing, **settings).status == "skipped"
     with pytest.raises(EngineError, match="holds no engines"):
@@ -405,6 +405,35 @@ def test_a_score_is_judged_beside_the_other_scores_and_not_beside_larger_numbers
 
     judge = judging.Judge(result(0.9, 0.8, 0.001), Tolerances().with_defaults("fp16"), {})
     assert judge(result(0.9, 0.8, 0.002)) < judge.limit < judge(result(0.9, 0.7, 0.001))
+
+
+@pytest.mark.parametrize(
+    ("want", "got", "passes"),
+    [
+        ({"a": 0.6, "b": 0.101, "c": 0.1}, {"a": 0.6, "c": 0.101, "b": 0.1}, True),
+        ({"a": 0.6, "b": 0.2, "c": 0.1}, {"a": 0.6, "b": 0.2, "d": 0.101}, True),
+        ({"a": 0.6, "b": 0.2, "c": 0.1}, {"a": 0.6, "c": 0.2, "b": 0.1}, False),
+        ({"a": 0.6, "b": 0.2, "c": 0.1}, {"d": 0.6, "b": 0.2, "c": 0.1}, False),
+        ({"a": 0.6, "b": 0.2, "c": 0.1}, {"a": 0.6, "b": 0.25, "c": 0.1}, False),
+        ({"a": 0.6, "b": 0.2, "c": 0.1}, {"a": 0.6, "b": 0.2}, False),
+        ({"a": 0.3, "b": 0.3, "c": 0.3}, {"d": 0.3, "e": 0.3, "f": 0.3}, False),
+        ({"a": 0.1, "b": 0.6}, {"b": 0.6, "a": 0.1}, False),
+        ({"a": 0.9}, {"b": 0.9}, False),
+        ({"a": 0.9}, {"a": float("nan")}, False),
+    ],
+)
+def test_only_answers_that_nearly_tie_may_change_places_in_a_ranking(want, got, passes):
+    want, got = ([{"label": label, "score": score} for label, score in own.items()] for own in (want, got))
+    judge = judging.Judge(want, Tolerances().with_defaults("fp16"), {})
+    assert (judge(got) <= judge.limit) == passes
+
+
+def test_a_box_in_whole_pixels_may_round_the_other_way_and_an_id_may_not():
+    def result(left, number=700):
+        return {"box": {"xmin": left, "ymin": 80, "xmax": 300, "ymax": 200}, "id": number}
+
+    judge = judging.Judge(result(40), Tolerances().with_defaults("fp16"), {})
+    assert judge(result(41)) < judge.limit < min(judge(result(60)), judge(result(40, 701)))
 
 
 def test_the_samples_of_a_long_run_are_bounded_and_spread_and_all_shapes_count():
