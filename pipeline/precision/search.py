@@ -28,13 +28,13 @@ from pipeline.results import RepairOutcome
 
 Group = tuple[str, ...]
 Lead = Callable[[frozenset[str]], Iterable[str]]
-_SEGMENTS, _SPLITS, _RETURNS = 4, 10, 16
+_SEGMENTS, _SPLITS, _RETURNS, _HALVINGS = 4, 10, 16, 4
 MOST_TRIALS = 6 + 2 * _SEGMENTS + 2 * _SPLITS + 5 + _RETURNS
 _HEAVY = 4  # a node with this many times the median node's FLOPs is grouped apart from the light ones
 _MOST_LIGHT = 0.05  # of the FLOPs, for all light nodes together
 _LEADS, _HELPS = 3, 0.9
 _TIME_FOR_MEASURING = 0.5  # of the limit, so that there is time to use what was measured
-_TIME_FOR_A_START = 0.2  # past this, the rest of the limit would hardly improve on keeping all light nodes
+_TIME_FOR_A_START = 0.2  # past this, the rest of the limit is too short to measure groups of light nodes
 _ROUNDING = 1e-12
 _NODE_COST = 0.25  # keeping all nodes in fp32 costs this much on top of their FLOPs, for the casts and the memory
 
@@ -105,12 +105,20 @@ class Searcher:
             return
         if self._share(self._light) <= _MOST_LIGHT and self._mended_by(self._light, self._aim):
             if self._trials.time_used() > _TIME_FOR_A_START:
+                self._halve(tuple(name for name in self._shares if name in self._light))
                 raise OutOfTime
             self._search(self._light)
         elif self._trials.usage(self._all, 1) > 1:
             self._ending = "not the precision"
         else:
             self._search(self._all)
+
+    def _halve(self, kept: Group) -> None:
+        """Keep only the later or the earlier half of some nodes, while that is enough."""
+        for _ in range(_HALVINGS):
+            halves = (half for half in reversed(_parts(kept, 2)) if self._meets(frozenset(half), self._aim))
+            if len(kept) < 2 or not (kept := next(halves, ())):
+                return
 
     def _mended_by(self, suspects: Iterable[str], goal: float) -> bool:
         kept = self._all.intersection(suspects)

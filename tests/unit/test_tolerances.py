@@ -67,7 +67,15 @@ def test_a_search_with_no_time_keeps_the_light_nodes_and_no_matmul():
     noise = Noise({name: 0.5 if share < 0.01 else 0.1 for name, share in shares.items()})
     noise.time_used = lambda: noise.count / 4
     outcome = search.Searcher(shares, 0.5, noise, Search()).run()
-    assert outcome.usage <= 0.8 and sum(map(shares.get, outcome.kept)) < 0.01 and noise.count == 2
+    assert outcome.usage <= 0.8 and sum(map(shares.get, outcome.kept)) < 0.01 and noise.count == 4
+
+
+def test_a_search_with_little_time_halves_the_light_nodes():
+    shares = {str(node): 0.0001 if node % 4 else 0.0397 for node in range(100)}
+    noise = Noise({name: 2 if name in ("53", "55") else 0.01 for name in shares})
+    noise.time_used = lambda: noise.count / 9
+    outcome = search.Searcher(shares, 0.5, noise, Search()).run()
+    assert {"53", "55"} <= outcome.kept.keys() and len(outcome.kept) <= 5 and noise.count <= 10
 
 
 def test_arithmetic_counts_multiply_adds():
