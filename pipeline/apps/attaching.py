@@ -198,7 +198,7 @@ def _module_for(call: dict[str, Any], held: dict[str, torch.nn.Module], folder: 
     if other := fingerprint.differences(call["made_from"], module):
         raise EngineError(
             f"{folder} was built from a '{path}' with other {' and '.join(other[:3])}. Load the application as it was "
-            "then, in the same dtype, or build its engines again."
+            "then, in the same dtype, and call it once if that sets attributes. Or build its engines again."
         )
     if layer := changes.foreign_hook(module):
         raise EngineError(f"'{path}' has a hook on '{layer}', which an engine would not call. Remove it.")

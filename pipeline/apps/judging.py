@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 from numbers import Integral, Real
@@ -20,7 +20,7 @@ from pipeline.errors import BadSetting
 from pipeline.user import code
 
 _MOST_FIELDS = 8  # a container with more items holds a series of like values
-_SHORTEST_TOP_K = 3
+_SHORTEST_TOP_K, _ALL_PROBABILITY = 3, 1.01
 
 
 class _Place(NamedTuple):
@@ -32,7 +32,7 @@ _WHOLE = _Place("", "")
 
 
 class _Scored(NamedTuple):
-    """A list of answers that each have one score, such as a classifier's best labels."""
+    """A list of answers that each have a `score`, such as a classifier's best labels."""
 
     scores: dict[tuple[Any, ...], float]
 
@@ -40,29 +40,47 @@ class _Scored(NamedTuple):
     def of(cls, value: Any) -> _Scored | None:
         scores = {}
         for items in map(_items, value) if isinstance(value, list) else ():
-            names = {key: own for key, own in (items or {}).items() if isinstance(own, str | Integral | None)}
-            others = [own for key, own in (items or {}).items() if key not in names]
-            if not (names and len(others) == 1 and isinstance(others[0], float | np.floating)):
+            score = (names := dict(items or {})).pop("score", None)
+            if not (
+                isinstance(score, float | np.floating) and all(isinstance(n, str | Integral) for n in names.values())
+            ):
                 return None
-            scores[tuple(names.items())] = float(others[0])
+            scores[tuple(names.values())] = float(score)
         return cls(scores) if scores and len(scores) == len(value) else None
+
+    @property
+    def is_a_top_k(self) -> bool:
+        """Whether these can be the best of more answers: of labels that share one probability, or of ids."""
+        are_ids = all(len(names) == 1 and isinstance(names[0], Integral) for names in self.scores)
+        are_shares = min(self.scores.values()) >= 0 and sum(self.scores.values()) < _ALL_PROBABILITY
+        return len(self.scores) >= _SHORTEST_TOP_K and (are_ids or are_shares)
 
     def error(self, want: _Scored) -> float:
         """In a ranking, answers that nearly tie may change places, also with one just below its end."""
         ours, theirs = self.scores, want.scores
         if list(ours) != list(theirs):
             are_ranked = all(list(own.values()) == sorted(own.values(), reverse=True) for own in (ours, theirs))
-            most_lost = len(theirs) // 2 if len(theirs) >= _SHORTEST_TOP_K else 0
-            if not are_ranked or len(ours) != len(theirs) or len(theirs.keys() - ours) > most_lost:
+            if not are_ranked or len(ours) != len(theirs) or len(theirs.keys() - ours) > want.is_a_top_k:
                 return math.inf
         sides = [(own, min(own.values())) for own in (ours, theirs)]
-        got, wanted = (np.array([own.get(key, least) for key in theirs | ours]) for own, least in sides)
-        return _error(got, wanted, 0)
+        got, wanted = ([own.get(key, least) for key in theirs | ours] for own, least in sides)
+        return max(_error(*pair, typical=max(map(abs, wanted))) for pair in zip(got, wanted, strict=True))
+
+
+class _Box(NamedTuple):
+    """Corners that are cut to whole pixels, so that each may round the other way."""
+
+    corners: list[int]
+
+    def error(self, want: _Box) -> float:
+        left, top, right, bottom = want.corners
+        moved = max(abs(one - other) for one, other in zip(self.corners, want.corners, strict=True))
+        return max(moved - 1, 0) / max(abs(right - left), abs(bottom - top), 1)
 
 
 def _items(value: Any) -> Mapping[Any, Any] | None:
     """Return what a container or an object holds."""
-    if isinstance(value, Mapping | list | tuple):
+    if isinstance(value, Mapping | list | tuple | deque):
         return value if isinstance(value, Mapping) else dict(enumerate(value))
     slots = {name: lookup() for name, lookup in state.slots(value).items()}
     is_an_object = slots or (hasattr(value, "__dict__") and not isinstance(value, Enum))
@@ -79,8 +97,8 @@ def _leaves(value: Any, place: _Place = _WHOLE, holders: tuple[Any, ...] = ()) -
     elif scored := _Scored.of(value):
         yield place, scored
     elif (items := _items(value)) is not None:
-        if place.path.endswith("box") and all(type(own) is int for own in items.values()):  # cut to whole pixels
-            yield place, np.array(list(items.values()), float)
+        if place.path.endswith("box") and list(map(type, items.values())) == [int] * 4:
+            yield place, _Box(list(items.values()))
             return
         is_a_row = bool(holders) and isinstance(holders[-1], list)
         is_a_series = len(items) > _MOST_FIELDS or (isinstance(value, list) and not is_a_row)
@@ -104,8 +122,8 @@ def _typical(leaves: Mapping[_Place, Any]) -> dict[str, float]:
 
 def _error(got: Any, want: Any, typical: float) -> float:
     """A lone number may be near zero by chance, so it is measured against at least the `typical` one."""
-    if isinstance(want, _Scored) and isinstance(got, _Scored):
-        return got.error(want)
+    if type(got) is type(want) and type(want) in (_Scored, _Box):
+        return float(got.error(want))
     if isinstance(want, float) and isinstance(got, float):
         got, want = np.array([got]), np.array([want])
     elif not (isinstance(want, np.ndarray) and isinstance(got, np.ndarray)):
@@ -114,8 +132,9 @@ def _error(got: Any, want: Any, typical: float) -> float:
         typical = 0
     if got.shape != want.shape:
         return math.inf
-    is_a_signal = want.dtype in (np.uint8, np.int16) and want.max(initial=0) > 1  # pixels or sound
-    if want.dtype.kind not in "fc" and not is_a_signal:  # ids, labels and masks
+    are_pixels = want.dtype == np.uint8 and want.ndim > 1 and want.max(initial=0) > 1
+    is_sound = want.dtype == np.int16 and want.min(initial=0) < -1
+    if want.dtype.kind not in "fc" and not (are_pixels or is_sound):  # ids, labels and masks
         return float((got != want).sum() / max(1, ((got != 0) | (want != 0)).sum()))
     finite = np.isfinite(want)
     if not np.array_equal(got[~finite], want[~finite], equal_nan=True) or not np.isfinite(got[finite]).all():

@@ -22,7 +22,7 @@ from pipeline.user import modules
 
 DEEPEST, _MOST_ITEMS = 4, 1000  # levels of an attribute, and items of one container
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
-_PLACE = re.compile(r"(.*_)?(path|dir|version|commit_hash)")  # as a text, it differs from machine to machine
+_PLACE = re.compile(r"(.*_)?(path|dir|commit_hash)|.*_version")  # as a text, it differs from machine to machine
 _NO_SETTING = re.compile(
     r"(?!use_)(.*_)?(cached?|installed|device|device_map)|_?cached?_.*|_use_default_values|_.*object_hash",
     re.IGNORECASE,
@@ -41,7 +41,9 @@ def _is_the_users(module: str) -> bool:
 
 
 def is_the_users(code: object) -> bool:
-    return _is_the_users(getattr(code, "__module__", None) or "builtins")
+    """A decorator's function takes the `__module__` of the one that it wraps, and keeps its own globals."""
+    home = code.__globals__.get("__name__") if inspect.isfunction(code) else getattr(code, "__module__", None)
+    return _is_the_users(home or "builtins")
 
 
 def is_a_setting(name: object, value: object) -> bool:
@@ -79,6 +81,10 @@ def inside(value: Any) -> Any:
     """Return the container that holds a value's items or attributes, if it has one."""
     if isinstance(value, dict | list | tuple | set | deque):
         return value
+    if isinstance(value, functools.partial):
+        return value.func, value.args, value.keywords
+    if inspect.ismethod(value):  # a layer counts by itself
+        return (value.__func__,) if isinstance(value.__self__, torch.nn.Module) else (value.__func__, value.__self__)
     return getattr(value, "__dict__", None) if _holds_settings(type(value)) else None  # type: ignore[arg-type]
 
 
@@ -89,17 +95,19 @@ def slots(value: Any) -> dict[str, Lookup]:
 
 
 def unwrapped(value: Any) -> Any:
-    """Return the function of a method or a property."""
-    if isinstance(value, property):
-        return value.fget
-    return value.__func__ if inspect.ismethod(value) or isinstance(value, staticmethod | classmethod) else value
+    """Return the function of a property, or that within a library's decorators."""
+    if isinstance(value, property | functools.cached_property):
+        value = value.fget if isinstance(value, property) else value.func
+    if inspect.ismethod(value) or inspect.isclass(value) or not inspect.isroutine(value):
+        return value
+    value = value.__func__ if isinstance(value, staticmethod | classmethod) else value
+    return inspect.unwrap(value, stop=lambda own: inspect.isfunction(own) and is_the_users(own))
 
 
 def named_by(code: Any) -> list[Lookup]:
-    """Return a class's members, or the globals and the closure of a function."""
+    """Return a class's members, or the globals, the defaults and the closure of a function."""
     if inspect.isclass(code):
-        names = (name for name in sorted(vars(code)) if not name.startswith("__") or name == "__call__")
-        return [functools.partial(vars(code).get, name) for name in names]
+        return list(_members(code).values())
     if not inspect.isfunction(code):
         return []
     steps = list(_instructions(code.__code__))
@@ -111,7 +119,13 @@ def named_by(code: Any) -> list[Lookup]:
     found: list[Lookup] = [
         functools.partial(table.get, name) for table, name in once if is_a_setting(name, table[name])
     ]
+    found += [functools.partial(getattr, code, name) for name in ("__defaults__", "__kwdefaults__")]
     return found + [functools.partial(_contents, cell) for cell in code.__closure__ or ()]
+
+
+def _members(kind: type) -> dict[str, Lookup]:
+    names = (name for name in sorted(vars(kind)) if not name.startswith("__") or name == "__call__")
+    return {name: functools.partial(vars(kind).get, name) for name in names}
 
 
 def _instructions(code: Any) -> Iterator[dis.Instruction]:
@@ -133,11 +147,16 @@ class State:
     layers: dict[int, torch.nn.Module] = field(default_factory=dict)
     containers: list[Any] = field(default_factory=list)
     lookups: list[Lookup] = field(default_factory=list)
-    _seen: set[int] = field(default_factory=set)
+    code: set[int] = field(default_factory=set)  # the user's functions and classes that `forward` can reach
+    _named: set[str] = field(default_factory=lambda: {"forward", "__call__"})  # by that code
+    _unnamed: list[tuple[str, Lookup]] = field(default_factory=list)  # the layers' other members
 
     @classmethod
     def of(cls, module: torch.nn.Module) -> State:
         (found := cls())._add([module], DEEPEST)
+        while named := [own for own in found._unnamed if own[0] in found._named or "getattr" in found._named]:
+            found._unnamed = [own for own in found._unnamed if own not in named]
+            found._add_lookups((lookup for _, lookup in named), DEEPEST)
         return found
 
     def _add(self, values: Iterable[Any], depth: int) -> None:
@@ -145,7 +164,7 @@ class State:
             if isinstance(value, torch.nn.Module):
                 self._add_layers([layer for layer in value.modules() if id(layer) not in self.layers])
             elif inspect.isfunction(value) or inspect.isclass(value):
-                self._add_code(inspect.unwrap(value))
+                self._add_code(value)
             elif depth:
                 self._add_lookups(slots(value).values(), depth - 1)
                 if (own := inside(value)) is not None and len(own) <= _MOST_ITEMS:
@@ -159,8 +178,17 @@ class State:
                 self._add([*type(layer).__mro__, *attributes(layer).values()], DEEPEST)
 
     def _add_code(self, code: Any) -> None:
-        if is_the_users(code) and id(code) not in self._seen:
-            self._seen.add(id(code))
+        """A layer's member counts once such code names it, or if it overrides one that a library may call."""
+        if not is_the_users(code) or id(code) in self.code:
+            return
+        self.code.add(id(code))
+        if inspect.isfunction(code):
+            self._named.update(step.argval for step in _instructions(code.__code__) if step.opcode in dis.hasname)
+        if inspect.isclass(code) and issubclass(code, torch.nn.Module):
+            libraries = (kind for kind in code.__mro__ if not (is_the_users(kind) or kind is torch.nn.Module))
+            self._named.update(*map(vars, libraries))
+            self._unnamed += _members(code).items()
+        else:
             self._add_lookups(named_by(code), DEEPEST)
 
     def _add_lookups(self, lookups: Iterable[Lookup], depth: int) -> None:

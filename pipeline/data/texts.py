@@ -21,7 +21,8 @@ _NAMES = [  # of a pair's first text, of any text, of a pair's second, and of th
         r"answer",
     )
 ]
-_NOT_TEXT = re.compile(r"(\w*_)?(ids?|labels?|url|split|lang|sentiment|category|rating|score)", re.IGNORECASE)
+_NOT_TEXT = re.compile(r"(\w*_)?(ids?|labels?|url|split|lang)", re.IGNORECASE)
+_NO_LABEL = re.compile(r"id|labels?|sentiment", re.IGNORECASE)  # so these can only name a column
 _WORD = re.compile(r"[\w.:-]{0,40}", re.ASCII)
 _NUMBER = re.compile(r"\s*([-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?)?\s*", re.IGNORECASE)  # or nothing
 _ROWS_LOOKED_AT, _TITLE_ROWS = 100, 8
@@ -121,8 +122,8 @@ def _columns(top: list[str], others: list[list[str]], as_pairs: bool) -> tuple[l
 
     if any(map(is_a_label, rest)) and not all(map(_NUMBER.fullmatch, top)):  # pandas may number the columns
         return columns, False
-    if any(_NOT_TEXT.fullmatch(top[n]) for n in rest) or (len(columns) == 2 and _is_second(top[columns[0]])):
-        return sorted(columns, key=lambda n: _is_second(top[n])), True
+    if any(_NO_LABEL.fullmatch(top[n]) for n in rest):
+        return columns, True
     names_numbers = any(holds(_NUMBER, n) and not _NUMBER.fullmatch(top[n]) for n in rest)
     names_texts = len(below) > 1 and not any(_WORD.fullmatch(row[n]) for row in below for n in columns)
     return columns, all(map(_WORD.fullmatch, top)) and (names_numbers or names_texts)
@@ -158,8 +159,7 @@ def _of_json(file: Path, as_pairs: bool) -> Iterator[tuple[int, Text]]:
             raise PipelineError(f"{file}:{number} is not JSON ({error}). Write one value on each line.") from None
         if isinstance(found, dict):
             values = list(found.values())
-            keys = (key for key in sorted(found, key=_is_second) if not _NOT_TEXT.fullmatch(key))
-            others = [found[key] for key in keys if isinstance(found[key], str)]
+            others = [own for key, own in found.items() if isinstance(own, str) and not _NOT_TEXT.fullmatch(key)]
             found = [values[n] for n in _named(list(found))] or (others if len(others) == 1 + as_pairs else None)
         found = found[0] if isinstance(found, list) and len(found) == 1 else found
         if not is_text(found):
@@ -172,10 +172,6 @@ def _named(names: Sequence[str]) -> list[int]:
     """Return the places of the texts among some column names, with a query before its passage."""
     found = [[n for n, name in enumerate(names) if kind.fullmatch(name)][:1] for kind in _NAMES]
     return list(itertools.chain(*found))[:2] if found[0] or found[1] else []
-
-
-def _is_second(name: str) -> bool:
-    return any(kind.fullmatch(name) for kind in _NAMES[2:])
 
 
 def _sample(texts: Sequence[str]) -> Text:

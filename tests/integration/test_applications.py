@@ -340,6 +340,21 @@ class Slotted:
 OFFSETS, FEATURES = {"logits": 0.0}, []
 
 
+def shifted(forward):
+    @functools.wraps(forward)
+    def wrapper(self, x):
+        return forward(self, x) + OFFSETS["logits"]
+
+    return wrapper
+
+
+class Gain:
+    factor = 1.0
+
+    def apply(self, x):
+        return x * self.factor
+
+
 class Steered(nn.Module):
     scale = 1.0
 
@@ -348,10 +363,17 @@ class Steered(nn.Module):
         torch.manual_seed(0)
         self.unregistered, self.array, self.options = [nn.Linear(4, 4)], np.ones(4, np.float32), Slotted()
         self.history, self.cache_scale = collections.deque([1.0]), 1.0
+        self.last = Gain().apply
 
+    def predict(self, x):
+        FEATURES.append(x)
+        return self(x)
+
+    @torch.no_grad()
+    @shifted
     def forward(self, x):
         gain = self.scale * self.history[-1] * self.cache_scale / self.options.temperature
-        return self.unregistered[0](x) * torch.from_numpy(self.array) * gain + OFFSETS["logits"]
+        return self.last(self.unregistered[0](x) * torch.from_numpy(self.array) * gain)
 
 
 @pytest.mark.parametrize(
@@ -362,6 +384,7 @@ class Steered(nn.Module):
         lambda own, _: setattr(own.options, "temperature", 3.0),
         lambda own, _: own.history.append(3.0),
         lambda own, _: setattr(own, "cache_scale", 3.0),
+        lambda own, _: setattr(own.last.__self__, "factor", 3.0),
         lambda _, patch: patch.setattr(Steered, "scale", 3.0),
         lambda _, patch: patch.setitem(OFFSETS, "logits", 3.0),
         lambda _, patch: patch.setitem(globals(), "OFFSETS", {"logits": 3.0}),
@@ -371,7 +394,7 @@ def test_a_change_is_noticed_wherever_the_module_holds_the_value(change, monkeyp
     module = Steered().eval()
     watch, built_from = changes.Watch(module), fingerprint.of(module)
     monkeypatch.setitem(globals(), "history", "a global with the name of an attribute")
-    copy.deepcopy(module)(torch.ones(4))
+    copy.deepcopy(module).predict(torch.ones(4))
     assert not (watch.change() or fingerprint.differences(built_from, Steered()))
     change(module, monkeypatch)
     assert watch.change() and fingerprint.differences(built_from, module)
@@ -418,6 +441,7 @@ def test_a_score_is_judged_beside_the_other_scores_and_not_beside_larger_numbers
         ({"a": 0.6, "b": 0.2, "c": 0.1}, {"a": 0.6, "b": 0.2}, False),
         ({"a": 0.3, "b": 0.3, "c": 0.3}, {"d": 0.3, "e": 0.3, "f": 0.3}, False),
         ({"a": 0.1, "b": 0.6}, {"b": 0.6, "a": 0.1}, False),
+        ({"a": 0.999, "b": 0.998, "c": 0.997}, {"a": 0.999, "b": 0.998, "d": 0.997}, False),
         ({"a": 0.9}, {"b": 0.9}, False),
         ({"a": 0.9}, {"a": float("nan")}, False),
     ],

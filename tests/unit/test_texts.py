@@ -38,7 +38,7 @@ def test_pairs_are_read_as_users_save_them(tmp_path, name, content):
         ("a.jsonl", '{"question": "a", "context": "b", "answer": "c"}', [("a", "b")]),
         ("a.csv", "question,answer,context\na,c,b\n", [("a", "b")]),
         ("a.csv", "question,answer\na,c\n", [("a", "c")]),
-        ("a.tsv", "context\tq\na dog sat\twho sat\n", [("who sat", "a dog sat")]),
+        ("a.csv", "context,response\na dog,it sat\na cat,it ran\n", [("a dog", "it sat"), ("a cat", "it ran")]),
         ("a.csv", "Tweet text,Sentiment\na dog,good\ncat,bad\n", ["a dog", "cat"]),
         ("a.tsv", "Great\tgood\na dog\tgood\na cat\tbad\n", ["Great", "a dog", "a cat"]),
         ("a.tsv", "Great\t5\na dog\t3\na cat\t1\n", ["Great", "a dog", "a cat"]),
