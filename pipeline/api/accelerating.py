@@ -145,7 +145,7 @@ class _Acceleration:
         self._split: set[str] = set()  # the modules in whose place those inside them are tried
 
     def _result(self) -> Any:
-        return recording.result_of(self._app, self._run)
+        return recording.timed(self._app, self._run)[0]
 
     def _leave(self, path: str, reason: str) -> None:
         self._parts.pop(path, None)
@@ -249,11 +249,7 @@ class _Acceleration:
 
     def _speedup(self) -> float:
         def seconds() -> float:
-            times = []
-            for _ in range(_ROUNDS + 1):
-                start = modules.clock()
-                self._result()
-                times.append(modules.clock() - start)
+            times = [recording.timed(self._app, self._run)[1] for _ in range(_ROUNDS + 1)]
             return statistics.median(times[1:])
 
         before = seconds()

@@ -83,7 +83,7 @@ def _items(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, Mapping | list | tuple | deque):
         return value if isinstance(value, Mapping) else dict(enumerate(value))
     slots = {name: lookup() for name, lookup in state.slots(value).items()}
-    is_an_object = slots or (hasattr(value, "__dict__") and not isinstance(value, Enum))
+    is_an_object = slots or (hasattr(value, "__dict__") and not isinstance(value, Enum | str | bytes | int))
     return {**slots, **getattr(value, "__dict__", {})} if is_an_object else None
 
 

@@ -143,9 +143,11 @@ class Recorded(NamedTuple):
     fault: str | None  # why it can be no engine
 
 
-def result_of(app: object, run: Run) -> Any:
+def timed(app: object, run: Run) -> tuple[Any, float]:
+    """Return the result, and the seconds that it took without the seeding."""
     with modules.seeded(), code.blaming("`run`"):
-        return list(result) if isinstance(result := run(app), Iterator) else result
+        start = modules.clock()
+        return list(result) if isinstance(result := run(app), Iterator) else result, modules.clock() - start
 
 
 def record(app: object, run: Run, candidates: Mapping[str, torch.nn.Module]) -> dict[str, Recorded]:
@@ -158,9 +160,7 @@ def record(app: object, run: Run, candidates: Mapping[str, torch.nn.Module]) -> 
                 afterwards.callback((recorder := Recorder(module, thread)).remove)
                 recorders[path] = recorder
             watches = {path: changes.Watch(module) for path, module in called.items()} if is_last else {}
-            start = modules.clock()
-            result_of(app, run)
-            seconds = modules.clock() - start - sum(recorders[path].overhead for path in called)
+            seconds = timed(app, run)[1] - sum(recorders[path].overhead for path in called)
             called = {path: module for path, module in called.items() if recorders[path].seconds}
             changed = {path for path, watch in watches.items() if watch.change()}
     return {path: _recorded(recorders[path], seconds, path in changed) for path in called}

@@ -109,10 +109,10 @@ def test_a_module_that_cannot_be_converted_leaves_engines_for_the_rest(engines):
 
 @pytest.mark.engine_or_graph
 def test_an_attached_application_is_as_it_was_but_for_its_speed(engines):
-    app, wanted = App(), recording.result_of(App(), run)
+    app, wanted = App(), recording.timed(App(), run)[0]
     state = copy.deepcopy(app.step.state_dict())
     with pipeline.attach(app, engines[0], DEVICE) as attached, torch.no_grad():
-        for got, want in zip(recording.result_of(app, run), wanted, strict=True):
+        for got, want in zip(recording.timed(app, run)[0], wanted, strict=True):
             assert (got.dtype, got.device) == (want.dtype, want.device)
             assert_close(got.cpu(), want.cpu(), 0.02)
         result = app.call(torch.ones(6, 16, device=WHERE))

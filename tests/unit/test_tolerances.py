@@ -72,10 +72,10 @@ def test_a_search_with_no_time_keeps_the_light_nodes_and_no_matmul():
 
 def test_a_search_with_little_time_halves_the_light_nodes():
     shares = {str(node): 0.0001 if node % 4 else 0.0397 for node in range(100)}
-    noise = Noise({name: 2 if name in ("53", "55") else 0.01 for name in shares})
+    noise = Noise({name: 2 if name in ("57", "58") else 0.01 for name in shares})
     noise.time_used = lambda: noise.count / 9
     outcome = search.Searcher(shares, 0.5, noise, Search()).run()
-    assert {"53", "55"} <= outcome.kept.keys() and len(outcome.kept) <= 5 and noise.count <= 10
+    assert {"57", "58"} <= outcome.kept.keys() and len(outcome.kept) <= 5 and noise.count <= 10
 
 
 def test_arithmetic_counts_multiply_adds():
