@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from pipeline.apps import state
 from pipeline.errors import PipelineError
 
 Form = tuple[Any, ...]
@@ -137,6 +138,20 @@ def from_json(form: Any) -> Any:
 
 def dtype_named(name: str) -> torch.dtype:
     return getattr(torch, name.removeprefix("torch."))  # type: ignore[no-any-return]
+
+
+def as_imported(form: Any, module: torch.nn.Module) -> Any:
+    """Name the user's classes as this process has them. A file may have run as a script, and now be imported."""
+    classes = {_name(own): own for own in state.State.of(module).code.values() if isinstance(own, type)}
+    names = {own.__qualname__: name for name, own in classes.items()}
+
+    def renamed(own: Any) -> Any:
+        if isinstance(own, str) and own not in classes:
+            file, _, inner = own.partition(":")
+            return names[inner] if inner in names and state.is_a_users_module(file) else own
+        return tuple(map(renamed, own)) if isinstance(own, list | tuple) else own
+
+    return renamed(form)
 
 
 def _class_named(name: str) -> Any:

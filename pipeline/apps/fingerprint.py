@@ -98,7 +98,7 @@ def _of_module(module: torch.nn.Module, walk: _Walk) -> dict[str, str]:
 
 def of(module: torch.nn.Module) -> dict[str, str]:
     """Hash the weights, the code, and the layers' attributes by name. The device makes no difference."""
-    return _of_module(module, _Walk(state.State.of(module).code, set()))
+    return _of_module(module, _Walk(set(state.State.of(module).code), set()))
 
 
 def differences(built_from: dict[str, str], module: torch.nn.Module) -> list[str]:

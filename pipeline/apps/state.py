@@ -35,7 +35,7 @@ def is_from(code: object, *packages: str) -> bool:
 
 
 @functools.cache
-def _is_the_users(module: str) -> bool:
+def is_a_users_module(module: str) -> bool:
     file = getattr(sys.modules.get(module), "__file__", None)
     return module.partition(".")[0] not in sys.stdlib_module_names and not (file and modules.is_installed(Path(file)))
 
@@ -43,7 +43,7 @@ def _is_the_users(module: str) -> bool:
 def is_the_users(code: object) -> bool:
     """A decorator's function takes the `__module__` of the one that it wraps, and keeps its own globals."""
     home = code.__globals__.get("__name__") if inspect.isfunction(code) else getattr(code, "__module__", None)
-    return _is_the_users(home or "builtins")
+    return is_a_users_module(home or "builtins")
 
 
 def is_a_setting(name: object, value: object) -> bool:
@@ -113,7 +113,7 @@ def named_by(code: Any) -> list[Lookup]:
     steps = list(_instructions(code.__code__))
     places = [(code.__globals__, step.argval) for step in steps if step.opname == "LOAD_GLOBAL"]
     for value in [table.get(name) for table, name in places]:
-        if inspect.ismodule(value) and _is_the_users(value.__name__):
+        if inspect.ismodule(value) and is_a_users_module(value.__name__):
             places += [(vars(value), step.argval) for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")]
     once = {(id(table), name): (table, name) for table, name in places if name in table}.values()
     found: list[Lookup] = [
@@ -147,7 +147,7 @@ class State:
     layers: dict[int, torch.nn.Module] = field(default_factory=dict)
     containers: list[Any] = field(default_factory=list)
     lookups: list[Lookup] = field(default_factory=list)
-    code: set[int] = field(default_factory=set)  # the user's functions and classes that `forward` can reach
+    code: dict[int, Any] = field(default_factory=dict)  # the user's functions and classes that `forward` can reach
     _named: set[str] = field(default_factory=lambda: {"forward", "__call__"})  # by that code
     _unnamed: list[tuple[str, Lookup]] = field(default_factory=list)  # the layers' other members
 
@@ -181,7 +181,7 @@ class State:
         """A layer's member counts once such code names it, or if it overrides one that a library may call."""
         if not is_the_users(code) or id(code) in self.code:
             return
-        self.code.add(id(code))
+        self.code[id(code)] = code
         if inspect.isfunction(code):
             self._named.update(step.argval for step in _instructions(code.__code__) if step.opcode in dis.hasname)
         if inspect.isclass(code) and issubclass(code, torch.nn.Module):

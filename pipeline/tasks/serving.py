@@ -169,4 +169,6 @@ class Task:
 def _listed(samples: Any) -> Any:
     if isinstance(samples, str | bytes | os.PathLike | dict) or not isinstance(samples, Iterable):
         raise InputError("Pass a list of samples: texts, pairs of texts, or the paths or bytes of images or audio.")
+    if isinstance(samples, Iterator):  # it is read ahead, and may fill one buffer again for each sample
+        return (own.copy() if isinstance(own, list | bytearray) else own for own in samples)
     return samples

@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import functools
 import pickle
+import sys
 import textwrap
 import types
 
@@ -125,6 +126,15 @@ def test_an_attached_application_is_as_it_was_but_for_its_speed(engines):
         with pytest.raises(EngineError, match="has an engine already"):
             pipeline.attach(app, engines[0], DEVICE)
     assert "forward" not in vars(app.step)
+
+
+def test_a_class_of_the_result_is_found_under_another_name_of_its_file(engines, monkeypatch):
+    monkeypatch.setitem(sys.modules, "served", sys.modules[__name__])
+    monkeypatch.setattr(Denoised, "__module__", "served")
+    monkeypatch.delitem(sys.modules, __name__)
+    with pipeline.attach(app := App(), engines[0], DEVICE) as attached:
+        run(app)
+    assert attached.calls["step"] == {"engine": 6, "pytorch": 0}
 
 
 def test_an_idle_call_of_to_or_eval_walks_the_layers_once_and_all_others_do_each_time(engines, monkeypatch):

@@ -32,6 +32,12 @@ def sentences(count, longest=30):
     return [" ".join(draw.choice(WORDS[2:], draw.integers(1, longest))) for _ in range(count)]
 
 
+def in_one_list(pairs):
+    refilled = []
+    for refilled[:] in pairs:
+        yield refilled
+
+
 def optimized(project, samples, **settings):
     result = pipeline.optimize(project.root / "models/net", samples, **settings)
     assert result.status == GOOD, result.reason
@@ -104,6 +110,7 @@ def test_a_reranker_scores_pairs_as_its_library_does_from_python_and_from_files(
     )
     with tasks.load(folder) as task:
         assert_close(task.predict(pairs), wanted)
+        assert_close(task.predict(in_one_list(pairs)), wanted)
         with pytest.raises(InputError, match="takes pairs of texts"):
             task.predict(["a dog\ta cat"])
     run("infer", folder, "--input", file, "--output", "scores.npy", "--device", DEVICE)
