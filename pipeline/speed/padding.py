@@ -19,7 +19,7 @@ from pipeline.runtime.manifest import Array, Arrays, Manifest
 from pipeline.runtime.padding import Padding
 from pipeline.speed import timing
 
-_BATCHES, _ROWS_ON_THE_CPU = 3, 8
+_BATCHES = 3
 _SPREAD, _ROUNDING = 2, 1e-5  # other kernels round differently, so the error may be this many times the engine's own
 
 
@@ -37,12 +37,6 @@ def check(run: Run, manifest: Manifest, comparator: Comparator, own: Findings, t
         # A batch at the range's end repeats its samples along the axis, so its mask turns back and forth.
         masks = _masks(manifest, axis, list(itertools.islice(reference.sample_batches(), _BATCHES)))
         feeds = [batch.inputs for batch in chosen]
-        if own.batch_independent and not timed:  # a graph's result does not depend on the batch's size
-            few = reference.ranges[batch_axis := str(reference.interface.batch)].nearest(_ROWS_ON_THE_CPU)
-            feeds = [
-                batches.resize(batch.inputs, reference.interface, {batch_axis: few} if batch.rows > few else {})
-                for batch in chosen
-            ]
         if not all(masks[name].all() for name in masks):  # samples that end in padding already would hide its effect
             feeds += [feed | {name: np.ones_like(feed[name]) for name in masks if masks[name].any()} for feed in feeds]
         if not all(_is_ignored(run, padding, feed, masks, comparator, own) for feed in feeds):
