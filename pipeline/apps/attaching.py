@@ -37,8 +37,9 @@ class Replacement(modules.Patch):
     def __init__(self, module: torch.nn.Module, engine: Engine) -> None:
         super().__init__(module)
         self.engine, call = engine, engine.manifest.call
-        self.path, self._result = str(call["module"]), calls.as_imported(call["result"], module)
-        self._pattern = recording.Pattern(*(calls.as_imported(call[key], module) for key in recording.Pattern._fields))
+        forms = calls.from_json([call[key] for key in ("result", *recording.Pattern._fields)])
+        self._result, *pattern = calls.as_imported(forms, module)
+        self.path, self._pattern = str(call["module"]), recording.Pattern(*pattern)
         self._signature, self._device = Signature(engine.manifest), modules.device_of(module)
         self._dtypes = {tensor.name: calls.dtype_named(tensor.dtype) for tensor in engine.manifest.inputs}
         self._on = torch.device("cuda", engine.device.index) if engine.device else torch.device("cpu")

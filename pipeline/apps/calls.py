@@ -149,7 +149,7 @@ def as_imported(form: Any, module: torch.nn.Module) -> Any:
         if isinstance(own, str) and own not in classes:
             file, _, inner = own.partition(":")
             return names[inner] if inner in names and state.is_a_users_module(file) else own
-        return tuple(map(renamed, own)) if isinstance(own, list | tuple) else own
+        return tuple(map(renamed, own)) if isinstance(own, tuple) else own
 
     return renamed(form)
 

@@ -47,9 +47,7 @@ def _of_value(value: Any, walk: _Walk, depth: int = state.DEEPEST) -> Any:
         return [str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
     if (inspect.isroutine(value) and not inspect.ismethod(value)) or inspect.isclass(value):
         return list(_of_code(value, walk))
-    own = state.inside(value)
-    if slots := state.slots(value):
-        own = {name: lookup() for name, lookup in slots.items()} | getattr(value, "__dict__", {})
+    own = state.with_slots(value) or state.inside(value)
     if own is None or not depth:
         return type(value).__name__
     items = own.items() if isinstance(own, dict) else enumerate(sorted(own, key=repr) if isinstance(own, set) else own)

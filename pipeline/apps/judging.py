@@ -64,7 +64,8 @@ class _Scored(NamedTuple):
                 return math.inf
         sides = [(own, min(own.values())) for own in (ours, theirs)]
         got, wanted = ([own.get(key, least) for key in theirs | ours] for own, least in sides)
-        return max(_error(*pair, typical=max(map(abs, wanted))) for pair in zip(got, wanted, strict=True))
+        largest = max(map(abs, wanted))
+        return max(_error(*pair, typical=largest) for pair in zip(got, wanted, strict=True))
 
 
 class _Box(NamedTuple):
@@ -82,9 +83,8 @@ def _items(value: Any) -> Mapping[Any, Any] | None:
     """Return what a container or an object holds."""
     if isinstance(value, Mapping | list | tuple | deque):
         return value if isinstance(value, Mapping) else dict(enumerate(value))
-    slots = {name: lookup() for name, lookup in state.slots(value).items()}
-    is_an_object = slots or (hasattr(value, "__dict__") and not isinstance(value, Enum | str | bytes | int))
-    return {**slots, **getattr(value, "__dict__", {})} if is_an_object else None
+    is_plain = isinstance(value, Enum | str | bytes | int)
+    return state.with_slots(value) or (None if is_plain else getattr(value, "__dict__", None))
 
 
 def _leaves(value: Any, place: _Place = _WHOLE, holders: tuple[Any, ...] = ()) -> Iterator[tuple[_Place, Any]]:
@@ -152,6 +152,7 @@ class Judge:
         self._wanted = copy.deepcopy(wanted) if "compare" in functions else None
         self._score = self._call("metric", wanted) if "metric" in functions else None
         self._leaves = {} if functions else dict(_leaves(wanted))
+        self._typical = _typical(self._leaves)
         self.limit = tolerances.max_metric_drop or 0 if "metric" in functions else tolerances.limit()
         if len(functions) > 1:
             raise BadSetting(("validate", "metric"), "an application has one measure. Remove this, or `compare`.")
@@ -177,9 +178,9 @@ class Judge:
             else:
                 error = self._score - self._call("metric", result)
             return math.inf if math.isnan(error) else max(error, 0)
-        got, typical = dict(_leaves(result)), _typical(self._leaves)
+        got = dict(_leaves(result))
         errors = dict.fromkeys(got | self._leaves, math.inf)
         for place in got.keys() & self._leaves.keys():
-            errors[place] = _error(got[place], self._leaves[place], typical.get(place.field, 0))
+            errors[place] = _error(got[place], self._leaves[place], self._typical.get(place.field, 0))
         self.worst = f"result{(worst := max(errors, key=errors.__getitem__)).path}"
         return errors[worst]

@@ -94,6 +94,12 @@ def slots(value: Any) -> dict[str, Lookup]:
     return {name: functools.partial(getattr, value, name, None) for name in names}
 
 
+def with_slots(value: Any) -> dict[str, Any] | None:
+    """Return all attributes of an object, if some are in slots."""
+    found = {name: lookup() for name, lookup in slots(value).items()}
+    return found | getattr(value, "__dict__", {}) if found else None
+
+
 def unwrapped(value: Any) -> Any:
     """Return the function of a property, or that within a library's decorators."""
     if isinstance(value, property | functools.cached_property):
