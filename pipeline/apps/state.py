@@ -83,8 +83,8 @@ def inside(value: Any) -> Any:
         return value
     if isinstance(value, functools.partial):
         return value.func, value.args, value.keywords
-    if inspect.ismethod(value):  # a layer counts by itself
-        return (value.__func__,) if isinstance(value.__self__, torch.nn.Module) else (value.__func__, value.__self__)
+    if inspect.ismethod(value):
+        return value.__func__, value.__self__
     return getattr(value, "__dict__", None) if _holds_settings(type(value)) else None  # type: ignore[arg-type]
 
 

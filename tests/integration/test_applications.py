@@ -373,7 +373,7 @@ class Steered(nn.Module):
         torch.manual_seed(0)
         self.unregistered, self.array, self.options = [nn.Linear(4, 4)], np.ones(4, np.float32), Slotted()
         self.history, self.cache_scale = collections.deque([1.0]), 1.0
-        self.last = Gain().apply
+        self.last, self.first = Gain().apply, nn.Linear(4, 4).forward
 
     def predict(self, x):
         FEATURES.append(x)
@@ -383,13 +383,14 @@ class Steered(nn.Module):
     @shifted
     def forward(self, x):
         gain = self.scale * self.history[-1] * self.cache_scale / self.options.temperature
-        return self.last(self.unregistered[0](x) * torch.from_numpy(self.array) * gain)
+        return self.last(self.unregistered[0](self.first(x)) * torch.from_numpy(self.array) * gain)
 
 
 @pytest.mark.parametrize(
     "change",
     [
         lambda own, _: nn.init.zeros_(own.unregistered[0].weight),
+        lambda own, _: nn.init.zeros_(own.first.__self__.weight),
         lambda own, _: own.array.fill(3),
         lambda own, _: setattr(own.options, "temperature", 3.0),
         lambda own, _: own.history.append(3.0),
