@@ -23,7 +23,7 @@ def build() -> Any:
 def run(app: Any) -> Any:
     masks = []
     for name, point in POINTS.items():
-        given = PROCESSOR(PHOTOS[name], input_points=[[point]], return_tensors="pt").to(DEVICE, DTYPE)
+        given = PROCESSOR(PHOTOS[name], input_points=[[point]], return_tensors="pt", device=DEVICE).to(DEVICE, DTYPE)
         found = app(pixel_values=given["pixel_values"], input_points=given["input_points"], multimask_output=False)
         masks += PROCESSOR.post_process_masks(found.pred_masks, given["original_sizes"], given["reshaped_input_sizes"])
     return masks

@@ -21,6 +21,10 @@ Variant = Callable[[frozenset[str]], ir.Model]  # the graph with some nodes kept
 _EASY = 0.4  # of the tolerance. A batch that uses no more in low precision is left out of the search
 
 
+class _TooSlow(Exception):
+    """A bisection would not end within the time limit."""
+
+
 @contextmanager
 def on_cpu(model: ir.Model) -> Iterator[Run]:
     yield cpu.faithful_runner(model)
@@ -65,10 +69,22 @@ class ScoredTrials:
         if not (reference := self._comparator.reference).numbers or reference.interface.nms or not self._worst:
             return []
         batch, graphs = next(reference.batches()), (exact, self._variant(kept))
-        outputs, tell = self._failing or list(batch.outputs), lambda _: self._begin()
-        found = layer_bisect.on_batch(graphs, self._open, self._comparator, batch, self._worst, outputs, tell).suspects
-        self.leads.update(found)
-        return found
+        outputs, first, start = self._failing or list(batch.outputs), self.count, self.time_used()
+
+        def tell(_: layer_bisect.Probe) -> None:
+            """Stop early, and leave the time to the other remedies."""
+            self._begin()
+            done, now = self.count - first, self.time_used()
+            to_come = max(len(exact.graph).bit_length() - done, 0) + 1  # the last is the trial of what is found
+            if now + to_come * (now - start) / done > 1:
+                raise _TooSlow
+
+        try:
+            found = layer_bisect.on_batch(graphs, self._open, self._comparator, batch, self._worst, outputs, tell)
+        except _TooSlow:
+            return []
+        self.leads.update(found.suspects)
+        return found.suspects
 
     def usage(self, kept: frozenset[str], give_up_at: float = math.inf) -> float:
         findings, reference = self._try(kept, self._comparator, give_up_at), self._comparator.reference

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import sys
+import types
 
 import numpy as np
 import onnx
@@ -345,6 +346,26 @@ def test_a_second_search_goes_on_from_the_first(project):
     assert on_cpu and {node.name for node in found.fp32_nodes} == on_cpu | {"Tanh_7"} > on_cpu
     assert found.repair.trials < 8 and "first differs" in again.choices.lifted["Tanh_7"]
     assert (found.repair.scored_on, found.repair.outcome) == ("engine", "met")
+
+
+def test_a_bisection_that_is_too_slow_leaves_the_time_to_the_other_remedies(project, monkeypatch):
+    clock = types.SimpleNamespace(seconds=0, monotonic=lambda: clock.seconds)
+
+    @contextlib.contextmanager
+    def slow(model):
+        clock.seconds += 50
+        yield cpu.faithful_runner(model)
+
+    wide = {name: normal(256, 256, seed=n) / np.float32(16) for n, name in enumerate(WEIGHTS)}
+    model = graph(CANCELLING.replace("32", "256"), big=np.float32(4000), **wide)
+    project.single("onnx", model, {"x": normal(16, 256)}, {"precision": "fp16"})
+    converted(project)
+    monkeypatch.setattr(repair, "time", clock)
+    reference = Reference(project.root / "artifacts/reference/m")
+    source = ir.load(project.root / "artifacts/simplify/m/model.onnx")
+    again = conversion.Conversion(source, PrecisionSettings(precision="fp16"), reference)
+    again.repair_on_samples(Comparator(reference, Tolerances().with_defaults("fp16")), "engine", slow)
+    assert again.choices.repair.error_before > 0.02 > again.choices.repair.best_error
 
 
 @pytest.mark.parametrize(("epsilon", "wanted"), [(1e-5, {"Add_2", "Div_3"}), (1e-3, set())])
