@@ -11,6 +11,7 @@ from pipeline.graph import edit, lint
 # Real inputs may be larger than the samples, so a tensor must stay a factor of 4 below fp16's largest value.
 LARGEST = 65504 / 4
 _SMALLEST = 2**-14  # that is normal
+_AFTER_THE_MEAN = (("Add",), ("Sqrt",), ("Reciprocal",), ("Div", "Mul"), ("Mul",))  # each may be missing
 
 
 def beyond_fp16(model: ir.Model, peaks: Mapping[str, float]) -> dict[str, str]:
@@ -81,20 +82,20 @@ def angles(model: ir.Model) -> dict[str, str]:
 
 
 def variances(model: ir.Model) -> dict[str, str]:
-    """Return the nodes of each sqrt(mean(x²) + epsilon), as in an RMSNorm that is written out.
+    """Return the nodes of each weight * x / sqrt(mean(x²) + epsilon), as in an RMSNorm that is written out.
 
     The square overflows from |x| = 256, which an input unlike the samples can reach, and it then zeroes a whole row.
+    TensorRT makes one kernel of them all, and with the division in fp16 that has five times the error on SmolLM2.
     """
     found = []
     for mean in model.graph:
         square = mean.inputs[0].producer() if mean.op_type == "ReduceMean" and mean.inputs[0] is not None else None
         if square and _is_square(square):
             found += [square, last := mean]
-            while (
-                last.op_type != "Sqrt" and len(after := last.successors()) == 1 and after[0].op_type in ("Add", "Sqrt")
-            ):
-                found.append(last := after[0])
-    return {str(node.name): "it computes the variance of a normalization" for node in found}
+            for kinds in _AFTER_THE_MEAN:
+                if len(after := last.successors()) == 1 and after[0].op_type in kinds:
+                    found.append(last := after[0])
+    return {str(node.name): "it is part of a normalization" for node in found}
 
 
 def epsilons(model: ir.Model) -> dict[str, str]:

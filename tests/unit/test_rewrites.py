@@ -76,16 +76,16 @@ def test_one_matmul_gives_the_queries_keys_and_values(heads, biased, batch, leng
     assert_close(cpu.Runner(fused)(feed)["y"], cpu.Runner(ir.from_proto(proto))(feed)["y"], 1e-5)
 
 
-@pytest.mark.parametrize("rewrite", [transformer.GeluWithSigmoid, transformer.GeluWithTanh])
+@pytest.mark.parametrize(("rewrite", "most"), [(transformer.GeluWithSigmoid, 5e-5), (transformer.GeluWithTanh, 5e-4)])
 @pytest.mark.parametrize(
     "body", ["y = Gelu(x)", "s = Div(x, root) e = Erf(s) p = Add(e, one) h = Mul(half, p) y = Mul(x, h)"]
 )
-def test_each_form_of_gelu_is_close_to_the_exact_one(rewrite, body):
+def test_each_form_of_gelu_is_close_to_the_exact_one(rewrite, most, body):
     numbers = {"root": np.float32(2**0.5), "one": np.float32(1), "half": np.float32(0.5)}
     proto = graph(f"(float[n] x) => (float[n] y) {{ {body} }}", 20, **numbers)
     feed, result = {"x": np.linspace(-300, 300, 60001, dtype=np.float32)}, rewrite().apply(ir.from_proto(proto))
     gap = abs(cpu.Runner(result.model)(feed)["y"] - cpu.Runner(ir.from_proto(proto))(feed)["y"]).max()
-    assert 1e-4 < gap < 5e-4 and not rewrite().apply(result.model).modified
+    assert most / 5 < gap < most and not rewrite().apply(result.model).modified
 
 
 @settings(max_examples=20)

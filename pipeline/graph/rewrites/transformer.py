@@ -16,6 +16,8 @@ from pipeline.graph.rewrites.base import Lowering, Rewrite, Rule, static_size
 
 _HEADS_FIRST, _KEYS = (0, 2, 1, 3), (0, 2, 3, 1)
 _SLOPE, _CUBE = math.sqrt(2 / math.pi), 0.044715  # erf(x / √2) is within 4e-4 of tanh(slope * (x + cube * x³))
+# GELU is within 4e-5 of x * sigmoid(x * p(x²)). The terms of p are exact in fp16, and it holds up to this square.
+_TERMS, _LARGEST_SQUARE = (1.5947265625, 0.07427978515625, -0.000736236572265625), 48.0
 
 
 class _Projection(NamedTuple):
@@ -88,7 +90,9 @@ def _gelu_input(erf: ir.Node | None) -> ir.Value | None:
 
 
 def _sigmoid(op: Ops, x: ir.Value) -> ir.Value:
-    return op.Sigmoid(op.Mul(x, op.Add(op.Mul(op.Mul(x, x), 2 * _SLOPE * _CUBE), 2 * _SLOPE)))
+    """With two terms, as in the tanh form, the error is the largest in a trained fp16 model such as mpnet."""
+    square, (first, second, third) = op.Min(op.Mul(x, x), _LARGEST_SQUARE), _TERMS
+    return op.Sigmoid(op.Mul(x, op.Add(op.Mul(square, op.Add(op.Mul(square, third), second)), first)))
 
 
 def _erf_plus_one(node: ir.Node, op: Ops) -> ir.Value | None:
@@ -102,7 +106,8 @@ def _erf(node: ir.Node, op: Ops) -> ir.Value | None:
 
 
 def _gelu_with_sigmoid(node: ir.Node, op: Ops) -> ir.Value | None:
-    return None if (x := node.inputs[0]) is None else op.Mul(x, _sigmoid(op, x))
+    is_exact = node.attributes.get_string("approximate") != "tanh"
+    return op.Mul(x, _sigmoid(op, x)) if is_exact and (x := node.inputs[0]) is not None else None
 
 
 def _gelu_with_tanh(node: ir.Node, op: Ops) -> ir.Value | None:
@@ -116,6 +121,6 @@ class GeluWithSigmoid(Lowering):
 
 
 class GeluWithTanh(Lowering):
-    """The same approximation, in the form that full TensorRT's matmuls have built in."""
+    """A coarser approximation, which full TensorRT's matmuls have built in."""
 
     rules: ClassVar[dict[str, Rule]] = {"Erf": _erf, "Gelu": _gelu_with_tanh}
