@@ -59,6 +59,7 @@ REWRITES = LOWERINGS | {  # `build` runs those of these that the backend's `Pars
     "conv-transpose-3d": "graph.rewrites.convolutions:UpsamplingAsConvolution",
     "conv-pairs": "graph.rewrites.convolutions:MergePointwisePairs",
     "routers": "graph.rewrites.routers:RankInThreeAxes",
+    "grid-heads": "graph.rewrites.heads:MergeHeadsFirst",
     "small-gru": "graph.rewrites.misread:WidenSmallGrus",
     "group-norm": "graph.rewrites.misread:GroupsAsLayerNorms",
     "rnn-input": "graph.rewrites.misread:SeparateRecurrentInputs",

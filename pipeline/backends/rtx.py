@@ -35,7 +35,7 @@ class Rtx(BackendSpec):
 
     def parser(self, version: str) -> Parser:
         for_wrong_kernels = (
-            ("conv-transpose-3d", "conv-pairs", "routers", "small-gru", "group-norm")
+            ("conv-transpose-3d", "conv-pairs", "routers", "grid-heads", "small-gru", "group-norm")
             if release(version) < (1, 5)
             else ()
         )

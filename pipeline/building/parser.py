@@ -60,7 +60,8 @@ def parse(builder: Builder, path: Path, skip_rewrites: Collection[str] = (), is_
     if is_adapted:
         edit.infer_types(model)
     faster = needs.faster if is_half and not builder.is_refittable else ()
-    for name in (name for name in (*needs.rewrites, *faster) if name not in skip_rewrites):
+    # The faster forms come first, as one may bring out a fault: a folded stride can leave a 1x1 convolution.
+    for name in (name for name in (*faster, *needs.rewrites) if name not in skip_rewrites):
         rewrite = rewrite_named(name)
         if not (rewrite.replaces_weights and builder.is_refittable) and (changed := rewrite.apply(model).changed):
             builder.rewrites[name] = len(changed)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+import itertools
+import operator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from pipeline.checks.findings import Findings
 from pipeline.data import batches, store
 from pipeline.data.batches import SAMPLES, Batch
 from pipeline.data.decoder_steps import POSITION, are_steps
+from pipeline.data.ranges import Point
 from pipeline.data.store import Reference
 from pipeline.data.token_rows import IDS
 from pipeline.runtime.manifest import Arrays
@@ -61,6 +64,14 @@ def record(
         count += 1
     store.write_facts(folder, whole.interface, whole.ranges, replace(whole.facts, batches=entries, steps=count))
     return Reference(folder), frozenset(seen)
+
+
+def points(cases: Reference) -> list[Point]:
+    """Return the shapes of some cases. Those of steps are known only where the state keeps its shape."""
+    feeds: Iterable[Arrays] = (batch.inputs for batch in cases.batches())
+    if are_steps(cases.interface):
+        feeds = itertools.chain(feeds, itertools.accumulate((inputs for inputs, _ in cases.steps()), operator.or_))
+    return [batches.point_of(feed, cases.interface) for feed in feeds]
 
 
 def _failing_rows(comparator: Comparator, batch: Batch, outputs: Arrays) -> list[int]:

@@ -65,13 +65,14 @@ def measure(got: Array, want: Array, facts: OutputFacts) -> Measures:
         return Measures(error=float(((got != want).sum(axis=1) / in_use).max()))
     if facts.batch_axis is not None and want.size > _LARGE:
         got, want = _without_repeats(got, want, facts.batch_axis)
-    finite = np.isfinite(want)
-    got, want = (np.where(finite, array, 0).astype(np.float64) for array in (got, want))
+    if not (finite := np.isfinite(want)).all():
+        got, want = (np.where(finite, array, 0) for array in (got, want))
+    got, want = got.astype(np.float64), want.astype(np.float64)
     whole = _measure(got, want, facts)
-    size = np.abs(want)
-    filled = size >= size.max() / 2
-    rest = np.where(filled, 0, want)
-    if size.max() < _LEAST_FILL or not 0 < np.abs(rest).max() < size.max() / _FILL_GAP:
+    if (peak := max(want.max(), -want.min())) < _LEAST_FILL:
+        return whole
+    rest = np.where(filled := np.abs(want) >= peak / 2, 0, want)
+    if not 0 < np.abs(rest).max() < peak / _FILL_GAP:
         return whole
     # A mask's fill value, such as -1e9, would hide every real value beside it.
     scale = float(np.sqrt(np.mean(want[~filled] ** 2)))
@@ -89,13 +90,20 @@ def _without_repeats(got: Array, want: Array, axis: int) -> tuple[Array, Array]:
 
 
 def _measure(got: Array, want: Array, facts: OutputFacts) -> Measures:
-    got_rows, want_rows = _rows(got, facts), _rows(want, facts)
+    got_rows, want_rows, missed = _rows(got, facts), _rows(want, facts), got - want
     floor = (NEAR_ZERO_SHARE * facts.scale or NEAR_ZERO) * np.sqrt(want_rows.shape[1])
-    got_norms, want_norms = np.linalg.norm(got_rows, axis=1), np.linalg.norm(want_rows, axis=1)
-    errors = np.linalg.norm(got_rows - want_rows, axis=1) / np.maximum(want_norms, floor)
+    got_norms, want_norms = _norms(got_rows), _norms(want_rows)
+    errors = _norms(_rows(missed, facts)) / np.maximum(want_norms, floor)
     directed = want_norms > NEAR_ZERO * min(facts.scale or 1, 1)
-    cosines = (got_rows * want_rows).sum(axis=1)[directed] / np.maximum((got_norms * want_norms)[directed], 1e-300)
-    return Measures(float(errors.max()), _small_error(got, want, facts), float(cosines.min(initial=1.0)))
+    products = np.einsum("ij,ij->i", got_rows, want_rows)
+    cosines = products[directed] / np.maximum((got_norms * want_norms)[directed], 1e-300)
+    return Measures(float(errors.max()), _small_error(missed, want, want_norms, facts), float(cosines.min(initial=1.0)))
+
+
+def _norms(rows: Array) -> Array:
+    """Unlike `np.linalg.norm`, this makes no copy, and a batch of logits can have gigabytes."""
+    norms: Array = np.sqrt(np.einsum("ij,ij->i", rows, rows))
+    return norms
 
 
 def _rows(array: Array, facts: OutputFacts) -> Array:
@@ -104,21 +112,21 @@ def _rows(array: Array, facts: OutputFacts) -> Array:
     return np.moveaxis(array, facts.batch_axis, 0).reshape(array.shape[facts.batch_axis], -1)
 
 
-def _small_error(got: Array, want: Array, facts: OutputFacts) -> float:
+def _small_error(missed: Array, want: Array, norms: Array, facts: OutputFacts) -> float:
     """Measure the channels that are much smaller than the rest by their own size, along each axis in turn.
 
     They are pooled, so that one nearly dead channel cannot fail an honest engine.
     """
     worst = 0.0
-    if facts.batch_axis is not None:  # samples repeated to fill a batch are no further evidence
-        distinct = np.unique(np.linalg.norm(_rows(want, facts), axis=1).astype(np.float32), return_index=True)[1]
-        got, want = (np.take(array, distinct, facts.batch_axis) for array in (got, want))
-    squares, misses = want**2, (got - want) ** 2
+    distinct = np.unique(norms.astype(np.float32), return_index=True)[1]
+    if len(distinct) < len(norms):  # samples repeated to fill a batch are no further evidence
+        missed, want = (np.take(array, distinct, facts.batch_axis) for array in (missed, want))
+    axes, is_used = list(range(want.ndim)), want != 0
     for axis, count in enumerate(want.shape):
         if axis == facts.batch_axis or count < 2 or want.size // count < _ENOUGH_VALUES:
             continue
-        others = tuple(other for other in range(want.ndim) if other != axis)
-        power, miss, used = squares.mean(axis=others), misses.mean(axis=others), (want != 0).sum(axis=others)
+        power, miss = (np.einsum(own, axes, own, axes, [axis]) / (want.size // count) for own in (want, missed))
+        used = is_used.sum(axis=tuple(other for other in axes if other != axis))
         for _ in range(_LEVELS):
             small = (power < SMALL_SHARE**2 * power.mean()) & (used > 0)
             power, miss, used = power[small], miss[small], used[small]

@@ -33,13 +33,16 @@ class BuildSpec:
     def title(self) -> str:
         return f"Building {self.name}"
 
-    def around(self, point: sizes.Point) -> BuildSpec:
-        """Return a build that has only the profile in which one shape runs, and so is quick."""
+    def around(self, *points: sizes.Point) -> BuildSpec:
+        """Return a build that has few profiles but those in which some shapes run, and so is quick."""
         if self.settings.build.profiles or any(own.equals for own in self.ranges.values()):
             return self
-        if point in sizes.opt_points(self.ranges):
-            return replace(self, ranges={axis: Range(size, (size,), size) for axis, size in point.items()})
-        return replace(self, ranges={axis: replace(own, opt=own.opt[-1:]) for axis, own in self.ranges.items()})
+        tuned = [point for point in sizes.opt_points(self.ranges) if point in points]
+        opts = {axis: tuple(sorted({point[axis] for point in tuned})) for axis in self.ranges}
+        if all(point in tuned for point in points):
+            return replace(self, ranges={axis: Range(own[0], own, own[-1]) for axis, own in opts.items()})
+        whole = {axis: replace(own, opt=tuple(sorted({*opts[axis], own.opt[-1]}))) for axis, own in self.ranges.items()}
+        return replace(self, ranges=whole)
 
     def whole_range(self) -> tuple[Profile, ...]:
         """Return the one profile of a path that takes no more."""

@@ -15,13 +15,23 @@ _AFTER_THE_MEAN = (("Add",), ("Sqrt",), ("Reciprocal",), ("Div", "Mul"), ("Mul",
 
 
 def beyond_fp16(model: ir.Model, peaks: Mapping[str, float]) -> dict[str, str]:
-    """Return each node that reads or writes a tensor near the end of fp16's range, with the reason."""
+    """Return each node that reads or writes a tensor near the end of fp16's range, with the reason.
+
+    A residual stream that grows so large is kept from its start, which takes no more kernels.
+    """
     found = {}
     for node in model.graph:
         peak = max((peaks.get(str(v.name), 0.0) for v in (*node.inputs, *node.outputs) if v is not None), default=0.0)
         if peak > LARGEST:
             found[str(node.name)] = f"its values reach {peak:.3g}"
+    for node in filter(_is_residual, reversed(model.graph)):
+        if any(_is_residual(later) and later.name in found for later in node.successors()):
+            found.setdefault(str(node.name), "it adds to a residual stream that is in fp32 later on")
     return found
+
+
+def _is_residual(node: ir.Node) -> bool:
+    return node.op_type == "Add" and all(edit.constant(value) is None for value in node.inputs)
 
 
 def below_fp16(model: ir.Model, peaks: Mapping[str, float]) -> dict[str, str]:
@@ -85,7 +95,7 @@ def variances(model: ir.Model) -> dict[str, str]:
     """Return the nodes of each weight * x / sqrt(mean(x²) + epsilon), as in an RMSNorm that is written out.
 
     The square overflows from |x| = 256, which an input unlike the samples can reach, and it then zeroes a whole row.
-    TensorRT makes one kernel of them all, and with the division in fp16 that has five times the error on SmolLM2.
+    The nodes after the root cost nothing in fp32, as TensorRT makes one kernel of them all.
     """
     found = []
     for mean in model.graph:

@@ -85,6 +85,20 @@ def test_what_tensorrt_lacks_is_rewritten_and_named(run, rewrite, precision):
     assert convert(run, "--data=d.npz", *precision)[0]["rewrites"].keys() - {"sigmoid-gelu"} == {rewrite}
 
 
+@pytest.mark.skipif(BACKEND.name != "rtx" or RELEASE >= (1, 5), reason="these are faults of RTX 1.4")
+def test_patches_and_their_attention_are_right_as_in_sam(run):
+    text = """(float[1, 3, 64, 64] x) => (float[1, 16, 16, 128] y) {
+        p = Conv<strides=[4, 4]>(x, patch) c = Conv(p, mix) h = Reshape(c, heads) q = Transpose<perm=[0, 1, 3, 2]>(h)
+        s = MatMul(q, h) t = Mul(s, scale) a = Softmax(t) v = MatMul(a, q)
+        g = Reshape(v, grid) u = Transpose<perm=[0, 2, 3, 1, 4]>(g) m = Reshape(u, merged) y = MatMul(m, w) }"""
+    weights = {"patch": normal(128, 3, 4, 4) / 7, "mix": normal(128, 128, 1, 1) / 11, "w": normal(128, 128) / 11}
+    shapes = {"heads": [1, 2, 64, 256], "grid": [1, 2, 16, 16, 64], "merged": [1, 16, 16, 128]}
+    onnx.save(graph(text, **weights, **shapes, scale=np.float32(0.125)), "m.onnx")
+    np.savez("d.npz", x=normal(4, 3, 64, 64))
+    rewrites = convert(run, "--data=d.npz", "--fp16")[0]["rewrites"]
+    assert rewrites.keys() >= {"space-to-depth", "conv-pairs", "grid-heads"}
+
+
 def write_roi_align(sampling_ratio):
     text = f"""(float[2, 8, 40, 300] x, float[n, 4] boxes, int64[n] images) => (float[n, 8, 3, 4] y) {{
         c = Conv(x, w) y = RoiAlign<output_height=3, output_width=4, {sampling_ratio=}>(c, boxes, images) }}"""

@@ -368,6 +368,17 @@ def test_a_bisection_that_is_too_slow_leaves_the_time_to_the_other_remedies(proj
     assert again.choices.repair.error_before > 0.02 > again.choices.repair.best_error
 
 
+def test_a_whole_rms_norm_and_a_residual_stream_that_grows_stay_in_fp32(project):
+    text = """(float[batch, 32] x) => (float[batch, 32] y) {
+        s = Pow(x, two) m = ReduceMean<axes=[-1]>(s) e = Add(m, eps) r = Sqrt(e) i = Reciprocal(r) n = Mul(x, i)
+        g = Mul(gain, n) a = MatMul(g, w0) b = Add(a, gain) first = Add(x, b) c = MatMul(first, w1)
+        second = Add(first, c) d = MatMul(second, huge) y = Add(second, d) }"""
+    numbers = {"two": np.float32(2), "eps": np.float32(1e-5), "gain": normal(32), "huge": 3000 * WEIGHTS["w2"]}
+    project.single("onnx", graph(text, **WEIGHTS, **numbers), {"x": X}, {"precision": "fp16"})
+    numbers = {int(name.partition("_")[2]) for name in kept(converted(project))}
+    assert numbers == {*range(7), 9, 11, 12, 13}
+
+
 @pytest.mark.parametrize(("epsilon", "wanted"), [(1e-5, {"Add_2", "Div_3"}), (1e-3, set())])
 def test_a_division_by_a_subnormal_epsilon_stays_in_fp32(project, epsilon, wanted):
     text = """(float[batch, 32] x) => (float[batch, 32] y) {

@@ -12,9 +12,14 @@ from support import GOOD, assert_close
 
 from pipeline import tasks
 from pipeline.api import request
+from pipeline.checks import failures
+from pipeline.checks.findings import Findings
 from pipeline.cli import init
+from pipeline.config.build import BuildSettings
+from pipeline.data.ranges import opt_points
 from pipeline.data.store import Reference
 from pipeline.errors import PipelineError
+from pipeline.paths.build_spec import BuildSpec
 from pipeline.runtime import InputError
 from pipeline.tasks import generation
 
@@ -101,6 +106,18 @@ def test_max_samples_counts_prompts_and_the_last_fills_the_cache(project):
     steps = [inputs for inputs, _ in Reference(project.root / "artifacts/reference/m").steps()]
     assert sum("past" in step for step in steps) == 2
     assert steps[-1]["position"] == 23
+
+
+def test_repair_builds_only_the_profiles_of_a_sequence_that_has_failed(project):
+    saved(project, transformers.GPT2LMHeadModel, bos_token_id=0, eos_token_id=1, max_position_embeddings=128)
+    project.single("torch", source="models/net", task="generation", data="texts.txt")
+    project.update("reference")
+    reference = Reference(project.root / "artifacts/reference/m")
+    whole = BuildSpec("e", "fp16", BuildSettings(), reference.interface, reference.ranges)
+    points = failures.points(failures.worst(reference, Findings(failed_steps={3: 1.2})))
+    assert points == [{"batch": 1, "tokens": count, "cache": 64} for count in (32, 1, 1, 1)]
+    assert len(opt_points(whole.ranges)) == 8 and opt_points(whole.around(*points).ranges) == points[1::-1]
+    assert opt_points(whole.around(points[0] | {"tokens": 5}).ranges) == opt_points(whole.ranges)[-1:]
 
 
 def test_the_ends_of_a_decoders_range_hold_text_and_a_cache_that_fits_its_position(project):

@@ -112,6 +112,20 @@ def test_two_pointwise_convolutions_become_one(channels, biased, strides):
 
 
 @settings(max_examples=20)
+@given(st.lists(st.integers(1, 3), min_size=2, max_size=3), st.integers(1, 3), st.booleans())
+def test_heads_are_merged_before_the_tokens_become_a_grid(grid, batch, in_three_axes):
+    tokens, order = int(np.prod(grid)), [0, *range(2, len(grid) + 2), 1, len(grid) + 2]
+    text = f"""(float[batch, 2, {tokens}, 4] x) => (float[] y) {{
+        r = Reshape(x, rows) m = MatMul(r, w) g = Reshape(m, grid) y = Transpose<perm={order}>(g) }}"""
+    proto = graph(text, rows=[-1, *[2] * (not in_three_axes), tokens, 4], w=normal(4, 5), grid=[-1, 2, *grid, 5])
+    feed, result = {"x": normal(batch, 2, tokens, 4)}, rewrite_named("grid-heads").apply(ir.from_proto(proto))
+    (transpose,) = (node for node in result.model.graph if node.op_type == "Transpose")
+    assert list(transpose.attributes.get_ints("perm")) == [0, 2, 1, 3]
+    got, want = (cpu.Runner(model)(feed)["y"] for model in (result.model, ir.from_proto(proto)))
+    np.testing.assert_array_equal(got, want, strict=True)
+
+
+@settings(max_examples=20)
 @given(
     st.sampled_from(["v, y = TopK(s, k)", "y = ArgMax<axis=1>(s)", "y = ArgMin<axis=-1, keepdims=0>(s)"]),
     st.sampled_from(["r = Reshape(x, rows)", "r = ReduceMean<axes=[1], keepdims=0>(x)"]),

@@ -14,7 +14,6 @@ from pipeline.checks import failures
 from pipeline.checks.comparator import Run
 from pipeline.checks.findings import Findings
 from pipeline.console import say, warn
-from pipeline.data import batches
 from pipeline.graph import cpu, files
 from pipeline.paths.base import BuildInputs
 from pipeline.precision.conversion import Conversion
@@ -79,8 +78,8 @@ class Repairs:
         with tempfile.TemporaryDirectory() as folder:
             with self._failed(on_engines) as run:
                 cases, samples = failures.record(comparator, findings, run, on_engines, Path(folder))
-            for batch in cases.batches() if spec else ():
-                spec = spec and spec.around(batches.point_of(batch.inputs, cases.interface))
+            if spec and (points := failures.points(cases)):
+                spec = spec.around(*points)
             search = self._settings.search.model_copy(update={"aim": _MARGIN * self._settings.search.aim})
             conversion.repair(comparator.on(cases), samples, scored_on, precision.opener(job, spec), search)
         return conversion.choices.lifted != before
