@@ -71,7 +71,7 @@ def _race(name: str, example: Example, folder: Path, peers: dict[str, contest.Ca
         for _ in range(_WARM_UPS):
             example["run"](app)
         ours = contest.seconds(functools.partial(example["run"], app))
-        toolchain = next(iter(attached.replacements.values())).engine.manifest.toolchain
+        toolchain = next(iter(attached.engines.values())).engine.manifest.toolchain
         calls = [sum(own[where] for own in attached.calls.values()) for where in ("engine", "pytorch")]
     own = {"job": f"app-{name}", "ours": round(1 / ours, 2), "share_of_limit": None, **built}
     own["engine_calls"] = round(calls[0] / sum(calls), 2)

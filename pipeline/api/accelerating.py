@@ -21,9 +21,9 @@ from pipeline.api import conversion, publishing, step_cache
 from pipeline.api.optimizing import Result, optimize
 from pipeline.api.request import Request
 from pipeline.apps import axes, modules, recording
-from pipeline.apps.attaching import ENGINE, Attached, parts_in
+from pipeline.apps.attaching import Attached, parts_in
 from pipeline.apps.judging import Judge
-from pipeline.apps.part import Part
+from pipeline.apps.part import SECOND, Part
 from pipeline.config.model import ModelSettings
 from pipeline.console import say, showing, warn
 from pipeline.dependencies.memo import Memo
@@ -109,7 +109,7 @@ def _check(folder: Path, app: object) -> None:
 
 
 def _folder_name(path: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_.-]", "_", path)[-80:].strip(".-")
+    return re.sub(r"[^A-Za-z0-9_.-]", "_", path.replace(SECOND, ".signature-2"))[-80:].strip(".-")
 
 
 class _Acceleration:
@@ -140,7 +140,7 @@ class _Acceleration:
             )
         self._has_gpu = host.gpu is not None
         self._models: dict[str, tuple[Part, dict[str, Any]]] = {}  # each with its own settings
-        self._parts: dict[str, Result] = {}
+        self._parts: dict[str, Result] = {}  # by path, with `SECOND` after it for a module's second engine
         self._left: dict[str, str] = {}
         self._split: set[str] = set()  # the modules in whose place those inside them are tried
 
@@ -148,7 +148,8 @@ class _Acceleration:
         return recording.timed(self._app, self._run)[0]
 
     def _leave(self, path: str, reason: str) -> None:
-        self._parts.pop(path, None)
+        for name in (path, path + SECOND):
+            self._parts.pop(name, None)
         self._left[path] = reason
         say(f"{path} stays in PyTorch: {reason}")
 
@@ -166,9 +167,14 @@ class _Acceleration:
         self._parts[path], own["validate"] = result, dict(tolerance)
         return None
 
+    def _first_build(self, name: str, path: str, calls: recording.Calls) -> str | None:
+        dims = {axis: self._dims[axis] for axis in sorted(axes.of(calls, self._dims)[1].keys() & self._dims.keys())}
+        self._models[name] = Part.of(path, self._held[path], calls), {"module": name} | ({"dims": dims} if dims else {})
+        return self._build(name, self._usual)
+
     def _convert(self) -> None:
         """Take the outermost modules. In the place of one that can be no engine, take those that it calls."""
-        unused, is_new = set(self._dims), True
+        is_new = True
         while is_new:
             is_new, candidates = False, {p: m for p, m in self._held.items() if p not in self._split}
             for path, found in recording.record(self._app, self._run, candidates).items():
@@ -179,19 +185,17 @@ class _Acceleration:
                     continue
                 fault = f"{found.fault}."
                 if found.calls:
-                    names = axes.of(found.calls, self._dims)[1].keys() & self._dims.keys()
-                    own = {
-                        "module": path,
-                        **({"dims": {name: self._dims[name] for name in sorted(names)}} if names else {}),
-                    }
-                    self._models[path], unused = (Part.of(path, self._held[path], found.calls), own), unused - names
                     say(f"{path} takes {share:.0%} of the time, and is converted.")
-                    fault = self._build(path, self._usual) or ""
+                    fault = self._first_build(path, path, found.calls[0]) or ""
                 if fault:
                     self._leave(path, fault)
                     self._split.add(path)
                     is_new = True
-        for name in sorted(unused):
+                elif found.calls[1:] and found.shares[1] >= _LEAST_SHARE:
+                    say(f"{path} takes {found.shares[1]:.0%} of the time in calls of a second signature.")
+                    if failure := self._first_build(path + SECOND, path, found.calls[1]):
+                        self._leave(path + SECOND, failure)
+        for name in sorted(set(self._dims).difference(*(own.get("dims", ()) for _, own in self._models.values()))):
             warn(
                 f"dims.{name}: no part has such an axis. Each is `batch`, `sequence`, or an input's name and a number."
             )
@@ -206,14 +210,15 @@ class _Acceleration:
 
     def _keep_the_faster(self) -> None:
         with self._on_trial() as attached:
-            for path, own in attached.replacements.items():
+            for path in (name for name in list(self._parts) if name in self._parts):  # a second goes with its first
+                own = attached.engines[self._parts[path].folder]
                 self._error(attached, [path])
                 times: dict[bool, list[float]] = {False: [], True: []}
                 for is_on in (False, True) * _ROUNDS * self._has_gpu:
                     self._error(attached, [path] * is_on)
                     times[is_on].append(own.seconds)
                 before, after = (statistics.median(times[is_on] or [1]) for is_on in (False, True))
-                if not own.counts[ENGINE]:
+                if not own.count:
                     self._leave(path, "its engine has taken none of its calls.")
                 elif before < after * _LEAST_SPEEDUP:
                     self._leave(path, f"its engine takes {after / before:.2f} times as long as PyTorch.")
@@ -238,8 +243,9 @@ class _Acceleration:
 
     def _error(self, attached: Attached, paths: Collection[str]) -> float:
         """Run the application with only some of its engines."""
-        for path, own in attached.replacements.items():
-            own.is_on, own.seconds = path in paths, 0
+        chosen = {self._parts[path].folder for path in paths}
+        for folder, own in attached.engines.items():
+            own.is_on, own.seconds = folder in chosen, 0
         try:
             result = self._result()
         except PipelineError:  # it cannot go on from what an engine has given it
@@ -261,7 +267,7 @@ class _Acceleration:
         self._keep_the_faster()
         error = self._meet_the_tolerance()
         if (speedup := self._speedup() if self._has_gpu and self._parts else None) and speedup < _LEAST_SPEEDUP:
-            for path in list(self._parts):
+            for path in self._modules():
                 self._leave(path, f"with its engines the application has only {speedup:.2f} of its speed.")
         parts = self._published(folder) if folder else self._parts
         if not parts:
@@ -271,9 +277,11 @@ class _Acceleration:
             )
             return Accelerated(SKIPPED, None, None, {}, self._left, None, self._entry())
         attached = Attached(self._app, [own.folder for own in parts.values()], None) if self._has_gpu else None
-        return Accelerated(
-            PASSED if attached else UNVERIFIED, error, speedup, parts, self._left, attached, self._entry()
-        )
+        status, firsts = PASSED if attached else UNVERIFIED, {path: parts[path] for path in self._modules()}
+        return Accelerated(status, error, speedup, firsts, self._left, attached, self._entry())
+
+    def _modules(self) -> list[str]:
+        return [path for path in self._parts if path in self._held]
 
     def _published(self, folder: Path) -> dict[str, Result]:
         """An earlier engine that is no part now would be attached unchecked, so it is removed."""

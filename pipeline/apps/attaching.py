@@ -3,71 +3,61 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from pipeline.apps import calls, changes, fingerprint, modules, recording, warming
 from pipeline.apps.calls import Unsupported
+from pipeline.apps.module_engine import ModuleEngine
 from pipeline.console import warn
 from pipeline.errors import BadSetting, EngineError, InputError
 from pipeline.files import read_json_object
-from pipeline.runtime import Engine
 from pipeline.runtime.engine import Where
-from pipeline.runtime.manifest import FILE_NAME, Manifest, Shape
-from pipeline.runtime.signature import Signature
-
-ENGINE, PYTORCH = "engine", "pytorch"
-_MOST_PLANS = 4096
-
-
-class _Plan(NamedTuple):
-    """How a call of some shapes is padded to a tuned size, and its outputs are cut back."""
-
-    gaps: dict[str, list[int]]
-    cuts: dict[str, tuple[slice, ...]]
+from pipeline.runtime.manifest import FILE_NAME, Manifest
 
 
 class Replacement(modules.Patch):
-    def __init__(self, module: torch.nn.Module, engine: Engine) -> None:
+    """Gives each call of a module to the engine for its signature, or to PyTorch."""
+
+    def __init__(self, module: torch.nn.Module, path: str, engines: list[ModuleEngine]) -> None:
         super().__init__(module)
-        self.engine, call = engine, engine.manifest.call
-        forms = calls.from_json([call[key] for key in ("result", *recording.Pattern._fields)])
-        self._result, *pattern = calls.as_imported(forms, module)
-        self.path, self._pattern = str(call["module"]), recording.Pattern(*pattern)
-        self._signature, self._device = Signature(engine.manifest), modules.device_of(module)
-        self._dtypes = {tensor.name: calls.dtype_named(tensor.dtype) for tensor in engine.manifest.inputs}
-        self._on = torch.device("cuda", engine.device.index) if engine.device else torch.device("cpu")
-        self._plans = functools.lru_cache(_MOST_PLANS)(self._plan_for)
-        self.counts, self._told = {ENGINE: 0, PYTORCH: 0}, set[str]()
+        self.path, self.engines = path, engines
+        self._in_pytorch, self._told = 0, set[str]()
         self.watch: changes.Watch  # set once all modules have their replacements
-        self._had_other_layers = self._is_stale = False
-        self.is_on, self.is_trial, self.seconds = True, False, 0.0
+        self._had_other_layers = self._is_stale = self.is_trial = False
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {"engine": sum(own.count for own in self.engines), "pytorch": self._in_pytorch}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.is_removed:  # other code has kept it
             return self.original(*args, **kwargs)
-        if not self.is_trial:
+        return self._timed(args, kwargs) if self.is_trial else self._call(args, kwargs)
+
+    def _timed(self, args: Any, kwargs: Any) -> Any:
+        """Add the call's time to the engine for its signature, whether that is on or off."""
+        try:
+            own = self._engine_for(recording.pattern(args, kwargs)[0])
+        except Unsupported:
             return self._call(args, kwargs)
         start = modules.clock()
-        result = self._call(args, kwargs) if self.is_on else self.original(*args, **kwargs)
-        self.seconds += modules.clock() - start
+        result = self._call(args, kwargs) if own.is_on else self.original(*args, **kwargs)
+        own.seconds += modules.clock() - start
         return result
 
     def _call(self, args: Any, kwargs: Any) -> Any:
         try:
-            result = self._by_the_engine(args, kwargs)
+            return self._by_the_engine(args, kwargs)
         except (Unsupported, InputError) as error:
             kind, why = "shape" if isinstance(error, InputError) else str(error), str(error).rstrip(".")
-        else:
-            self.counts[ENGINE] += 1
-            return result
-        self.counts[PYTORCH] += 1
+        self._in_pytorch += 1
         if kind not in self._told and not self.is_trial:
             self._told.add(kind)
             warn(f"A call of '{self.path}' runs in PyTorch: {why}. More such calls are only counted.")
@@ -83,8 +73,10 @@ class Replacement(modules.Patch):
         return result
 
     def _is_as_built(self) -> bool:
-        made_from = self.engine.manifest.call["made_from"]
-        return not (fingerprint.differences(made_from, self.module) or changes.foreign_hook(self.module))
+        made_from = self.engines[0].engine.manifest.call["made_from"]
+        return not (
+            fingerprint.differences(made_from, fingerprint.of(self.module)) or changes.foreign_hook(self.module)
+        )
 
     def notice(self, parent: torch.nn.Module, *_: object) -> None:
         """A LoRA may be loaded, merged through `.data` and unloaded between two calls. Only its layers tell of that."""
@@ -102,35 +94,13 @@ class Replacement(modules.Patch):
             raise Unsupported(changes.WEIGHTS_CHANGED)
         if recording.needs_gradients(self.watch.weights, given.tensors):
             raise Unsupported("it needs gradients")
-        if pattern != self._pattern:
-            raise Unsupported(
-                "its constants, its dtypes or the layout of its arguments are not those that were recorded"
-            )
-        outputs = self._outputs(dict(zip(self.engine.manifest.call["inputs"], given.tensors, strict=True)))
-        return calls.Assembly(outputs, self._device or given.tensors[0].device, given).result(self._result)
+        return self._engine_for(pattern)(given)
 
-    def _plan_for(self, shapes: tuple[Shape, ...]) -> _Plan:
-        self._signature.check_shapes(shapes)
-        manifest, padding = self.engine.manifest, self.engine.padding
-        if not padding or self._signature.shape_inputs:
-            return _Plan({}, {})
-        feed = {tensor.name: tensor.zeros(shape) for tensor, shape in zip(manifest.inputs, shapes, strict=True)}
-        lengths = padding.lengths(feed)
-        gaps = {
-            name: [n for size, own in zip(shape[::-1], feed[name].shape[::-1], strict=True) for n in (0, size - own)]
-            for name, shape in padding.shapes(feed, lengths).items()
-        }
-        return _Plan(gaps, padding.cuts(lengths))
-
-    def _outputs(self, given: dict[str, torch.Tensor]) -> list[torch.Tensor]:
-        engine, plan = self.engine, self._plans(tuple([tuple(given[name].shape) for name in self._dtypes]))
-        feed: dict[str, Any] = {name: given[name].detach().to(self._on, dtype) for name, dtype in self._dtypes.items()}
-        feed |= {name: torch.nn.functional.pad(feed[name], gaps) for name, gaps in plan.gaps.items()}
-        for name in self._signature.shape_inputs if engine.device else feed:
-            feed[name] = feed[name].cpu().numpy()
-        found = {name: torch.as_tensor(array) for name, array in engine(feed).items()}
-        found |= {name: found[name][part].contiguous() for name, part in plan.cuts.items()}
-        return [found[own.name] for own in engine.manifest.outputs]
+    def _engine_for(self, pattern: recording.Pattern) -> ModuleEngine:
+        for own in self.engines:
+            if own.pattern == pattern:
+                return own
+        raise Unsupported("its constants, its dtypes or the layout of its arguments are not those that were recorded")
 
 
 class _Shortcut(modules.Patch):
@@ -157,17 +127,22 @@ class Attached:
     """The engines inside an application. Create it with `pipeline.attach`."""
 
     def __init__(self, app: object, folders: Iterable[Path], device: Where | None, **options: Any) -> None:
-        held, self.replacements = modules.every(app), dict[str, Replacement]()
+        held, self.replacements, self.engines = modules.every(app), dict[str, Replacement](), dict[Path, ModuleEngine]()
+        by_module = defaultdict[str, list[Path]](list)
+        for folder in folders:
+            by_module[Manifest.load(folder).call["module"]].append(folder)
         with contextlib.ExitStack() as opened:
-            for folder in folders:
-                module = _module_for(Manifest.load(folder).call, held, folder)
-                own = modules.device_of(module)
+            for path, of_module in by_module.items():
+                own = modules.device_of(module := _module_for(path, held, of_module))
                 where = device if device is not None else (own and own.index) or 0
-                engine = opened.enter_context(warming.load(folder, where, **options))
-                opened.callback((replacement := Replacement(module, engine)).remove)
+                for folder in of_module:
+                    engine = opened.enter_context(warming.load(folder, where, **options))
+                    self.engines[folder] = ModuleEngine(module, engine)
+                replacement = Replacement(module, path, [self.engines[folder] for folder in of_module])
+                opened.callback(replacement.remove)
                 for name in ("to", "train"):
                     opened.callback(_Shortcut(replacement, name).remove)
-                self.replacements[replacement.path] = replacement
+                self.replacements[path] = replacement
             for replacement in self.replacements.values():
                 replacement.watch = changes.Watch(replacement.module)
                 opened.enter_context(register_module_module_registration_hook(replacement.notice))
@@ -176,7 +151,7 @@ class Attached:
     @property
     def calls(self) -> dict[str, dict[str, int]]:
         """How many calls of each module its `engine` has taken, and how many `pytorch`."""
-        return {path: dict(own.counts) for path, own in self.replacements.items()}
+        return {path: own.counts for path, own in self.replacements.items()}
 
     def undo(self) -> None:
         """Give every module its own `forward` again, and free the engines."""
@@ -189,18 +164,24 @@ class Attached:
         self.undo()
 
 
-def _module_for(call: dict[str, Any], held: dict[str, torch.nn.Module], folder: Path) -> torch.nn.Module:
+def _module_for(path: str, held: dict[str, torch.nn.Module], folders: list[Path]) -> torch.nn.Module:
     try:
-        module = modules.at(held, path := call["module"])
+        module = modules.at(held, path)
     except BadSetting as error:
-        raise EngineError(f"{folder} is for another application: {error.problem}") from None
+        raise EngineError(f"{folders[0]} is for another application: {error.problem}") from None
     if isinstance(vars(module).get("forward"), modules.Patch):
         raise EngineError(f"'{path}' has an engine already. Call `undo()` on that first.")
-    if other := fingerprint.differences(call["made_from"], module):
-        raise EngineError(
-            f"{folder} was built from a '{path}' with other {' and '.join(other[:3])}. Load the application as it was "
-            "then, in the same dtype, and call it once if that sets attributes. Or build its engines again."
-        )
+    now, taken = fingerprint.of(module), dict[recording.Pattern, Path]()
+    for folder in folders:
+        call = Manifest.load(folder).call
+        if other := fingerprint.differences(call["made_from"], now):
+            raise EngineError(
+                f"{folder} was built from a '{path}' with other {' and '.join(other[:3])}. Load the application as it "
+                "was then, in the same dtype, and call it once if that sets attributes. Or build its engines again."
+            )
+        pattern = recording.Pattern(*calls.from_json([call[key] for key in recording.Pattern._fields]))
+        if (twin := taken.setdefault(pattern, folder)) != folder:
+            raise EngineError(f"{twin} and {folder} are for the same calls of '{path}'. Remove one.")
     if layer := changes.foreign_hook(module):
         raise EngineError(f"'{path}' has a hook on '{layer}', which an engine would not call. Remove it.")
     return module

@@ -99,6 +99,5 @@ def of(module: torch.nn.Module) -> dict[str, str]:
     return _of_module(module, _Walk(set(state.State.of(module).code), set()))
 
 
-def differences(built_from: dict[str, str], module: torch.nn.Module) -> list[str]:
-    found = of(module)
+def differences(built_from: dict[str, str], found: dict[str, str]) -> list[str]:
     return [name for name in found | built_from if found.get(name) != built_from.get(name)]

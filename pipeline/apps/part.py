@@ -15,6 +15,8 @@ from pipeline.data.feeds import Dataset, Feed
 from pipeline.errors import BadSetting
 from pipeline.runtime.manifest import Arrays
 
+SECOND = "#2"  # after a module's path, it names the calls of its second most frequent signature
+
 
 class Part(torch.nn.Module):
     def __init__(self, module: torch.nn.Module, described: dict[str, Any], recorded: Calls | None = None) -> None:
@@ -31,13 +33,17 @@ class Part(torch.nn.Module):
         return cls(module, described | {"inputs": recorded.inputs, "made_from": fingerprint.of(module)}, recorded)
 
     @classmethod
-    def recorded_in(cls, app: object, run: Run, path: str) -> Part:
-        module = modules.at(modules.every(app), path)
+    def recorded_in(cls, app: object, run: Run, name: str) -> Part:
+        """`name` is the setting `module`."""
+        path = name if name in (held := modules.every(app)) else name.removesuffix(SECOND)
+        module, rank = modules.at(held, path), int(path != name)
         if not (found := recording.record(app, run, {path: module}).get(path)):
             raise BadSetting(("module",), f"`run` never calls '{path}'. Name a module inside it that is called.")
         if not found.calls:
             raise BadSetting(("module",), f"'{path}' can be no engine, as {found.fault}.")
-        return cls.of(path, module, found.calls)
+        if rank == len(found.calls):
+            raise BadSetting(("module",), f"`run` calls '{path}' with no second signature. Remove this part.")
+        return cls.of(path, module, found.calls[rank])
 
     @property
     def samples(self) -> list[Arrays]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import heapq
 import inspect
 import threading
 from collections import Counter
@@ -21,7 +22,9 @@ Run = Callable[[Any], Any]
 _MOST_SAMPLES, _MOST_BYTES = 32, 256 << 20  # for each kind of call
 _FEWEST_SAMPLES, _MOST_WEIGHTS = 4, 2**32  # each sample runs on the CPU several times, so a large module gets fewer
 _NO_ONE_FORM = ("varies",)
+_VARYING = "its Python arguments change from call to call"
 _MOST_KINDS, _MOST_SHAPES = 8, 4096
+_MOST_ENGINES = 2  # of one module, as for a decoder's first step and its others. Each holds the weights
 
 
 class Pattern(NamedTuple):
@@ -51,7 +54,8 @@ class Calls:
     result: Form | None = None
     shapes: Counter[tuple[Shape, ...]] = field(default_factory=Counter)
     samples: list[Arrays] = field(default_factory=list)
-    _count: int = 0
+    seconds: float = 0
+    count: int = 0
     _every: int = 1
 
     def __deepcopy__(self, memo: object) -> Calls:
@@ -61,12 +65,12 @@ class Calls:
         shapes = tuple(tuple(tensor.shape) for tensor in tensors)
         if shapes in self.shapes or len(self.shapes) < _MOST_SHAPES:
             self.shapes[shapes] += 1
-        if not self._count % self._every:
+        if not self.count % self._every:
             self.samples.append(dict(zip(self.inputs, map(_to_array, tensors), strict=True)))
             size = sum(array.nbytes for sample in self.samples for array in sample.values())
             if len(self.samples) > self.most_samples or (size > _MOST_BYTES and len(self.samples) > 2):
                 self.samples, self._every = self.samples[::2], 2 * self._every
-        self._count += 1
+        self.count += 1
 
 
 def _to_array(tensor: torch.Tensor) -> Any:
@@ -78,13 +82,14 @@ class Recorder(modules.Patch):
     def __init__(self, module: torch.nn.Module, thread: threading.local) -> None:
         super().__init__(module)
         self._thread, self._kinds, self.seconds, self.overhead = thread, dict[Pattern, Calls](), 0.0, 0.0
+        self.count = 0
         self.fault: str | None = None  # why some calls could not be an engine's
 
     @property
-    def calls(self) -> Calls | None:
-        """The most frequent kind of call. Unlike their time, that is the same on every machine."""
+    def calls(self) -> list[Calls]:
+        """The most frequent kinds of call. Unlike their time, that is the same on every machine."""
         usable = (own for own in self._kinds.values() if own.result not in (None, _NO_ONE_FORM))
-        return max(usable, key=lambda own: (own.shapes.total(), len(own.inputs)), default=None)
+        return heapq.nlargest(_MOST_ENGINES, usable, key=lambda own: (own.count, len(own.inputs)))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if getattr(self._thread, "is_inside", False):
@@ -99,9 +104,11 @@ class Recorder(modules.Patch):
             result = self.original(*args, **kwargs)
         finally:
             self._thread.is_inside = False
-        self.seconds, self.overhead = self.seconds + modules.clock() - start, self.overhead + start - noting
+        seconds = modules.clock() - start
+        self.count, self.seconds, self.overhead = self.count + 1, self.seconds + seconds, self.overhead + start - noting
         try:
             if own:
+                own.seconds += seconds
                 form = calls.of_result(result, given)[0]
                 if form != (own.result or form):
                     raise Unsupported("the Python values or the layout of its result change from call to call")
@@ -123,7 +130,7 @@ class Recorder(modules.Patch):
             raise Unsupported("it is called with no tensor")
         if key not in self._kinds:
             if len(self._kinds) >= _MOST_KINDS:
-                raise Unsupported("its Python arguments change from call to call")
+                raise Unsupported(_VARYING)
             fitting = _MOST_WEIGHTS // max(1, sum(weight.numel() for weight in self.module.parameters()))
             most = min(_MOST_SAMPLES, max(_FEWEST_SAMPLES, fitting))
             self._kinds[key] = Calls(key, given.names(self._parameters()), most)
@@ -139,7 +146,8 @@ class Recorder(modules.Patch):
 
 class Recorded(NamedTuple):
     share: float  # of the application's time
-    calls: Calls | None
+    shares: list[float]  # of that time too, for each of the `calls`
+    calls: list[Calls]  # of each signature that can have an engine, the most frequent first
     fault: str | None  # why it can be no engine
 
 
@@ -167,9 +175,12 @@ def record(app: object, run: Run, candidates: Mapping[str, torch.nn.Module]) -> 
 
 
 def _recorded(recorder: Recorder, seconds: float, has_changed: bool) -> Recorded:
-    fault = None if recorder.calls else recorder.fault
+    fault, found = None if recorder.calls else recorder.fault, recorder.calls
+    if found and 2 * sum(own.count for own in found) < recorder.count and list(recorder.module.children()):
+        fault = recorder.fault or _VARYING  # engines for its children may take all calls
     if has_changed and not fault:
         fault = "its weights, its attributes or the globals that it uses change while the application runs"
     elif layer := changes.foreign_hook(recorder.module):
         fault = f"its layer '{layer}' has a hook, which an engine would not call"
-    return Recorded(recorder.seconds / seconds, None if fault else recorder.calls, fault)
+    found = [] if fault else found
+    return Recorded(recorder.seconds / seconds, [own.seconds / seconds for own in found], found, fault)

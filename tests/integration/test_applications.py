@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import functools
 import pickle
+import shutil
 import sys
 import textwrap
 import types
@@ -329,7 +330,7 @@ def test_an_engine_that_is_slower_is_not_kept(monkeypatch):
 def test_a_module_that_an_engine_could_not_stand_for_is_not_recorded(change, reason):
     change(app := App())
     found = recording.record(app, run, {"step": app.step})["step"]
-    assert found.calls is None and reason in found.fault
+    assert not found.calls and reason in found.fault
 
 
 def test_a_layer_under_weight_norm_is_watched_but_for_the_weight_that_it_computes():
@@ -406,9 +407,9 @@ def test_a_change_is_noticed_wherever_the_module_holds_the_value(change, monkeyp
     watch, built_from = changes.Watch(module), fingerprint.of(module)
     monkeypatch.setitem(globals(), "history", "a global with the name of an attribute")
     copy.deepcopy(module).predict(torch.ones(4))
-    assert not (watch.change() or fingerprint.differences(built_from, Steered()))
+    assert not (watch.change() or fingerprint.differences(built_from, fingerprint.of(Steered())))
     change(module, monkeypatch)
-    assert watch.change() and fingerprint.differences(built_from, module)
+    assert watch.change() and fingerprint.differences(built_from, fingerprint.of(module))
 
 
 def test_a_module_that_writes_to_a_global_is_not_recorded():
@@ -418,7 +419,7 @@ def test_a_module_that_writes_to_a_global_is_not_recorded():
             return super().forward(x)
 
     found = recording.record(app := Collecting().eval(), lambda app: app(torch.ones(2)), {"self": app})["self"]
-    assert found.calls is None and "globals" in found.fault
+    assert not found.calls and "globals" in found.fault
 
 
 @pytest.mark.parametrize("form", [lambda y: (y * 30000).short(), torch.fft.rfft, Slotted])
@@ -474,8 +475,8 @@ def test_a_box_in_whole_pixels_may_round_the_other_way_and_an_id_may_not():
 def test_the_samples_of_a_long_run_are_bounded_and_spread_and_all_shapes_count():
     app = nn.ReLU().eval()
     found = recording.record(app, lambda app: [app(torch.full((1 + n % 7,), n)) for n in range(1000)], {"self": app})
-    firsts = [sample["input"][0] for sample in found["self"].calls.samples]
-    assert 16 <= len(firsts) <= 32 and firsts[-1] > 900 and len(found["self"].calls.shapes) == 7
+    firsts = [sample["input"][0] for sample in found["self"].calls[0].samples]
+    assert 16 <= len(firsts) <= 32 and firsts[-1] > 900 and len(found["self"].calls[0].shapes) == 7
 
 
 @pytest.mark.parametrize(
@@ -522,13 +523,70 @@ def test_a_decoder_fills_its_callers_cache(tmp_path):
     done.undo()
     app.generation_config._original_object_hash += 1  # as in another process
     with pipeline.attach(app, tmp_path, DEVICE) as attached:
-        decoder = attached.replacements["self"].engine
+        decoder = attached.engines[tmp_path / "self"].engine
         graphs, feeds = decoder.graph_count, warming.untuned_feeds(decoder.manifest)
         assert_close(torch.cat(translate(app)[1]).cpu(), torch.cat(wanted[1]).cpu())
-        assert attached.calls == {"encoder": {"engine": 2, "pytorch": 0}, "self": {"engine": 10, "pytorch": 2}}
+        assert attached.calls == {"encoder": {"engine": 2, "pytorch": 0}, "self": {"engine": 12, "pytorch": 0}}
         tuned = sum(profile.exact for profile in decoder.manifest.profiles)
         assert len(feeds) + tuned == 4 * 5  # the lengths of the source, and those of the cache
         assert decoder.graph_count == graphs == 4 * 5 * HAS_GPU
+
+
+class Stepping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body = nn.Linear(8, 8)
+
+    def forward(self, x, step):
+        return x + self.body(x) / (step + 1)
+
+
+def stepped(steps):
+    return torch.no_grad()(lambda app: [app(torch.ones(2, 8, device=WHERE), step) for step in steps])
+
+
+@pytest.mark.engine_or_graph
+@pytest.mark.parametrize(
+    ("steps", "calls"),
+    [
+        ([0, 1, 1, 2, 2, 2], {"self": {"engine": 5, "pytorch": 1}}),
+        (range(5), {"body": {"engine": 5, "pytorch": 0}}),
+        (range(20), {"body": {"engine": 20, "pytorch": 0}}),
+    ],
+)
+def test_a_module_gets_engines_for_two_signatures_or_else_its_children_get_them(tmp_path, steps, calls):
+    wanted = stepped(steps)(app := Stepping().eval().to(WHERE))
+    done = pipeline.accelerate(app, stepped(steps), output_dir=tmp_path)
+    done.undo()
+    assert list(done.parts) == list(calls)
+    assert done.left == ({} if "self" in calls else {"self": "its Python arguments change from call to call."})
+    with pipeline.attach(app, tmp_path, DEVICE) as attached:
+        assert_close(torch.cat(stepped(steps)(app)).cpu(), torch.cat(wanted).cpu())
+        assert attached.calls == calls
+
+
+@pytest.mark.engine_or_graph
+def test_a_second_engine_is_checked_on_its_own_and_is_removed_once_it_is_no_part(tmp_path):
+    app = Stepping().eval().to(WHERE)
+    pipeline.accelerate(app, stepped([0, 0, 1]), precision="fp16", output_dir=tmp_path).undo()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["self", "self.signature-2"]
+    shutil.copytree(tmp_path / "self", tmp_path / "twin")
+    with pytest.raises(EngineError, match="twin are for the same calls of 'self'"):
+        pipeline.attach(app, tmp_path, DEVICE)
+    exact = {"compare": lambda result, before: torch.equal(result[2], before[2])}
+    done = pipeline.accelerate(app, stepped([0, 0, 1]), precision="fp16", output_dir=tmp_path, validate=exact)
+    done.undo()
+    assert (list(done.parts), list(done.left)) == (["self"], ["self#2"])
+    assert [path.name for path in tmp_path.iterdir()] == ["self"]
+
+
+@pytest.mark.engine_or_graph
+def test_modules_with_equal_weights_each_get_an_engine():
+    app = [Stepping().eval().to(WHERE) for _ in range(2)]
+    done = pipeline.accelerate(app, lambda app: list(map(stepped([0]), app)))
+    done.undo()
+    assert [Manifest.load(own.folder).call["module"] for own in done.parts.values()] == ["0", "1"]
 
 
 APPLICATION = """
@@ -544,7 +602,8 @@ def build():
 
 @torch.no_grad()
 def run(app):
-    return [app.nets[1](app.nets[0](torch.randn(rows, 8)) * 2) for rows in (1, 3)]
+    found = [app.nets[1](app.nets[0](torch.randn(rows, 8)) * 2) for rows in (1, 3)]
+    return found, app.nets[0](torch.randn(2, 2, 8))
 """
 
 
@@ -560,9 +619,12 @@ def test_a_project_builds_the_same_engines_from_the_printed_entry(project):
         assert (entry["status"], entry["hashes"]["onnx"]) == (GOOD, part.verdict.hashes["onnx"])
     with pipeline.attach(app := own["build"](), project.root / "artifacts/validate/app", DEVICE) as attached:
         own["run"](app)
-        assert attached.calls == {f"nets.{n}": {"engine": 2, "pytorch": 0} for n in range(2)}
+        assert attached.calls == {"nets.0": {"engine": 3, "pytorch": 0}, "nets.1": {"engine": 2, "pytorch": 0}}
     project.write("models/app.py", APPLICATION.replace("* 2", "* 3"))
     assert "reference@app/nets.1" in project.update()
+    project.params.write_text(done.entry().replace("module: nets.1", "module: nets.1#2"), encoding="utf-8")
+    with pytest.raises(PipelineError, match=r"params.yaml:\d+.*'nets.1' with no second signature"):
+        project.update()
     project.params.write_text(done.entry().replace("module: nets.1", "module: nets.2"), encoding="utf-8")
     with pytest.raises(PipelineError, match=r"params.yaml:\d+.*no module 'nets.2'"):
         project.update()

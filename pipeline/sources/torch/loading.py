@@ -43,7 +43,7 @@ def load(settings: SourceSettings, call: dict[str, Any] | None = None) -> Loaded
         return _for_inference(_as_stored(settings), settings)
     app = code.call(settings.source, settings.args)
     if call:
-        part = Part(modules.at(modules.every(app), settings.module), call)
+        part = Part(modules.at(modules.every(app), call["module"]), call)
     else:
         part = Part.recorded_in(app, code.load(settings.run), settings.module)
     return _for_inference(LoadedModule(part), settings)
