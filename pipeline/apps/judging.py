@@ -26,6 +26,7 @@ _SHORTEST_TOP_K, _ALL_PROBABILITY = 3, 1.01
 class _Place(NamedTuple):
     path: str
     field: str  # the path without the indices of series, so that all scores share one, and all boxes another
+    is_named: bool = False  # in its series, as a price may be beside a probability
 
 
 _WHOLE = _Place("", "")
@@ -87,6 +88,15 @@ def _items(value: Any) -> Mapping[Any, Any] | None:
     return state.with_slots(value) or (None if is_plain else getattr(value, "__dict__", None))
 
 
+def _with_a_ranking(items: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    """Join `labels` and `scores` that are two lists, as the zero-shot pipeline gives them."""
+    labels, scores = items.get("labels"), items.get("scores")
+    if not (isinstance(labels, list) and isinstance(scores, list) and len(labels) == len(scores)):
+        return items
+    ranking = [{"label": label, "score": score} for label, score in zip(labels, scores, strict=True)]
+    return {**items, "labels": None, "scores": ranking} if _Scored.of(ranking) else items
+
+
 def _leaves(value: Any, place: _Place = _WHOLE, holders: tuple[Any, ...] = ()) -> Iterator[tuple[_Place, Any]]:
     if isinstance(value, torch.Tensor):
         yield place, (value.float() if value.is_floating_point() else value).detach().cpu().numpy().copy()
@@ -100,13 +110,15 @@ def _leaves(value: Any, place: _Place = _WHOLE, holders: tuple[Any, ...] = ()) -
         if place.path.endswith("box") and list(map(type, items.values())) == [int] * 4:
             yield place, _Box(list(items.values()))
             return
+        items, is_a_pair = _with_a_ranking(items), len(items) == 2 and isinstance(items.get(0), str)
         is_a_row = bool(holders) and isinstance(holders[-1], list)
         is_a_series = len(items) > _MOST_FIELDS or (isinstance(value, list) and not is_a_row)
         holders = (*holders, value)
         for key, item in items.items():
             if all(item is not holder for holder in holders):  # it may refer back to those
                 field = place.field if is_a_series else f"{place.field}.{key}"
-                yield from _leaves(item, _Place(f"{place.path}.{key}", field), holders)
+                is_named = is_a_pair or (is_a_series and isinstance(key, str))
+                yield from _leaves(item, _Place(f"{place.path}.{key}", field, is_named), holders)
     elif value is not None:
         yield place, value
 
@@ -181,6 +193,7 @@ class Judge:
         got = dict(_leaves(result))
         errors = dict.fromkeys(got | self._leaves, math.inf)
         for place in got.keys() & self._leaves.keys():
-            errors[place] = _error(got[place], self._leaves[place], self._typical.get(place.field, 0))
+            typical = min(self._typical.get(place.field, 0), 1 if place.is_named else math.inf)
+            errors[place] = _error(got[place], self._leaves[place], typical)
         self.worst = f"result{(worst := max(errors, key=errors.__getitem__)).path}"
         return errors[worst]

@@ -458,10 +458,25 @@ def test_a_score_is_judged_beside_the_other_scores_and_not_beside_larger_numbers
         ({"a": 0.9}, {"a": float("nan")}, False),
     ],
 )
-def test_only_answers_that_nearly_tie_may_change_places_in_a_ranking(want, got, passes):
-    want, got = ([{"label": label, "score": score} for label, score in own.items()] for own in (want, got))
-    judge = judging.Judge(want, Tolerances().with_defaults("fp16"), {})
-    assert (judge(got) <= judge.limit) == passes
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda own: [{"label": label, "score": score} for label, score in own.items()],
+        lambda own: {"sequence": "a text", "labels": list(own), "scores": list(own.values())},
+    ],
+)
+def test_only_answers_that_nearly_tie_may_change_places_in_a_ranking(want, got, passes, form):
+    judge = judging.Judge(form(want), Tolerances().with_defaults("fp16"), {})
+    assert (judge(form(got)) <= judge.limit) == passes
+
+
+@pytest.mark.parametrize("form", [dict, list])
+def test_a_named_number_is_not_hidden_by_larger_ones_beside_it(form):
+    def result(risk):
+        return form([*((f"price {n}", 1000.0 + n) for n in range(9)), ("risk", risk)])
+
+    judge = judging.Judge(result(0.3), Tolerances().with_defaults("fp16"), {})
+    assert judge(result(0.301)) < judge.limit < judge(result(0.4))
 
 
 def test_a_box_in_whole_pixels_may_round_the_other_way_and_an_id_may_not():
