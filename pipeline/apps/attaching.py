@@ -73,10 +73,8 @@ class Replacement(modules.Patch):
         return result
 
     def _is_as_built(self) -> bool:
-        made_from = self.engines[0].engine.manifest.call["made_from"]
-        return not (
-            fingerprint.differences(made_from, fingerprint.of(self.module)) or changes.foreign_hook(self.module)
-        )
+        made_from, now = self.engines[0].engine.manifest.call["made_from"], fingerprint.of(self.module)
+        return not (fingerprint.differences(made_from, now) or changes.foreign_hook(self.module))
 
     def notice(self, parent: torch.nn.Module, *_: object) -> None:
         """A LoRA may be loaded, merged through `.data` and unloaded between two calls. Only its layers tell of that."""

@@ -176,7 +176,8 @@ def record(app: object, run: Run, candidates: Mapping[str, torch.nn.Module]) -> 
 
 def _recorded(recorder: Recorder, seconds: float, has_changed: bool) -> Recorded:
     fault, found = None if recorder.calls else recorder.fault, recorder.calls
-    if found and 2 * sum(own.count for own in found) < recorder.count and list(recorder.module.children()):
+    has_children = next(recorder.module.children(), None) is not None
+    if found and has_children and 2 * sum(own.count for own in found) < recorder.count:
         fault = recorder.fault or _VARYING  # engines for its children may take all calls
     if has_changed and not fault:
         fault = "its weights, its attributes or the globals that it uses change while the application runs"

@@ -156,7 +156,8 @@ class SourceSettings(Section):
     run: FunctionName | None = None
     """`file.py:function` that takes the application that `source` returns, and makes real calls of it."""
     module: str | None = None
-    """The attribute path of the module in that application to convert, or `self`. Its calls are the samples."""
+    """The attribute path of the module in that application to convert, or `self`. Its calls are the samples.
+    With `#2` after it, they are those of its second most frequent signature."""
     state: dict[str, str] = Field(default_factory=dict)
     """Each input that carries state, with the output that is fed back to it."""
     args: dict[str, JsonValue] | list[JsonValue] = Field(default_factory=dict)
