@@ -64,7 +64,7 @@ def _model(name: str, options: argparse.Namespace, scratch: Path) -> Model:
     corpus = texts.Corpus(options.stsb)
     if name == "distilgpt2":
         jobs = functools.partial(decoders.generation, decoders.GPT, corpus.sentences)
-        return Model(f"hf://{decoders.GPT}", decoders.prompts(corpus.passages)[:4], jobs, imports=_TRANSFORMERS)
+        return Model(f"hf://{decoders.GPT}", decoders.prompts(corpus.passages)[:4], jobs)
     if name == "whisper":
         files = decoders.clips(options.speech, scratch / "clips")
         jobs = functools.partial(decoders.transcription, decoders.WHISPER, files)

@@ -132,6 +132,10 @@ def record(
     learnt = {name: output.facts() for name, output in outputs.items()}
     if final.nms:  # one class, or no truncation, is no weakness
         learnt = {name: own if name == "scores" else replace(own, weakness=None) for name, own in learnt.items()}
+    if data.call and not all(own.weakness for own in learnt.values()):  # a decoder's first step caches constants
+        learnt = {
+            name: replace(own, weakness=None) if own.weakness == "constant" else own for name, own in learnt.items()
+        }
     warnings = [
         f"The source model's '{name}' is {own.weakness} on every sample, so agreeing with it proves little. "
         "Check the weights, and use samples like the real ones."

@@ -24,7 +24,7 @@ from pipeline.data.interface import BATCH, Declared, Interface
 from pipeline.errors import BadSetting, require, summary
 from pipeline.runtime.generation import prompt_steps
 from pipeline.runtime.manifest import Array, Range
-from pipeline.tasks import own_call, pretrained
+from pipeline.tasks import own_call, pretrained, text
 from pipeline.tasks.processors import Pretrained
 
 STATE = {"past": "present"}
@@ -287,7 +287,8 @@ def dataset(source: SourceSettings, settings: DataSettings) -> Dataset:
         for line, to_the_end in followed(texts.singly(texts.read(files)), settings):
             yield from shapes.steps(str(settings.data), *continued(line, to_the_end))
 
-    task = pretrained.described(source, state=STATE, max_length=shapes.length, **rules(module.generation_config))
+    facts = {"state": STATE, "max_length": shapes.length, "plain_tokenizer": text.writes_plainly(found.tokenizer)}
+    task = pretrained.described(source, **facts, **rules(module.generation_config))
     return Dataset(settings, None, read, shapes.ranges, task, Pretrained.of(source).tokenizer)
 
 

@@ -19,6 +19,7 @@ from pipeline.tasks.processors import Pretrained
 
 PLACEHOLDERS = "\x01", "\x02"  # for a text and the second of a pair, in the messages of a chat
 _PROBES = ("Ünïcode, 42 CATS!", " a  b\n", "")
+_SPACED = "a . b ? c ! d , e ' f n't g 'm h 's i 've j 're"  # Transformers may remove such spaces when it decodes
 
 
 class Tokens(NamedTuple):
@@ -72,18 +73,36 @@ def facts_of(tokenizer: Any) -> dict[str, Any]:
     return facts | {"plain_tokenizer": [own.encode(text).ids for text in probes] == tokenizer(probes)[IDS]}
 
 
+def writes_plainly(tokenizer: Any) -> bool:
+    """Whether the tokenizers library alone also turns each token back into the text that Transformers gives."""
+    if not facts_of(tokenizer).get("plain_tokenizer"):
+        return False
+    probes = list(range(len(tokenizer))), tokenizer(_SPACED)[IDS]
+    return all(
+        tokenizer.backend_tokenizer.decode(ids) == tokenizer.decode(ids, skip_special_tokens=True) for ids in probes
+    )
+
+
+def plain_tokenizer(found: Pretrained, facts: Mapping[str, Any]) -> Any:
+    """Return a saved tokenizer without Transformers, which is slow to import, or None if it needs that."""
+    if not (facts.get("plain_tokenizer") and (file := found.file("tokenizer.json"))):
+        return None
+    with found.loading("the tokenizer of "):
+        plain = require("tokenizers", extra="hub").Tokenizer.from_file(str(file))
+    plain.no_padding(), plain.no_truncation()
+    return plain
+
+
 class TextFormat:
     """`facts` is the manifest's `task`. Texts are cut at `max_length`. Threads may share it."""
 
     def __init__(self, found: Pretrained, facts: Mapping[str, Any], max_length: int, is_saved: bool = False) -> None:
-        """A tokenizer that `is_saved` beside an engine may be read without Transformers, which is slow to import."""
+        """A tokenizer that `is_saved` beside an engine may be read without Transformers."""
         self._facts = facts = facts if "padding" in facts else {**facts_of(found.tokenizer), **facts}
-        self._found, self._max_length, self._lock, self._plain = found, max_length, threading.Lock(), None
+        self._found, self._max_length, self._lock = found, max_length, threading.Lock()
         self.has_padding, self.pads_left = facts["padding"][IDS] is not None, facts["padding_side"] == "left"
-        if is_saved and facts.get("plain_tokenizer") and "chat" not in facts and (file := found.file("tokenizer.json")):
-            with found.loading("the tokenizer of "):
-                self._plain = require("tokenizers", extra="hub").Tokenizer.from_file(str(file))
-            self._plain.no_padding()
+        self._plain = plain_tokenizer(found, facts) if is_saved and "chat" not in facts else None
+        if self._plain:
             self._plain.enable_truncation(max_length, direction=facts["truncation_side"])
         self._ending: list[int] = []  # of a chat, which is kept where its text is cut
         if facts.get("chat", {}).get("keeps_ending"):

@@ -26,7 +26,8 @@ class Writer:
     def __init__(self, engines: Sequence[Engine], folders: Sequence[Path], cores: Executor) -> None:
         self._engines, self._decoder, self._cores = engines, engines[-1], cores
         found = [routes.saved_processor(folder, e.manifest) for folder, e in zip(folders, engines, strict=True)]
-        self._of_audio, self._tokenizer, self._lock = found[0], found[-1].tokenizer, threading.Lock()
+        self._plain = text.plain_tokenizer(found[-1], self._decoder.manifest.task)
+        self._of_audio, self._tokenizer, self._lock = found[0], self._plain or found[-1].tokenizer, threading.Lock()
         self._extractor = found[0].of_audio if len(engines) > 1 else None
         self.window = generation.batch_sizes(self._decoder.manifest)[-1]
 
@@ -39,17 +40,21 @@ class Writer:
 
     def texts(self, samples: Sequence[Any], most: int | None, language: str | None) -> list[str]:
         if not self._extractor:
-            with self._lock:
-                prompts = self._tokenizer(list(map(text.checked, samples)))["input_ids"]
             return [
                 each
-                for some, rows in self._batches(prompts)
+                for some, rows in self._batches(self._prompts(list(map(text.checked, samples))))
                 for each in self._written(generation.Decoding(self._decoder, rows), some, most)
             ]
         files = list(map(routes.as_file, samples))
         ends = itertools.accumulate(map(audio.seconds, files))
         groups = itertools.groupby(zip(files, ends, strict=True), lambda pair: pair[1] // _MOST_SECONDS)
         return [each for _, own in groups for each in self._transcripts([file for file, _ in own], most, language)]
+
+    def _prompts(self, samples: list[str]) -> list[list[int]]:
+        if self._plain:
+            return [each.ids for each in self._plain.encode_batch_fast(samples)]
+        with self._lock:
+            return list(self._tokenizer(samples)["input_ids"])
 
     def _transcripts(self, files: Sequence[Path | bytes], most: int | None, language: str | None) -> list[str]:
         recordings = list(self._cores.map(self._of_audio.pieces, files))

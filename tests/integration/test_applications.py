@@ -524,7 +524,7 @@ def test_a_sentence_transformer_is_one_part(project):
 
 
 @pytest.mark.engine_or_graph
-def test_a_decoder_fills_its_callers_cache(tmp_path):
+def test_a_decoder_fills_its_callers_cache(tmp_path, capsys):
     torch.manual_seed(0)
     sizes = {"vocab_size": 30, "d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
     app = transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes, decoder_start_token_id=0))
@@ -536,6 +536,7 @@ def test_a_decoder_fills_its_callers_cache(tmp_path):
 
     wanted, done = translate(app), pipeline.accelerate(app, translate, output_dir=tmp_path)
     done.undo()
+    assert "is constant" not in capsys.readouterr().err
     app.generation_config._original_object_hash += 1  # as in another process
     with pipeline.attach(app, tmp_path, DEVICE) as attached:
         decoder = attached.engines[tmp_path / "self"].engine

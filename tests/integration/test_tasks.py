@@ -1,5 +1,7 @@
 """Tasks on small models of Transformers with random weights. test_examples.py has the pretrained ones."""
 
+import sys
+
 import numpy as np
 import pytest
 import tokenizers
@@ -8,7 +10,7 @@ import transformers
 from PIL import Image
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
-from support import GOOD, assert_close
+from support import DEVICE, GOOD, assert_close, shell
 
 from pipeline import tasks
 from pipeline.api import request
@@ -21,7 +23,7 @@ from pipeline.data.store import Reference
 from pipeline.errors import PipelineError
 from pipeline.paths.build_spec import BuildSpec
 from pipeline.runtime import InputError
-from pipeline.tasks import generation
+from pipeline.tasks import generation, text
 
 NEAR_TIE = 0.01  # of the logits' spread: about twice the error of fp16 here
 TEXTS = ["the cat sat on the mat", "a dog", "on a mat the dog and the cat sat and sat", "cat and dog"]
@@ -97,6 +99,18 @@ def test_generation_gives_the_greedy_text_of_transformers(project, loadable, run
         with pytest.raises(InputError, match="The prompt has 25 tokens, and the engine takes 1 to 24"):
             task.generate("cat " * 25)
     assert run("infer", folder, "--text", "the dog", "cat", "--maxNewTokens", 10, "--json")["texts"] == texts
+    code = "import sys; sys.modules['torch'] = sys.modules['transformers'] = None; from pipeline import tasks; "
+    code += f"print(tasks.load({str(folder)!r}, {DEVICE!r}).generate('cat', 10))"
+    assert shell(sys.executable, "-c", code, cwd=project.root).strip().endswith(texts[1].strip())
+
+
+def test_a_tokenizer_that_tidies_its_text_is_left_to_transformers():
+    vocabulary = {word: n for n, word in enumerate(["[UNK]", ".", "a"])}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "[UNK]"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    for tidies in (False, True):
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, clean_up_tokenization_spaces=tidies)
+        assert text.writes_plainly(tokenizer) == (tokenizer.decode([2, 1]) == "a .") != tidies
 
 
 def test_max_samples_counts_prompts_and_the_last_fills_the_cache(project):
