@@ -2,8 +2,8 @@
 
 The search knows nodes by name only. `Trials` runs the graph with a given set of them kept.
 
-0. If keeping the suspects, whose values underflow, meets the tolerance, that is the result. If keeping all light
-   nodes does, such as sums and norms, only those are searched.
+0. If keeping the suspects, whose values underflow, meets the tolerance, that is the result. If keeping the first
+   layers does, or else all light nodes, such as sums and norms, only those are searched.
 1. Measure each group's sensitivity: the error when that group alone is in low precision. The most sensitive
    groups are split in two and measured again.
 2. The most sensitive groups, per FLOP, go back to the higher precision until the tolerance is met.
@@ -16,6 +16,7 @@ Each step has a fixed number of trials, so the result does not depend on the mac
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 import math
 import statistics
@@ -29,12 +30,13 @@ from pipeline.results import RepairOutcome
 Group = tuple[str, ...]
 Lead = Callable[[frozenset[str]], Iterable[str]]
 _SEGMENTS, _SPLITS, _RETURNS, _HALVINGS = 4, 10, 16, 4
-MOST_TRIALS = 6 + 2 * _SEGMENTS + 2 * _SPLITS + 5 + _RETURNS
+MOST_TRIALS = 7 + 2 * _SEGMENTS + 2 * _SPLITS + 5 + _RETURNS
 _HEAVY = 4  # a node with this many times the median node's FLOPs is grouped apart from the light ones
 _MOST_LIGHT = 0.05  # of the FLOPs, for all light nodes together
+_MOST_FIRST = 0.08  # of the FLOPs, for the first layers. A trained network can amplify their rounding many times
 _LEADS, _HELPS = 3, 0.9
 _TIME_FOR_MEASURING = 0.5  # of the limit, so that there is time to use what was measured
-_TIME_FOR_A_START = 0.2  # past this, the rest of the limit is too short to measure groups of light nodes
+_TIME_FOR_A_START = 0.2  # past this, the rest of the limit is too short to measure groups, or to find a lead
 _ROUNDING = 1e-12
 _NODE_COST = 0.25  # keeping all nodes in fp32 costs this much on top of their FLOPs, for the casts and the memory
 
@@ -80,6 +82,8 @@ class Searcher:
         self._all = frozenset(shares)
         least = max(_HEAVY * statistics.median_high(shares.values()), 0.1 / len(shares)) if shares else 0
         self._light = frozenset(name for name, share in shares.items() if share <= least).difference(products)
+        ends = zip(shares, itertools.accumulate(shares.values()), strict=True)
+        self._first = frozenset(name for name, end in ends if end <= min(_MOST_FIRST, allowance))
         self._sensitivities: dict[str, float] = {}
         self._usages: dict[frozenset[str], float] = {}
         self._ending: RepairOutcome | None = None
@@ -101,10 +105,13 @@ class Searcher:
         self._usages[frozenset()] = usage = self._trials.usage(frozenset())
         if usage <= self._aim or not self._all:
             return
-        if self._mended_by(suspects, self._aim if usage <= 1 else 1) or self._led(lead):
+        if self._mended_by(suspects, self._aim if usage <= 1 else 1):
+            return
+        remedies = [functools.partial(self._led, lead), self._mended_by_the_first]
+        if any(remedy() for remedy in (reversed(remedies) if self._is_slow() else remedies)):
             return
         if self._share(self._light) <= _MOST_LIGHT and self._mended_by(self._light, self._aim):
-            if self._trials.time_used() > _TIME_FOR_A_START:
+            if self._is_slow():
                 self._halve(tuple(name for name in self._shares if name in self._light))
                 raise OutOfTime
             self._search(self._light)
@@ -112,6 +119,17 @@ class Searcher:
             self._ending = "not the precision"
         else:
             self._search(self._all)
+
+    def _is_slow(self) -> bool:
+        return self._trials.time_used() > _TIME_FOR_A_START
+
+    def _mended_by_the_first(self) -> bool:
+        if self._first <= self._light or not self._mended_by(self._first, self._aim):
+            return False
+        if self._is_slow():
+            raise OutOfTime
+        self._search(self._first)
+        return True
 
     def _halve(self, kept: Group) -> None:
         """Keep only the later or the earlier half of some nodes, while that is enough."""
@@ -178,7 +196,7 @@ class Searcher:
         return usage <= goal
 
     def _measure_groups(self, among: frozenset[str]) -> list[Group]:
-        kinds = [[name for name in self._shares if name in kind] for kind in (among - self._light, self._light)]
+        kinds = [[name for name in self._shares if name in kind] for kind in (among - self._light, among & self._light)]
         floor = self._trials.worst_batch_usage(among)
 
         def measured(groups: Iterable[Group]) -> list[Group]:

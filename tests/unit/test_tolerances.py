@@ -67,7 +67,15 @@ def test_a_search_with_no_time_keeps_the_light_nodes_and_no_matmul():
     noise = Noise({name: 0.5 if share < 0.01 else 0.1 for name, share in shares.items()})
     noise.time_used = lambda: noise.count / 4
     outcome = search.Searcher(shares, 0.5, noise, Search()).run()
-    assert outcome.usage <= 0.8 and sum(map(shares.get, outcome.kept)) < 0.01 and noise.count == 4
+    assert outcome.usage <= 0.8 and sum(map(shares.get, outcome.kept)) < 0.01 and noise.count == 5
+
+
+def test_a_search_with_slow_trials_keeps_the_first_layers_before_it_looks_for_a_lead():
+    shares = {str(node): 0.0001 if node % 4 else 0.0099 for node in range(400)}
+    noise, asked = Noise({name: 0.3 if int(name) < 24 else 0.01 for name in shares}), []
+    noise.time_used = lambda: noise.count / 2
+    outcome = search.Searcher(shares, 0.5, noise, Search()).run(lead=lambda kept: asked.append(kept) or [])
+    assert outcome.usage <= 0.8 and max(map(int, outcome.kept)) < 32 and not asked
 
 
 def test_a_search_with_little_time_halves_the_light_nodes():
