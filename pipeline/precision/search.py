@@ -107,7 +107,7 @@ class Searcher:
             return
         if self._mended_by(suspects, self._aim if usage <= 1 else 1):
             return
-        remedies = [functools.partial(self._led, lead), self._mended_by_the_first]
+        remedies: list[Callable[[], bool]] = [functools.partial(self._led, lead), self._mended_by_the_first]
         if any(remedy() for remedy in (reversed(remedies) if self._is_slow() else remedies)):
             return
         if self._share(self._light) <= _MOST_LIGHT and self._mended_by(self._light, self._aim):
