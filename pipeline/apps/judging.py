@@ -89,8 +89,10 @@ def _items(value: Any) -> Mapping[Any, Any] | None:
 
 
 def _with_a_ranking(items: Mapping[Any, Any]) -> Mapping[Any, Any]:
-    """Join `labels` and `scores` that are two lists, as the zero-shot pipeline gives them."""
-    labels, scores = items.get("labels"), items.get("scores")
+    """Join the zero-shot pipeline's `labels` and `scores`. Other such lists may have one answer for each input."""
+    if items.keys() != {"sequence", "labels", "scores"} or not isinstance(items["sequence"], str):
+        return items
+    labels, scores = items["labels"], items["scores"]
     if not (isinstance(labels, list) and isinstance(scores, list) and len(labels) == len(scores)):
         return items
     ranking = [{"label": label, "score": score} for label, score in zip(labels, scores, strict=True)]
@@ -110,14 +112,15 @@ def _leaves(value: Any, place: _Place = _WHOLE, holders: tuple[Any, ...] = ()) -
         if place.path.endswith("box") and list(map(type, items.values())) == [int] * 4:
             yield place, _Box(list(items.values()))
             return
-        items, is_a_pair = _with_a_ranking(items), len(items) == 2 and isinstance(items.get(0), str)
+        items = _with_a_ranking(items)
+        has_a_name = len(items) <= _MOST_FIELDS and any(isinstance(item, str) for item in items.values())
         is_a_row = bool(holders) and isinstance(holders[-1], list)
         is_a_series = len(items) > _MOST_FIELDS or (isinstance(value, list) and not is_a_row)
         holders = (*holders, value)
         for key, item in items.items():
             if all(item is not holder for holder in holders):  # it may refer back to those
                 field = place.field if is_a_series else f"{place.field}.{key}"
-                is_named = is_a_pair or (is_a_series and isinstance(key, str))
+                is_named = has_a_name or (is_a_series and isinstance(key, str))
                 yield from _leaves(item, _Place(f"{place.path}.{key}", field, is_named), holders)
     elif value is not None:
         yield place, value
