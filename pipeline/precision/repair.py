@@ -41,7 +41,8 @@ class ScoredTrials:
         self.leads: set[str] = set()  # all that `first_wrong` has named
         self._bar, self._task = bar, bar.add_task(title, total=search.MOST_TRIALS + 1)
         self._start, self._seconds = time.monotonic(), seconds
-        self.count, self._worst, self._failing = 0, 0.0, list[str]()
+        self.count = 0
+        self._faults: dict[frozenset[str], tuple[float, list[str]]] = {}  # the worst batch's usage, and what fails
         self.errors: dict[frozenset[str], float | None] = {}  # of the trials that ran to their end
 
     def _try(self, kept: frozenset[str], comparator: Comparator, give_up_at: float = math.inf) -> Findings:
@@ -66,10 +67,11 @@ class ScoredTrials:
 
     def first_wrong(self, exact: ir.Model, kept: frozenset[str]) -> list[str]:
         """Return the first node that differs on the worst batch, after any whose fusion with it has the fault."""
-        if not (reference := self._comparator.reference).numbers or reference.interface.nms or not self._worst:
+        worst, failing = self._faults[kept]
+        if not (reference := self._comparator.reference).numbers or reference.interface.nms or not worst:
             return []
         batch, graphs = next(reference.batches()), (exact, self._variant(kept))
-        outputs, first, start = self._failing or list(batch.outputs), self.count, self.time_used()
+        outputs, first, start = failing or list(batch.outputs), self.count, self.time_used()
 
         def tell(_: layer_bisect.Probe) -> None:
             """Stop early, and leave the time to the other remedies."""
@@ -80,7 +82,7 @@ class ScoredTrials:
                 raise _TooSlow
 
         try:
-            found = layer_bisect.on_batch(graphs, self._open, self._comparator, batch, self._worst, outputs, tell)
+            found = layer_bisect.on_batch(graphs, self._open, self._comparator, batch, worst, outputs, tell)
         except _TooSlow:
             return []
         self.leads.update(found.suspects)
@@ -90,11 +92,12 @@ class ScoredTrials:
         findings, reference = self._try(kept, self._comparator, give_up_at), self._comparator.reference
         if findings.usage <= give_up_at:
             self.errors[kept] = findings.error if math.isfinite(findings.usage) else None
-        self._worst, self._failing = max(findings.batch_usage, default=0), findings.failing_outputs
+        worst = max(findings.batch_usage, default=0)
+        self._faults[kept] = worst, findings.failing_outputs
         if self.count == 1:
             usages = dict(zip(reference.numbers, findings.batch_usage, strict=False))  # a crash cuts them short
             order = sorted(reference.numbers, key=lambda n: -usages.get(n, math.inf))
-            is_by_batch = self._worst > _EASY and math.isclose(findings.usage, self._worst)  # a rate needs them all
+            is_by_batch = worst > _EASY and math.isclose(findings.usage, worst)  # a rate needs them all
             if easy := [n for n in order if is_by_batch and usages.get(n, math.inf) <= _EASY]:
                 self._easy = self._comparator.on(reference.only(easy, range(0)))
             self._comparator = self._comparator.on(reference.only(order[: len(order) - len(easy)]))

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
+from rich.progress import Progress
 from support import GOOD, HAS_GPU, REPOSITORY, RTX, dense, graph, normal
 
 from integration.test_hazards import NORM
@@ -19,7 +20,7 @@ from pipeline.config.precision import Calibration, PrecisionSettings
 from pipeline.config.tolerances import Tolerances
 from pipeline.data import holdout
 from pipeline.data.store import Reference
-from pipeline.errors import PipelineError
+from pipeline.errors import BuildError, PipelineError
 from pipeline.graph import cpu
 from pipeline.precision import conversion, overflow, quantize, repair
 from pipeline.runtime import Engine
@@ -366,6 +367,25 @@ def test_a_bisection_that_is_too_slow_leaves_the_time_to_the_other_remedies(proj
     again = conversion.Conversion(source, PrecisionSettings(precision="fp16"), reference)
     again.repair_on_samples(Comparator(reference, Tolerances().with_defaults("fp16")), "engine", slow)
     assert again.choices.repair.error_before > 0.02 > again.choices.repair.best_error
+
+
+def test_a_trial_that_does_not_build_does_not_hide_the_first_wrong_node(project):
+    project.single("onnx", graph(CANCELLING, big=np.float32(4000), **WEIGHTS), {"x": X}, {"precision": "fp16"})
+    converted(project)
+    reference = Reference(project.root / "artifacts/reference/m")
+    source = ir.load(project.root / "artifacts/simplify/m/model.onnx")
+    halved = conversion.Conversion(source, PrecisionSettings(precision="fp16"), reference)
+
+    def variant(kept):
+        if kept:
+            raise BuildError("TensorRT fails on this mix.")
+        return halved.graph(kept)
+
+    comparator = Comparator(reference, Tolerances().with_defaults("fp16"))
+    trials = repair.ScoredTrials(variant, repair.on_cpu, comparator, 600, Progress(disable=True), "")
+    assert trials.usage(frozenset()) > 1 and (lead := trials.first_wrong(source, frozenset()))
+    assert trials.usage(frozenset(lead)) == np.inf
+    assert trials.first_wrong(source, frozenset()) == lead
 
 
 def test_a_whole_rms_norm_and_a_residual_stream_that_grows_stay_in_fp32(project):
