@@ -49,10 +49,10 @@ def _held(value: Any) -> Iterator[tuple[Any, Any]]:
         yield from getattr(value, "__dict__", {}).items()
 
 
-def at(modules: Mapping[str, torch.nn.Module], path: str) -> torch.nn.Module:
+def at(modules: Mapping[str, torch.nn.Module], path: str, setting: str = "module") -> torch.nn.Module:
     if path not in modules:
         tops = [name for name in modules if name.count(".") <= path.count(".")]
-        raise BadSetting(("module",), f"the application has no module '{path}'. {suggest(path, tops)}")
+        raise BadSetting((setting,), f"the application has no module '{path}'. {suggest(path, tops)}")
     return modules[path]
 
 

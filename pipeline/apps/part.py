@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -33,11 +33,12 @@ class Part(torch.nn.Module):
         return cls(module, described | {"inputs": recorded.inputs, "made_from": fingerprint.of(module)}, recorded)
 
     @classmethod
-    def recorded_in(cls, app: object, run: Run, name: str) -> Part:
-        """`name` is the setting `module`."""
+    def recorded_in(cls, app: object, run: Run, name: str, callers: Iterable[str]) -> Part:
+        """`name` is the setting `module`, and `callers` is `except_inside`."""
         path = name if name in (held := modules.every(app)) else name.removesuffix(SECOND)
         module, rank = modules.at(held, path), int(path != name)
-        if not (found := recording.record(app, run, {path: module}).get(path)):
+        others = {other: modules.at(held, other, "except_inside") for other in callers}
+        if not (found := recording.record(app, run, {path: module} | others).get(path)):
             raise BadSetting(("module",), f"`run` never calls '{path}'. Name a module inside it that is called.")
         if not found.calls:
             raise BadSetting(("module",), f"'{path}' can be no engine, as {found.fault}.")

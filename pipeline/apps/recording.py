@@ -79,8 +79,9 @@ def _to_array(tensor: torch.Tensor) -> Any:
 
 
 class Recorder(modules.Patch):
-    def __init__(self, module: torch.nn.Module, thread: threading.local) -> None:
+    def __init__(self, path: str, module: torch.nn.Module, thread: threading.local) -> None:
         super().__init__(module)
+        self._path, self.callers = path, set[str]()
         self._thread, self._kinds, self.seconds, self.overhead = thread, dict[Pattern, Calls](), 0.0, 0.0
         self.count = 0
         self.fault: str | None = None  # why some calls could not be an engine's
@@ -92,24 +93,27 @@ class Recorder(modules.Patch):
         return heapq.nlargest(_MOST_ENGINES, usable, key=lambda own: (own.count, len(own.inputs)))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if getattr(self._thread, "is_inside", False):
+        if outer := getattr(self._thread, "outer", None):
+            self.callers.add(outer)
             return self.original(*args, **kwargs)
         noting = modules.clock()
         try:
             own, given = self._noted(args, kwargs)
         except (Unsupported, TypeError) as error:  # NumPy lacks some of PyTorch's dtypes
             own, self.fault = None, str(error)
-        self._thread.is_inside, start = True, modules.clock()
+        self._thread.outer, start = self._path, modules.clock()
         try:
             result = self.original(*args, **kwargs)
         finally:
-            self._thread.is_inside = False
+            self._thread.outer = None
         seconds = modules.clock() - start
         self.count, self.seconds, self.overhead = self.count + 1, self.seconds + seconds, self.overhead + start - noting
         try:
             if own:
                 own.seconds += seconds
-                form = calls.of_result(result, given)[0]
+                form, made = calls.of_result(result, given)
+                if not made.tensors:
+                    raise Unsupported("it returns no new tensor")
                 if form != (own.result or form):
                     raise Unsupported("the Python values or the layout of its result change from call to call")
                 own.result = form
@@ -149,6 +153,7 @@ class Recorded(NamedTuple):
     shares: list[float]  # of that time too, for each of the `calls`
     calls: list[Calls]  # of each signature that can have an engine, the most frequent first
     fault: str | None  # why it can be no engine
+    callers: set[str]  # the other candidates that call it. Those calls are not recorded
 
 
 def timed(app: object, run: Run) -> tuple[Any, float]:
@@ -165,16 +170,16 @@ def record(app: object, run: Run, candidates: Mapping[str, torch.nn.Module]) -> 
         with contextlib.ExitStack() as afterwards:
             thread = threading.local()
             for path, module in called.items():
-                afterwards.callback((recorder := Recorder(module, thread)).remove)
+                afterwards.callback((recorder := Recorder(path, module, thread)).remove)
                 recorders[path] = recorder
             watches = {path: changes.Watch(module) for path, module in called.items()} if is_last else {}
             seconds = timed(app, run)[1] - sum(recorders[path].overhead for path in called)
             called = {path: module for path, module in called.items() if recorders[path].seconds}
             changed = {path for path, watch in watches.items() if watch.change()}
-    return {path: _recorded(recorders[path], seconds, path in changed) for path in called}
+    return {path: _recorded(path, recorders[path], seconds, path in changed) for path in called}
 
 
-def _recorded(recorder: Recorder, seconds: float, has_changed: bool) -> Recorded:
+def _recorded(path: str, recorder: Recorder, seconds: float, has_changed: bool) -> Recorded:
     fault, found = None if recorder.calls else recorder.fault, recorder.calls
     has_children = next(recorder.module.children(), None) is not None
     if found and has_children and 2 * sum(own.count for own in found) < recorder.count:
@@ -184,4 +189,5 @@ def _recorded(recorder: Recorder, seconds: float, has_changed: bool) -> Recorded
     elif layer := changes.foreign_hook(recorder.module):
         fault = f"its layer '{layer}' has a hook, which an engine would not call"
     found = [] if fault else found
-    return Recorded(recorder.seconds / seconds, [own.seconds / seconds for own in found], found, fault)
+    shares = [own.seconds / seconds for own in found]
+    return Recorded(recorder.seconds / seconds, shares, found, fault, recorder.callers - {path})

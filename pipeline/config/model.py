@@ -158,6 +158,8 @@ class SourceSettings(Section):
     module: str | None = None
     """The attribute path of the module in that application to convert, or `self`. Its calls are the samples.
     With `#2` after it, they are those of its second most frequent signature."""
+    except_inside: Names = ()
+    """Other modules, by attribute path, whose calls of `module` are no samples."""
     state: dict[str, str] = Field(default_factory=dict)
     """Each input that carries state, with the output that is fed back to it."""
     args: dict[str, JsonValue] | list[JsonValue] = Field(default_factory=dict)

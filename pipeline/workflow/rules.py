@@ -41,6 +41,8 @@ def check_model(model: ModelSettings) -> None:
 def _check_application(model: ModelSettings) -> None:
     if model.run and not model.module:
         raise BadSetting(("run",), "name the modules to convert, as in `parts: {unet: {module: unet}}`.")
+    if model.except_inside and not model.module:
+        raise BadSetting(("except_inside",), "this is for a `module` of an application. Remove it.")
     if model.module and not model.run and model.data != IN_MEMORY:
         raise BadSetting(("module",), "this is for an application. Add `run`, a function that makes real calls of it.")
     if model.run and not locations.function(model.source):

@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import functools
 import pickle
+import runpy
 import shutil
 import sys
 import textwrap
@@ -470,7 +471,21 @@ def test_only_answers_that_nearly_tie_may_change_places_in_a_ranking(want, got, 
     assert (judge(form(got)) <= judge.limit) == passes
 
 
-@pytest.mark.parametrize("form", [dict, list])
+@pytest.mark.parametrize(
+    ("want", "got"),
+    [
+        ((["yes", "no"], [0.9998, 0.9991]), (["no", "yes"], [0.9998, 0.9991])),
+        (([3, 7, 9], [0.99, 0.95, 0.9]), ([3, 7, 5], [0.99, 0.95, 0.9])),
+        ((["price", "risk", "churn"], [1000.0, 0.3, 0.2]), (["price", "risk", "churn"], [1000.0, 0.9, 0.7])),
+    ],
+)
+def test_lists_with_a_label_and_a_score_for_each_input_are_no_ranking(want, got):
+    want, got = ({"labels": labels, "scores": scores} for labels, scores in (want, got))
+    judge = judging.Judge(want, Tolerances().with_defaults("fp16"), {})
+    assert judge(want) < judge.limit < judge(got)
+
+
+@pytest.mark.parametrize("form", [dict, list, lambda rows: [{"name": name, "value": value} for name, value in rows]])
 def test_a_named_number_is_not_hidden_by_larger_ones_beside_it(form):
     def result(risk):
         return form([*((f"price {n}", 1000.0 + n) for n in range(9)), ("risk", risk)])
@@ -621,6 +636,48 @@ def run(app):
     found = [app.nets[1](app.nets[0](torch.randn(rows, 8)) * 2) for rows in (1, 3)]
     return found, app.nets[0](torch.randn(2, 2, 8))
 """
+
+
+NESTED = """
+import torch
+
+class Block(torch.nn.Linear):
+    def forward(self, x, step):
+        return x + super().forward(x) / (step + 1)
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block, self.dropout = Block(8, 8), torch.nn.Dropout()
+
+    def forward(self, x):
+        return self.block(self.block(x, 1), 1)
+
+def build():
+    torch.manual_seed(0)
+    return Net().eval()
+
+@torch.no_grad()
+def run(app):
+    return [app.block(app.dropout(app(torch.randn(rows, 8))), 0) for rows in (1, 3)]
+"""
+
+
+@pytest.mark.engine_or_graph
+def test_a_project_takes_only_the_direct_calls_of_a_module_that_another_part_calls_too(project):
+    project.write("models/app.py", NESTED)
+    own = runpy.run_path(str(project.root / "models/app.py"))
+    done = pipeline.accelerate(own["build"](), own["run"])
+    done.undo()
+    assert done.left == {"dropout": "it returns no new tensor."}
+    project.params.write_text(done.entry(), encoding="utf-8")
+    assert project.entry("app/block")["hashes"]["onnx"] == done.parts["block"].verdict.hashes["onnx"]
+    with pipeline.attach(app := own["build"](), project.root / "artifacts/validate/app", DEVICE) as attached:
+        own["run"](app)
+        assert attached.calls == {name: {"engine": 2, "pytorch": 0} for name in ("self", "block")}
+    project.params.write_text(done.entry().replace("[self]", "[slef]"), encoding="utf-8")
+    with pytest.raises(PipelineError, match=r"(?s)except_inside.*no module 'slef'"):
+        project.update()
 
 
 @pytest.mark.engine_or_graph

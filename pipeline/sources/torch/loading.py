@@ -45,7 +45,7 @@ def load(settings: SourceSettings, call: dict[str, Any] | None = None) -> Loaded
     if call:
         part = Part(modules.at(modules.every(app), call["module"]), call)
     else:
-        part = Part.recorded_in(app, code.load(settings.run), settings.module)
+        part = Part.recorded_in(app, code.load(settings.run), settings.module, settings.except_inside)
     return _for_inference(LoadedModule(part), settings)
 
 
