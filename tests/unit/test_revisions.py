@@ -18,6 +18,7 @@ ONLY_IN_COMMANDS = {
     "paths/onnx/static_shapes.py",
     "apps/attaching.py",
     "apps/judging.py",
+    "apps/module_engine.py",
     "apps/warming.py",
 }
 ONLY_IN_COMMANDS |= {"workflow/planning.py", "workflow/revisions.py", "workflow/rules.py"}
