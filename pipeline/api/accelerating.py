@@ -167,9 +167,10 @@ class _Acceleration:
         self._parts[path], own["validate"] = result, dict(tolerance)
         return None
 
-    def _first_build(self, name: str, path: str, calls: recording.Calls, callers: Collection[str]) -> str | None:
+    def _first_build(self, path: str, found: recording.Recorded, rank: int) -> str | None:
+        name, calls = path + SECOND if rank else path, found.calls[rank]
         dims = {axis: self._dims[axis] for axis in sorted(axes.of(calls, self._dims)[1].keys() & self._dims.keys())}
-        own = {"module": name, "except_inside": sorted(callers), "dims": dims}
+        own = {"module": name, "except_inside": sorted(found.callers), "dims": dims}
         self._models[name] = Part.of(path, self._held[path], calls), {key: value for key, value in own.items() if value}
         return self._build(name, self._usual)
 
@@ -187,14 +188,14 @@ class _Acceleration:
                 fault = f"{found.fault}."
                 if found.calls:
                     say(f"{path} takes {share:.0%} of the time, and is converted.")
-                    fault = self._first_build(path, path, found.calls[0], found.callers) or ""
+                    fault = self._first_build(path, found, rank=0) or ""
                 if fault:
                     self._leave(path, fault)
                     self._split.add(path)
                     is_new = True
                 elif found.calls[1:] and found.shares[1] >= _LEAST_SHARE:
                     say(f"{path} takes {found.shares[1]:.0%} of the time in calls of a second signature.")
-                    if failure := self._first_build(path + SECOND, path, found.calls[1], found.callers):
+                    if failure := self._first_build(path, found, rank=1):
                         self._leave(path + SECOND, failure)
         for name in sorted(set(self._dims).difference(*(own.get("dims", ()) for _, own in self._models.values()))):
             warn(

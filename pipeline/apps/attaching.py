@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -126,9 +126,10 @@ class Attached:
 
     def __init__(self, app: object, folders: Iterable[Path], device: Where | None, **options: Any) -> None:
         held, self.replacements, self.engines = modules.every(app), dict[str, Replacement](), dict[Path, ModuleEngine]()
-        by_module = defaultdict[str, list[Path]](list)
+        by_module = defaultdict[str, dict[Path, Mapping[str, Any]]](dict)
         for folder in folders:
-            by_module[Manifest.load(folder).call["module"]].append(folder)
+            call = Manifest.load(folder).call
+            by_module[call["module"]][folder] = call
         with contextlib.ExitStack() as opened:
             for path, of_module in by_module.items():
                 own = modules.device_of(module := _module_for(path, held, of_module))
@@ -162,16 +163,18 @@ class Attached:
         self.undo()
 
 
-def _module_for(path: str, held: dict[str, torch.nn.Module], folders: list[Path]) -> torch.nn.Module:
+def _module_for(
+    path: str, held: dict[str, torch.nn.Module], folders: Mapping[Path, Mapping[str, Any]]
+) -> torch.nn.Module:
+    """`folders` has the `call` of each engine's manifest."""
     try:
         module = modules.at(held, path)
     except BadSetting as error:
-        raise EngineError(f"{folders[0]} is for another application: {error.problem}") from None
+        raise EngineError(f"{next(iter(folders))} is for another application: {error.problem}") from None
     if isinstance(vars(module).get("forward"), modules.Patch):
         raise EngineError(f"'{path}' has an engine already. Call `undo()` on that first.")
     now, taken = fingerprint.of(module), dict[recording.Pattern, Path]()
-    for folder in folders:
-        call = Manifest.load(folder).call
+    for folder, call in folders.items():
         if other := fingerprint.differences(call["made_from"], now):
             raise EngineError(
                 f"{folder} was built from a '{path}' with other {' and '.join(other[:3])}. Load the application as it "

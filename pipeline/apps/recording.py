@@ -81,7 +81,7 @@ def _to_array(tensor: torch.Tensor) -> Any:
 class Recorder(modules.Patch):
     def __init__(self, path: str, module: torch.nn.Module, thread: threading.local) -> None:
         super().__init__(module)
-        self._path, self.callers = path, set[str]()
+        self.path, self.callers = path, set[str]()
         self._thread, self._kinds, self.seconds, self.overhead = thread, dict[Pattern, Calls](), 0.0, 0.0
         self.count = 0
         self.fault: str | None = None  # why some calls could not be an engine's
@@ -101,7 +101,7 @@ class Recorder(modules.Patch):
             own, given = self._noted(args, kwargs)
         except (Unsupported, TypeError) as error:  # NumPy lacks some of PyTorch's dtypes
             own, self.fault = None, str(error)
-        self._thread.outer, start = self._path, modules.clock()
+        self._thread.outer, start = self.path, modules.clock()
         try:
             result = self.original(*args, **kwargs)
         finally:
@@ -176,10 +176,10 @@ def record(app: object, run: Run, candidates: Mapping[str, torch.nn.Module]) -> 
             seconds = timed(app, run)[1] - sum(recorders[path].overhead for path in called)
             called = {path: module for path, module in called.items() if recorders[path].seconds}
             changed = {path for path, watch in watches.items() if watch.change()}
-    return {path: _recorded(path, recorders[path], seconds, path in changed) for path in called}
+    return {path: _recorded(recorders[path], seconds, path in changed) for path in called}
 
 
-def _recorded(path: str, recorder: Recorder, seconds: float, has_changed: bool) -> Recorded:
+def _recorded(recorder: Recorder, seconds: float, has_changed: bool) -> Recorded:
     fault, found = None if recorder.calls else recorder.fault, recorder.calls
     has_children = next(recorder.module.children(), None) is not None
     if found and has_children and 2 * sum(own.count for own in found) < recorder.count:
@@ -190,4 +190,4 @@ def _recorded(path: str, recorder: Recorder, seconds: float, has_changed: bool) 
         fault = f"its layer '{layer}' has a hook, which an engine would not call"
     found = [] if fault else found
     shares = [own.seconds / seconds for own in found]
-    return Recorded(recorder.seconds / seconds, shares, found, fault, recorder.callers - {path})
+    return Recorded(recorder.seconds / seconds, shares, found, fault, recorder.callers - {recorder.path})

@@ -16,7 +16,6 @@ Each step has a fixed number of trials, so the result does not depend on the mac
 from __future__ import annotations
 
 import bisect
-import functools
 import itertools
 import math
 import statistics
@@ -107,8 +106,11 @@ class Searcher:
             return
         if self._mended_by(suspects, self._aim if usage <= 1 else 1):
             return
-        remedies: list[Callable[[], bool]] = [functools.partial(self._led, lead), self._mended_by_the_first]
-        if any(remedy() for remedy in (reversed(remedies) if self._is_slow() else remedies)):
+        if self._is_slow():  # a lead takes many trials, and the first layers take one
+            is_mended = self._mended_by_the_first() or self._led(lead)
+        else:
+            is_mended = self._led(lead) or self._mended_by_the_first()
+        if is_mended:
             return
         if self._share(self._light) <= _MOST_LIGHT and self._mended_by(self._light, self._aim):
             if self._is_slow():

@@ -89,7 +89,8 @@ def plain_tokenizer(found: Pretrained, facts: Mapping[str, Any]) -> Any:
         return None
     with found.loading("the tokenizer of "):
         plain = require("tokenizers", extra="hub").Tokenizer.from_file(str(file))
-    plain.no_padding(), plain.no_truncation()
+    plain.no_padding()
+    plain.no_truncation()
     return plain
 
 
