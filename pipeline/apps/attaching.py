@@ -31,6 +31,7 @@ class Replacement(modules.Patch):
         self._in_pytorch, self._told = 0, set[str]()
         self.watch: changes.Watch  # set once all modules have their replacements
         self._had_other_layers = self._is_stale = self.is_trial = False
+        self._change: str | None = None  # that the last call has found
 
     @property
     def counts(self) -> dict[str, int]:
@@ -84,15 +85,24 @@ class Replacement(modules.Patch):
         if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
             raise Unsupported("it is being traced")
         pattern, given = recording.pattern(args, kwargs)
-        if change := self.watch.change():
-            raise Unsupported(change)
+        if self._change or self._had_other_layers:
+            self._refuse_if_changed()
         if self._had_other_layers:
             self._had_other_layers, self._is_stale = False, not self._is_as_built()
-        if self._is_stale:
-            raise Unsupported(changes.WEIGHTS_CHANGED)
-        if recording.needs_gradients(self.watch.weights, given.tensors):
-            raise Unsupported("it needs gradients")
-        return self._engine_for(pattern)(given)
+        try:
+            if self._is_stale:
+                raise Unsupported(changes.WEIGHTS_CHANGED)
+            if recording.needs_gradients(self.watch.weights, given.tensors):
+                raise Unsupported("it needs gradients")
+            outputs = (engine := self._engine_for(pattern)).start(given)
+        finally:  # the check takes milliseconds on a large module, so the GPU computes meanwhile
+            self._refuse_if_changed()
+        return engine.result(outputs, given)
+
+    def _refuse_if_changed(self) -> None:
+        self._change = change = self.watch.change()
+        if change:
+            raise Unsupported(change)
 
     def _engine_for(self, pattern: recording.Pattern) -> ModuleEngine:
         for own in self.engines:

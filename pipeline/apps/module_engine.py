@@ -35,8 +35,11 @@ class ModuleEngine:
         self.count = 0
         self.is_on, self.seconds = True, 0.0  # in a trial
 
-    def __call__(self, given: calls.Pieces) -> Any:
-        outputs = self._outputs(dict(zip(self.engine.manifest.call["inputs"], given.tensors, strict=True)))
+    def start(self, given: calls.Pieces) -> list[torch.Tensor]:
+        """Queue the engine, and return its outputs. The arguments stay as they are until `result`."""
+        return self._outputs(dict(zip(self.engine.manifest.call["inputs"], given.tensors, strict=True)))
+
+    def result(self, outputs: list[torch.Tensor], given: calls.Pieces) -> Any:
         result = calls.Assembly(outputs, self._device or given.tensors[0].device, given).result(self._result)
         self.count += 1
         return result
