@@ -35,9 +35,11 @@ class ContextPool:
         self._uses: Counter[Call] = Counter()
         self._new_shape_since: float | None = None
         self._kernels_unsaved = False
+        self.calls = 0
 
     def context_for(self, call: Call) -> ExecutionContext:
         """Return a context that is bound to these input shapes. This may create one, or evict another."""
+        self.calls += 1
         if context := self._exact.get(call):
             return context
         if context := self._frequent.get(call):

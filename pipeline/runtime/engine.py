@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +22,6 @@ from pipeline.runtime.session import Session
 from pipeline.runtime.signature import Signature
 
 CPU = "cpu"
-_TURN_SECONDS = 0.001  # a lock is not fair, so this lets a waiting call go first
 Where = int | Literal["cpu"]
 
 
@@ -201,7 +199,6 @@ class Engine:
                     feed[name] = np.array(values.opt, feed[name].dtype).reshape(feed[name].shape)
                 if isinstance(self._implementation, NativeEngine):
                     self._implementation.warm_up(feed)
-                    time.sleep(_TURN_SECONDS)
                 else:
                     self({name: array.copy() for name, array in feed.items()})
 

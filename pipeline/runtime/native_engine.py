@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,7 @@ from pipeline.runtime.padding import Lengths, Padding
 from pipeline.runtime.signature import closed
 
 _HOST_ONLY = {None}
+_PAUSE_SECONDS, _MOST_WAIT_SECONDS = 0.003, 1.0  # a warm-up waits for such a pause between other threads' calls
 _Pending = deque[tuple[InflightRequest, Lengths]]
 
 
@@ -168,6 +170,11 @@ class NativeEngine:
             return self.executor.step(inputs, state)
 
     def warm_up(self, feed: Mapping[str, Any]) -> None:
+        """Other threads go first, or each of a decoder's steps would wait for a context to be made."""
+        contexts, calls, end = self.executor.contexts, None, time.monotonic() + _MOST_WAIT_SECONDS
+        while calls is None or ((calls != contexts.calls or self._lock.locked()) and time.monotonic() < end):
+            calls = contexts.calls
+            time.sleep(_PAUSE_SECONDS)
         with self._lock, self.device:
             self.executor.start(feed)
             self.executor.loaded.stream.synchronize()

@@ -265,6 +265,15 @@ def test_layers_are_timed_and_warm_up_captures_every_tuned_shape(engine):
     assert times and min(times.values()) > 0 and engine.device_time(feed()) > 0
 
 
+def test_a_warm_up_ends_beside_a_thread_that_never_pauses(engine):
+    with ThreadPoolExecutor(1) as pool:
+        warming, given = pool.submit(engine.warm_up), feed()
+        while not warming.done():
+            assert_right(engine(given), given)
+        warming.result()
+    assert engine.graph_count == 4
+
+
 def test_memory_stays_flat(folder, tmp_path, monkeypatch):
     """Other programs change the GPU's free memory, so run this alone. `make test-gpu` does."""
     if "PYTEST_XDIST_WORKER" in os.environ:
