@@ -19,6 +19,7 @@ import transformers
 from benchmarks.jobs import contest
 from benchmarks.jobs.contest import Job, agreement
 from pipeline.tasks import audio
+from pipeline.tasks.spectrogram import Spectrogram
 
 GPT, WHISPER = "distilbert/distilgpt2", "openai/whisper-base"
 _RATE, _CLIPS, _SPOKEN_TOKENS = 16000, 64, 128
@@ -106,8 +107,10 @@ def transcription(model: str, paths: list[Path]) -> list[Job]:
             texts += processor.batch_decode(made, skip_special_tokens=True)
         return texts
 
+    spectrogram = Spectrogram(processor.feature_extractor.to_dict())
+
     def spectrograms() -> list[Any]:
-        return list(pool.map(functools.partial(audio.log_mel, extractor=processor.feature_extractor), waves()))
+        return list(pool.map(spectrogram, waves()))
 
     peers = {"Transformers": {_CLIPS: functools.partial(written, load().half(), _CLIPS)}}
     if importlib.util.find_spec("faster_whisper"):

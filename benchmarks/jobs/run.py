@@ -34,7 +34,7 @@ RESULTS = Path(__file__).parents[1] / "jobs.json"
 _MODELS = ("minilm", "mpnet", "reranker", "resnet50", "yolo", "distilgpt2", "whisper")
 _VERSIONS = ("torch", "torchvision", "transformers", "sentence-transformers", "ultralytics", "faster-whisper")
 _CODEC = "from nvidia import nvimgcodec"
-_TRANSFORMERS = "import soundfile, soxr; from transformers import AutoFeatureExtractor, AutoTokenizer"
+_SOUND = "import soundfile, soxr"
 
 
 class Model(NamedTuple):
@@ -68,7 +68,7 @@ def _model(name: str, options: argparse.Namespace, scratch: Path) -> Model:
     if name == "whisper":
         files = decoders.clips(options.speech, scratch / "clips")
         jobs = functools.partial(decoders.transcription, decoders.WHISPER, files)
-        return Model(f"hf://{decoders.WHISPER}", sorted(options.speech.iterdir()), jobs, imports=_TRANSFORMERS)
+        return Model(f"hf://{decoders.WHISPER}", sorted(options.speech.iterdir()), jobs, imports=_SOUND)
     hub = {"minilm": texts.MINILM, "mpnet": texts.MPNET, "reranker": texts.RERANKER}[name]
     jobs = functools.partial(texts.reranking if name == "reranker" else texts.embedding, hub, corpus)
     return Model(f"hf://{hub}", corpus.samples(hub), jobs)

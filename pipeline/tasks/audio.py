@@ -1,10 +1,9 @@
-"""Read recordings, cut long ones into pieces, and make Whisper's spectrograms of them."""
+"""Read recordings, and cut long ones into pieces."""
 
 from __future__ import annotations
 
 import contextlib
 import io
-import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,6 @@ from numpy.lib.stride_tricks import sliding_window_view
 from pipeline.errors import PipelineError, require
 from pipeline.runtime.manifest import Array
 
-_FRAMES_A_PRODUCT, _SILENCE = 8, 1e-10
 _BLOCK = 2**22  # frames that are read at once
 _FRAMES_A_PIECE, _FRAMES_A_PAUSE = 1500, 15  # 0.3 s of Whisper's 30
 
@@ -61,21 +59,3 @@ def pieces(wave: Array, most: int) -> list[Array]:
         found.append(wave[:cut])
         wave = wave[cut:]
     return [*found, wave]
-
-
-def log_mel(wave: Array, extractor: Any) -> Array:
-    """Return what a `WhisperFeatureExtractor` gives for one piece. Without PyTorch, that loops over the frames."""
-    size, hop = extractor.n_fft, extractor.hop_length
-    padded = np.pad(np.pad(wave, (0, min(extractor.n_samples - len(wave), 2 * size))), size // 2, "reflect")
-    count = min(extractor.nb_max_frames, (len(wave) + size) // hop + 1)  # the others are silent
-    frames = sliding_window_view(padded, size)[::hop][:count] * np.hanning(size + 1)[:-1].astype(np.float32)
-    spectrum = np.fft.rfft(frames)
-    # Few calls, as threads wait for each other between them; and in blocks, for which BLAS starts no threads itself.
-    power = np.zeros((count + -count % _FRAMES_A_PRODUCT, spectrum.shape[1]), np.float32)
-    np.square(np.abs(spectrum, out=power[:count]), out=power[:count])
-    bands = power.reshape(-1, _FRAMES_A_PRODUCT, power.shape[1]) @ extractor.mel_filters.astype(np.float32)
-    heard = np.log10(np.maximum(bands.reshape(len(power), -1)[:count], _SILENCE))
-    least = max(float(heard.max()) - 8, math.log10(_SILENCE))
-    mel = np.full((1, extractor.feature_size, extractor.nb_max_frames), (least + 4) / 4, np.float32)
-    mel[0, :, :count] = (np.maximum(heard, least).T + 4) / 4
-    return mel

@@ -111,7 +111,3 @@ class Pretrained:
 
     def features_of(self, wave: Array | list[Array]) -> Arrays:
         return dict(self.of_audio(wave, sampling_rate=self.of_audio.sampling_rate, return_tensors="np"))
-
-    def pieces(self, file: Path | bytes) -> list[Array]:
-        """Return a recording in pieces that Whisper takes."""
-        return audio.pieces(audio.sound(file, self.of_audio.sampling_rate), self.of_audio.n_samples)

@@ -17,9 +17,10 @@ from pipeline.data.feeds import Dataset, Feed
 from pipeline.data.interface import BATCH, Declared, Interface
 from pipeline.errors import BadSetting, require
 from pipeline.runtime import Engine
-from pipeline.runtime.manifest import Arrays, Tensor
-from pipeline.tasks import generation, own_call, pretrained
+from pipeline.runtime.manifest import Array, Arrays, Tensor
+from pipeline.tasks import generation, own_call, pretrained, text
 from pipeline.tasks.processors import Pretrained
+from pipeline.tasks.spectrogram import Spectrogram
 
 
 class Encoder(torch.nn.Module):
@@ -127,11 +128,15 @@ def _rules(whisper: Any) -> dict[str, Any]:
     }
 
 
+def _pieces(found: Pretrained, file: Path) -> list[Array]:
+    return Spectrogram(found.of_audio.to_dict()).pieces(file)
+
+
 def dataset(source: SourceSettings, settings: DataSettings) -> Dataset:
     found, files = Pretrained.of(source), pretrained.files_of(settings, "audio")
 
     def pieces() -> Iterator[Feed]:
-        return (Feed(str(file), found.features_of(piece)) for file in files for piece in found.pieces(file))
+        return (Feed(str(file), found.features_of(piece)) for file in files for piece in _pieces(found, file))
 
     if source.part == "encoder":
         return replace(pretrained.dataset(source, settings), reader=pieces)
@@ -154,6 +159,7 @@ def dataset(source: SourceSettings, settings: DataSettings) -> Dataset:
         return (feed for number in range(len(followed())) for feed in transcribed(number))
 
     facts = {"state": generation.STATE, "max_length": shapes.length, **rules}
+    facts["plain_tokenizer"] = text.writes_plainly(found.tokenizer, last=rules["start"][-1])
     return Dataset(settings, None, read, shapes.ranges, pretrained.described(source, **facts), found.tokenizer)
 
 
@@ -179,7 +185,7 @@ def library_call(settings: SourceSettings, interface: Interface, on_gpu: bool) -
     count = len(interface.task["start"]) + bool(interface.task["languages"])
 
     def call(files: Sequence[Path]) -> list[str]:
-        recordings, written = list(map(found.pieces, files)), []
+        recordings, written = [_pieces(found, file) for file in files], []
         for some in own_call.in_batches([p for own in recordings for p in own], own_call.BATCH if on_gpu else 1):
             features = torch.from_numpy(found.features_of(list(some))["input_features"]).to(
                 whisper.device, whisper.dtype

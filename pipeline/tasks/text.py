@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import copy
 import itertools
+import math
 import threading
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
@@ -73,13 +74,18 @@ def facts_of(tokenizer: Any) -> dict[str, Any]:
     return facts | {"plain_tokenizer": [own.encode(text).ids for text in probes] == tokenizer(probes)[IDS]}
 
 
-def writes_plainly(tokenizer: Any) -> bool:
-    """Whether the tokenizers library alone also turns each token back into the text that Transformers gives."""
+def writes_plainly(tokenizer: Any, last: float = math.inf) -> bool:
+    """Whether the tokenizers library alone also turns each token back into the text that Transformers gives.
+
+    It is not given the tokens above `last`, such as Whisper's timestamps, of which Transformers must write nothing.
+    """
     if not facts_of(tokenizer).get("plain_tokenizer"):
         return False
     probes = list(range(len(tokenizer))), tokenizer(_SPACED)[IDS]
     return all(
-        tokenizer.backend_tokenizer.decode(ids) == tokenizer.decode(ids, skip_special_tokens=True) for ids in probes
+        tokenizer.backend_tokenizer.decode([token for token in ids if token <= last])
+        == tokenizer.decode(ids, skip_special_tokens=True)
+        for ids in probes
     )
 
 

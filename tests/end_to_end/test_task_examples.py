@@ -14,6 +14,7 @@ from end_to_end.test_examples import copy
 from pipeline import tasks
 from pipeline.data import images
 from pipeline.data.store import Reference
+from pipeline.runtime import generation
 from pipeline.tasks.audio import sound
 
 pytestmark = [pytest.mark.slow, pytest.mark.engine_or_graph]
@@ -69,7 +70,7 @@ def test_generation_gives_the_greedy_text_of_transformers(tmp_path, loadable, na
     assert same >= 2  # or near-ties would have excused everything
 
 
-def test_whisper_gives_the_transcript_of_transformers(tmp_path, run, loadable):
+def test_whisper_gives_the_transcript_of_transformers(tmp_path, run, loadable, monkeypatch):
     project = built("whisper", tmp_path)
     assert list(project.metrics["engines"]) == ["whisper-fp16/encoder", "whisper-fp16/decoder"]
     *_, (last, _) = Reference(project.root / "artifacts/reference/whisper/decoder").steps()
@@ -84,6 +85,11 @@ def test_whisper_gives_the_transcript_of_transformers(tmp_path, run, loadable):
         assert (
             run("infer", project.engine_folder("whisper-fp16"), "--input", *files, *language, "--json")["texts"] == want
         )
+    timed = processor.tokenizer.convert_tokens_to_ids(["<|0.00|>", "a", "<|1.00|>"])  # a model seldom writes these
+    monkeypatch.setattr(generation.Decoding, "generate", lambda *_: [timed])
+    with tasks.load(project.engine_folder("whisper-fp16")) as task:
+        assert task.engines[1].manifest.task["plain_tokenizer"]
+        assert task.generate(files[0]) == processor.decode(timed, skip_special_tokens=True) == "a"
 
 
 def test_a_yolo_keeps_its_map_in_fp16_and_int8_and_its_own_nms_export_builds(tmp_path, run, loadable, monkeypatch):

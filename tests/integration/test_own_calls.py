@@ -1,6 +1,7 @@
 """Each task answers as its library's own call does, or is refused. The models are tiny, with random weights."""
 
 import json
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +16,7 @@ import transformers
 from PIL import Image
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
-from support import DEVICE, GOOD, assert_close
+from support import DEVICE, GOOD, assert_close, shell
 
 import pipeline
 from integration.test_tasks import SIZES, TEXTS, WORDS, saved
@@ -342,6 +343,9 @@ def test_whisper_keeps_its_pinned_language_and_task(project, pinned):
     if not pinned:
         with tasks.load(pipeline.optimize(folder, [long], output_dir=project.root / "both").folder, DEVICE) as task:
             assert task.generate([file, long], 10, "en") == texts[:2]
+        code = "import sys; sys.modules['torch'] = sys.modules['transformers'] = None; from pipeline import tasks; "
+        code += f"print(tasks.load('both', {DEVICE!r}).generate({str(file)!r}, 10, 'en'))"
+        assert shell(sys.executable, "-c", code, cwd=project.root).strip().endswith(texts[0].strip())
 
 
 def test_a_letterbox_has_no_antialiasing_and_rounds_a_half_margin_down(tmp_path):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from pipeline.errors import EngineError, InputError
 from pipeline.tasks import audio, streaming
+from pipeline.tasks.spectrogram import Spectrogram
 
 
 def inverses(numbers):
@@ -54,10 +55,11 @@ def test_a_fault_of_the_stream_or_the_engine_is_not_blamed_on_a_sample():
 
 
 @pytest.mark.parametrize("length", [0, 1, 5000, 479_999, 480_000])
-def test_a_spectrogram_is_that_of_transformers(length):
-    extractor, wave = transformers.WhisperFeatureExtractor(), np.random.default_rng(0).normal(0, 0.1, length)
-    wanted = extractor(wave := wave.astype(np.float32), sampling_rate=16000, return_tensors="np")["input_features"]
-    got = audio.log_mel(wave, extractor)
+@pytest.mark.parametrize("settings", [{}, {"feature_size": 128}, {"sampling_rate": 22050, "n_fft": 512}])
+def test_a_spectrogram_is_that_of_transformers(length, settings):
+    extractor, wave = transformers.WhisperFeatureExtractor(**settings), np.random.default_rng(0).normal(0, 0.1, length)
+    wanted = extractor(wave := wave.astype(np.float32), return_tensors="np")["input_features"]
+    got = Spectrogram(extractor.to_dict())(wave)
     assert got.dtype == np.float32 and np.abs(got - wanted).max() < 1e-4
 
 
