@@ -33,7 +33,7 @@ from pipeline.runtime import Manifest
 from pipeline.user import code
 from pipeline.workflow.host import Host
 
-_LEAST_SHARE = 0.02  # of the application's time
+_LEAST_SHARE = 0.005  # of the application's time. It counts for several times that once the other modules have engines
 _TIGHTER = 0.25  # of a part's own error, as its tolerance when it is repaired for the whole
 _ROUNDS, _LEAST_SPEEDUP = 3, 1
 _OF_THE_WHOLE = {"max_error", "compare", "compare_args", "metric", "metric_args", "max_metric_drop"}
