@@ -61,7 +61,7 @@ REWRITES = LOWERINGS | {  # `build` runs those of these that the backend's `Pars
     "routers": "graph.rewrites.routers:RankInThreeAxes",
     "grid-heads": "graph.rewrites.heads:MergeHeadsFirst",
     "small-gru": "graph.rewrites.misread:WidenSmallGrus",
-    "group-norm": "graph.rewrites.misread:GroupsAsLayerNorms",
+    "group-norm": "graph.rewrites.norms:ExpandGroupNorms",
     "rnn-input": "graph.rewrites.misread:SeparateRecurrentInputs",
     "fixed-nms": "detection.fixed_nms:FixNmsSize",
     "roi-levels": "detection.roi_levels:PoolAtEveryLevel",

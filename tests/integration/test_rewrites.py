@@ -149,13 +149,14 @@ def test_a_small_gru_runs_at_batch_1(project, direction, sides):
 
 
 @pytest.mark.engine_or_graph
-def test_a_group_norm_between_a_convolution_and_a_silu_runs_in_fp16(project):
-    body = """(float[1, 4, 64, 64] x) => (float[1, 512, 64, 64] y) {
+@pytest.mark.parametrize(("batch", "spread"), [(1, 1), ("batch", 300)])  # the squares of the second overflow fp16
+def test_a_group_norm_between_a_convolution_and_a_silu_runs_in_fp16(project, batch, spread):
+    body = f"""(float[{batch}, 4, 64, 64] x) => (float[{batch}, 512, 64, 64] y) {{
         c = Conv<pads=[1, 1, 1, 1]>(x, w) groups = Reshape(c, grouped) n = InstanceNormalization(groups, ones, zeros)
-        back = Reshape(n, whole) gate = Sigmoid(back) y = Mul(back, gate) }"""
-    shapes = {"grouped": np.int64([0, 32, -1]), "whole": np.int64([1, 512, 64, 64])}
+        back = Reshape(n, whole) gate = Sigmoid(back) y = Mul(back, gate) }}"""
+    shapes = {"grouped": np.int64([0, 32, -1]), "whole": np.int64([0, 512, 64, 64])}
     model = graph(body, w=normal(512, 4, 3, 3), ones=np.ones(32, "f4"), zeros=np.zeros(32, "f4"), **shapes)
-    project.single("onnx", model, feed := {"x": normal(1, 4, 64, 64)}, {"precision": "fp16"})
+    project.single("onnx", model, feed := {"x": normal(1, 4, 64, 64) * spread}, {"precision": "fp16"})
     project.expect(feed, **cpu.Runner(ir.from_proto(model))(feed))
 
 

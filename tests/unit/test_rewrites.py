@@ -165,7 +165,7 @@ def test_a_small_gru_is_widened(direction, results, form, units, sizes):
     ("shape", "scale", "opset", "changes"),
     [([0, 2, -1], 1, 18, 1), ([0, 2, -1], 2, 18, 0), ([0, 2, 3, -1], 1, 18, 0), ([0, 2, -1], 1, 16, 0)],
 )
-def test_only_a_group_norm_becomes_a_layer_norm(shape, scale, opset, changes):
+def test_only_a_group_norm_is_expanded(shape, scale, opset, changes):
     text = """(float16[2, 4, 3, 3] x) => (float16[] y) {
         groups = Reshape(x, shape) y = InstanceNormalization<epsilon=0.5>(groups, scale, bias) }"""
     proto = graph(text, opset, shape=np.int64(shape), scale=np.float16([scale] * 2), bias=np.float16([0, 0]))
@@ -173,6 +173,31 @@ def test_only_a_group_norm_becomes_a_layer_norm(shape, scale, opset, changes):
     got, want = (cpu.faithful_runner(model)(feed)["y"] for model in (result.model, ir.from_proto(proto)))
     assert len(result.changed) == changes
     np.testing.assert_allclose(got, want, atol=2e-3)
+
+
+@pytest.mark.parametrize(("spread", "offset"), [(1, 0), (1, 4), (5000, 0), (0.01, 0), (0, 3)])
+@pytest.mark.parametrize(
+    ("axes", "shape", "grouped", "is_by_channel"),
+    [
+        ("n, 6, h, w", (3, 6, 5, 4), [0, 2, -1], True),
+        ("3, 6, 20", (3, 6, 20), [3, 2, 60], True),
+        ("n, c, 20", (3, 6, 20), [0, 2, -1], False),
+        ("3, 5, 20", (3, 5, 20), [0, 2, -1], False),
+        ("3, 6, 20", (3, 6, 20), [6, 2, -1], False),
+    ],
+)
+def test_a_group_norm_keeps_its_result_at_any_scale(axes, shape, grouped, is_by_channel, spread, offset):
+    text = f"""(float16[{axes}] x) => (float16[] y) {{
+        groups = Reshape(x, shape) y = InstanceNormalization(groups, scale, bias) }}"""
+    proto = graph(text, 18, shape=np.int64(grouped), scale=np.float16([1, 1]), bias=np.float16([0, 0]))
+    model, x = (
+        rewrite_named("group-norm").apply(ir.from_proto(proto)).model,
+        np.float16(normal(*shape) * spread + offset),
+    )
+    assert any(node.op_type == "LayerNormalization" for node in model.graph) != is_by_channel
+    groups = np.float64(x).reshape(grouped[0] or len(x), 2, -1)
+    want = (groups - groups.mean(2, keepdims=True)) / np.sqrt(groups.var(2, keepdims=True) + 1e-5)
+    np.testing.assert_allclose(cpu.faithful_runner(model)({"x": x})["y"], want, atol=4e-3)
 
 
 @pytest.mark.parametrize(("opset", "changes"), [(10, 0), (11, 1)])

@@ -8,14 +8,12 @@ from typing import ClassVar
 
 import onnx_ir as ir
 
-from pipeline.graph import edit
 from pipeline.graph.known_issues import POOLS, window_in_padding
 from pipeline.graph.ops import Ops
 from pipeline.graph.rewrites.base import Lowering, Rewrite, Rule, attributes, inputs
 from pipeline.graph.rewrites.preparing import MOVES_DATA
 
 _ENOUGH_UNITS = 8
-_LAYER_NORM_FROM, _GROUPED_RANK = 17, 3
 _PADS_AS_INPUT_FROM = 11  # the opset. A graph stays below it only where ONNX cannot convert it
 
 
@@ -80,25 +78,6 @@ class WidenSmallGrus(Lowering):
     """At batch 1, RTX 1.4 can take more than 40 s to compile a GRU of a few units."""
 
     rules: ClassVar[dict[str, Rule]] = {"GRU": _small_gru}
-    replaces_weights = True
-
-
-def _group_norm(node: ir.Node, op: Ops) -> ir.Value | None:
-    """PyTorch exports a group norm as an instance norm of [batch, groups, values], with no weights of its own."""
-    x, scale, bias = inputs(node, 3)
-    scale, bias, before = edit.constant(scale), edit.constant(bias), x.producer()
-    if before is None or before.op_type != "Reshape" or scale is None or bias is None or op.opset < _LAYER_NORM_FROM:
-        return None
-    shape = edit.constant(before.inputs[1])
-    if shape is None or len(shape) != _GROUPED_RANK or scale.dtype != "float16" or (scale != 1).any() or bias.any():
-        return None
-    return op.LayerNormalization(x, scale[:1], axis=-1, **attributes(node))
-
-
-class GroupsAsLayerNorms(Lowering):
-    """RTX 1.4 fuses an fp16 group norm with the SiLU after it, into a kernel that it does not have for Hopper."""
-
-    rules: ClassVar[dict[str, Rule]] = {"InstanceNormalization": _group_norm}
     replaces_weights = True
 
 
