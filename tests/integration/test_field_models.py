@@ -86,7 +86,8 @@ def test_what_tensorrt_lacks_is_rewritten_and_named(run, rewrite, precision):
 
 
 @pytest.mark.skipif(BACKEND.name != "rtx" or RELEASE >= (1, 5), reason="these are faults of RTX 1.4")
-def test_patches_and_their_attention_are_right_as_in_sam(run):
+@pytest.mark.parametrize("kept", [[], ["--layerPrecisions=Reshape_*:fp32,Transpose_*:fp32"]])
+def test_patches_and_their_attention_are_right_as_in_sam(run, kept):
     text = """(float[1, 3, 64, 64] x) => (float[1, 16, 16, 128] y) {
         p = Conv<strides=[4, 4]>(x, patch) c = Conv(p, mix) h = Reshape(c, heads) q = Transpose<perm=[0, 1, 3, 2]>(h)
         s = MatMul(q, h) t = Mul(s, scale) a = Softmax(t) v = MatMul(a, q)
@@ -95,7 +96,7 @@ def test_patches_and_their_attention_are_right_as_in_sam(run):
     shapes = {"heads": [1, 2, 64, 256], "grid": [1, 2, 16, 16, 64], "merged": [1, 16, 16, 128]}
     onnx.save(graph(text, **weights, **shapes, scale=np.float32(0.125)), "m.onnx")
     np.savez("d.npz", x=normal(4, 3, 64, 64))
-    rewrites = convert(run, "--data=d.npz", "--fp16")[0]["rewrites"]
+    rewrites = convert(run, "--data=d.npz", "--fp16", *kept)[0]["rewrites"]
     assert rewrites.keys() >= {"space-to-depth", "conv-pairs", "grid-heads"}
 
 

@@ -14,9 +14,10 @@ from hypothesis import strategies as st
 from integration.test_rewrites import ATTENTION
 from support import assert_close, graph, normal
 
-from pipeline.graph import cpu, simplify
+from pipeline.graph import cpu, edit, simplify
 from pipeline.graph.rewrites import attention, stem, transformer
 from pipeline.graph.rewrites.base import rewrite_named
+from pipeline.precision import half
 
 
 def test_the_nan_guard_moves_behind_the_product():
@@ -123,6 +124,20 @@ def test_heads_are_merged_before_the_tokens_become_a_grid(grid, batch, in_three_
     assert list(transpose.attributes.get_ints("perm")) == [0, 2, 1, 3]
     got, want = (cpu.Runner(model)(feed)["y"] for model in (result.model, ir.from_proto(proto)))
     np.testing.assert_array_equal(got, want, strict=True)
+
+
+@pytest.mark.parametrize("kept", [{"MatMul_0"}, {"Reshape_1"}, {"Transpose_2"}, {"Reshape_1", "Transpose_2"}])
+def test_heads_are_merged_first_whichever_nodes_stay_in_fp32(kept):
+    text = """(float[1, 2, 6, 4] x) => (float[1, 2, 3, 2, 5] y) {
+        m = MatMul(x, w) g = Reshape(m, grid) y = Transpose<perm=[0, 2, 3, 1, 4]>(g) }"""
+    model, feed = ir.from_proto(graph(text, w=normal(4, 5), grid=[1, 2, 2, 3, 5])), {"x": normal(1, 2, 6, 4)}
+    for number, node in enumerate(model.graph):
+        node.name = f"{node.op_type}_{number}"
+    edit.infer_types(model)
+    half.ConvertToHalf("fp16", kept).apply(model)
+    want = cpu.faithful_runner(model.clone())(feed)["y"]
+    assert rewrite_named("grid-heads").apply(model).changed == ["Transpose_2"]
+    assert_close(cpu.faithful_runner(model)(feed)["y"], want, 1e-3)
 
 
 @settings(max_examples=20)

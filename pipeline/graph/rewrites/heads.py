@@ -13,24 +13,33 @@ from pipeline.graph.ops import Ops
 from pipeline.graph.rewrites.base import Lowering, Rule, inputs, rank
 
 
+def _source(node: ir.Node) -> ir.Node | None:
+    """Return the node that makes the first input. Casts lie between where repair keeps some nodes in fp32."""
+    before: ir.Node | None = inputs(node, 1)[0].producer()
+    return _source(before) if before and before.op_type == "Cast" else before
+
+
 def _attended(transpose: ir.Node) -> ir.Value | None:
     """Return the matmul's result, if this moves its heads behind tokens that a Reshape has laid out as a grid."""
     order = list(transpose.attributes.get_ints("perm", ()))
     if len(order) < 5 or order != [0, *range(2, len(order) - 1), 1, len(order) - 1]:
         return None
-    grid = inputs(transpose, 1)[0].producer()
-    product = grid.inputs[0].producer() if grid and grid.op_type == "Reshape" else None
+    grid = _source(transpose)
+    product = _source(grid) if grid and grid.op_type == "Reshape" else None
     return product.outputs[0] if product and product.op_type == "MatMul" else None
 
 
 def _heads_first(node: ir.Node, op: Ops) -> ir.Value | None:
-    x, sizes = _attended(node), list(inputs(node, 1)[0].shape or ())[1:]
-    if x is None or not sizes or not all(isinstance(size, int) for size in sizes):
+    product, (given,) = _attended(node), inputs(node, 1)
+    sizes = list(given.shape or ())[1:]
+    if product is None or not sizes or not all(isinstance(size, int) for size in sizes):
         return None
     heads, *grid, width = sizes
     by_head = [heads, math.prod(grid), width]
-    x = x if rank(x) == 4 and list(x.shape or ())[1:] == by_head else op.Reshape(x, [-1, *by_head])
-    return op.Reshape(op.Transpose(x, perm=[0, 2, 1, 3]), [-1, *grid, heads, width])
+    is_by_head = rank(product) == 4 and list(product.shape or ())[1:] == by_head
+    x = product if is_by_head else op.Reshape(product, [-1, *by_head])
+    merged = op.Reshape(op.Transpose(x, perm=[0, 2, 1, 3]), [-1, *grid, heads, width])
+    return merged if product.dtype == given.dtype else op.cast(merged, given.dtype)
 
 
 class MergeHeadsFirst(Lowering):
