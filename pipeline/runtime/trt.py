@@ -21,6 +21,7 @@ __all__ = ["MODULES", "TITLES", "Backend", "clean_message", "install_command", "
 
 MODULES = {spec.name: spec.module for spec in reversed(backends.every())}
 TITLES = {name: backends.named(name).title for name in MODULES}
+_BACKENDS: dict[int, Backend] = {}  # by module. Threads may load it at once, and TensorRT takes only one logger
 _DTYPES = {
     "FLOAT": "float32",
     "HALF": "float16",
@@ -204,4 +205,4 @@ def _load(spec: backends.BackendSpec, module_name: str) -> Backend:
             f"{spec.title} {module.__version__} is too old; {oldest} or later is needed: "
             f"{spec.install_command()} --upgrade"
         )
-    return Backend(spec.name, module)
+    return _BACKENDS.setdefault(id(module), Backend(spec.name, module))

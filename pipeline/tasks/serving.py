@@ -65,7 +65,13 @@ class Task:
         start = time.monotonic()
         with contextlib.ExitStack() as opened:
             parts = folders_of(path)
-            engines = [opened.enter_context(Engine.load(part, device, **options)) for part in parts]
+            with ThreadPoolExecutor() as loaders:
+                others = [loaders.submit(Engine.load, part, device, **options) for part in parts[:-1]]
+                try:
+                    last = opened.enter_context(Engine.load(parts[-1], device, **options))
+                finally:
+                    engines = [opened.enter_context(each.result()) for each in others]
+            engines.append(last)
             pool = opened.enter_context(ThreadPoolExecutor())
             warming = [pool.submit(engine.warm_up) for engine in engines if engine.device]
             task = cls(engines, parts, pool)

@@ -4,10 +4,11 @@ import dataclasses
 import json
 import os
 import shutil
+import sys
 
 import numpy as np
 import pytest
-from support import HAS_GPU, Project, graph, normal
+from support import HAS_GPU, Project, graph, normal, shell
 
 from pipeline.runtime import Engine, EngineError, InputError, Manifest, compatibility, kernel_cache
 from pipeline.runtime.cuda import Gpu
@@ -106,3 +107,9 @@ def test_the_kernel_cache_drops_the_files_used_longest_ago(tmp_path, room, left)
         os.utime(tmp_path / f"{name}.bin", (1000 - age, 1000 - age))
     kernel_cache.prune(tmp_path, room)
     assert "".join(sorted(file.stem for file in tmp_path.iterdir())) == left
+
+
+def test_threads_that_import_tensorrt_at_once_share_one_logger(tmp_path):
+    code = "from concurrent.futures import ThreadPoolExecutor; from pipeline.runtime import trt; "
+    code += "print(len({own.logger for own in ThreadPoolExecutor(4).map(trt.load, ['rtx'] * 4)}))"
+    assert shell(sys.executable, "-c", code, cwd=tmp_path).split()[-1] == "1"
