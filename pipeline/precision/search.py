@@ -3,7 +3,7 @@
 The search knows nodes by name only. `Trials` runs the graph with a given set of them kept.
 
 0. If keeping the suspects, whose values underflow, meets the tolerance, that is the result. If keeping the first
-   layers does, or else all light nodes, such as sums and norms, only those are searched.
+   layers does, or else all light nodes, such as sums and norms, or else both ends, only those are searched.
 1. Measure each group's sensitivity: the error when that group alone is in low precision. The most sensitive
    groups are split in two and measured again.
 2. The most sensitive groups, per FLOP, go back to the higher precision until the tolerance is met.
@@ -29,7 +29,7 @@ from pipeline.results import RepairOutcome
 Group = tuple[str, ...]
 Lead = Callable[[frozenset[str]], Iterable[str]]
 _SEGMENTS, _SPLITS, _RETURNS, _HALVINGS = 4, 10, 16, 4
-MOST_TRIALS = 7 + 2 * _SEGMENTS + 2 * _SPLITS + 5 + _RETURNS
+MOST_TRIALS = 8 + 2 * _SEGMENTS + 2 * _SPLITS + 5 + _RETURNS
 _HEAVY = 4  # a node with this many times the median node's FLOPs is grouped apart from the light ones
 _MOST_LIGHT = 0.05  # of the FLOPs, for all light nodes together
 _MOST_FIRST = 0.08  # of the FLOPs, for the first layers. A trained network can amplify their rounding many times
@@ -81,11 +81,16 @@ class Searcher:
         self._all = frozenset(shares)
         least = max(_HEAVY * statistics.median_high(shares.values()), 0.1 / len(shares)) if shares else 0
         self._light = frozenset(name for name, share in shares.items() if share <= least).difference(products)
-        ends = zip(shares, itertools.accumulate(shares.values()), strict=True)
-        self._first = frozenset(name for name, end in ends if end <= min(_MOST_FIRST, allowance))
+        most = min(_MOST_FIRST, allowance)
+        self._first = self._leading(list(shares), most)
+        self._ends = self._leading(list(shares), most / 2) | self._leading(list(shares)[::-1], most / 2)
         self._sensitivities: dict[str, float] = {}
         self._usages: dict[frozenset[str], float] = {}
         self._ending: RepairOutcome | None = None
+
+    def _leading(self, names: Sequence[str], most: float) -> frozenset[str]:
+        totals = itertools.accumulate(map(self._shares.__getitem__, names))
+        return frozenset(name for name, total in zip(names, totals, strict=True) if total <= most)
 
     def run(self, suspects: Iterable[str] = (), lead: Lead | None = None) -> SearchResult:
         """`lead` names the first nodes that are wrong while some others are kept."""
@@ -107,9 +112,9 @@ class Searcher:
         if self._mended_by(suspects, self._aim if usage <= 1 else 1):
             return
         if self._is_slow():  # a lead takes many trials, and the first layers take one
-            is_mended = self._mended_by_the_first() or self._led(lead)
+            is_mended = self._mended_within(self._first) or self._led(lead)
         else:
-            is_mended = self._led(lead) or self._mended_by_the_first()
+            is_mended = self._led(lead) or self._mended_within(self._first)
         if is_mended:
             return
         if self._share(self._light) <= _MOST_LIGHT and self._mended_by(self._light, self._aim):
@@ -117,6 +122,8 @@ class Searcher:
                 self._halve(tuple(name for name in self._shares if name in self._light))
                 raise OutOfTime
             self._search(self._light)
+        elif self._mended_within(self._ends):  # a small decoder around a large encoder, as in SAM
+            return
         elif self._trials.usage(self._all, 1) > 1:
             self._ending = "not the precision"
         else:
@@ -125,12 +132,12 @@ class Searcher:
     def _is_slow(self) -> bool:
         return self._trials.time_used() > _TIME_FOR_A_START
 
-    def _mended_by_the_first(self) -> bool:
-        if self._first <= self._light or not self._mended_by(self._first, self._aim):
+    def _mended_within(self, layers: frozenset[str]) -> bool:
+        if layers <= self._light or not self._mended_by(layers, self._aim):
             return False
         if self._is_slow():
             raise OutOfTime
-        self._search(self._first)
+        self._search(layers)
         return True
 
     def _halve(self, kept: Group) -> None:
@@ -192,8 +199,9 @@ class Searcher:
                 queue += _parts(group, 2)
 
     def _meets(self, kept: frozenset[str], goal: float) -> bool:
-        usage = self._trials.usage(kept, goal)
-        if usage <= goal:
+        """Until a set is within the tolerance, one that misses only the aim is noted too, as time may run out."""
+        most = goal if min(self._usages.values()) <= 1 else max(goal, 1)
+        if (usage := self._trials.usage(kept, most)) <= most:
             self._usages[kept] = usage
         return usage <= goal
 

@@ -78,6 +78,29 @@ def test_a_search_with_slow_trials_keeps_the_first_layers_before_it_looks_for_a_
     assert outcome.usage <= 0.8 and max(map(int, outcome.kept)) < 32 and not asked
 
 
+def test_a_search_with_slow_trials_keeps_both_ends_where_the_first_layers_are_not_enough():
+    shares = {str(node): 0.0001 if node % 4 else 0.0099 for node in range(400)}
+    noise = Noise({name: 2 if name in ("4", "392") else 0.01 for name in shares})
+    noise.time_used = lambda: noise.count / 4
+    outcome = search.Searcher(shares, 0.5, noise, Search()).run()
+    assert outcome.usage <= 0.8 and sum(map(shares.get, outcome.kept)) <= 0.08 and noise.count == 4
+
+
+def test_a_search_that_runs_out_of_time_keeps_a_set_that_missed_only_the_aim():
+    shares = {str(node): 0.0001 if node % 4 else 0.0397 for node in range(100)}
+    noise = Noise({name: 0.5 if share < 0.01 else 0.18 for name, share in shares.items()})
+    unhurried = noise.usage
+
+    def usage(kept, give_up_at=math.inf):
+        if noise.count >= 3:
+            raise search.OutOfTime
+        return found if (found := unhurried(kept)) <= give_up_at else math.inf
+
+    noise.usage = usage
+    outcome = search.Searcher(shares, 0.5, noise, Search()).run()
+    assert math.isclose(outcome.usage, 0.9) and outcome.ending == "time limit"
+
+
 def test_a_search_with_little_time_halves_the_light_nodes():
     shares = {str(node): 0.0001 if node % 4 else 0.0397 for node in range(100)}
     noise = Noise({name: 2 if name in ("57", "58") else 0.01 for name in shares})
