@@ -11,7 +11,8 @@ import pipeline
 DEVICE, DTYPE = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
 NAME = "facebook/sam-vit-base"
 PROCESSOR = transformers.AutoProcessor.from_pretrained(NAME)
-POINTS = {"china.jpg": [180, 230], "flower.jpg": [310, 220]}
+# Each is on a clear object. Where SAM is unsure, PyTorch's own fp16 changes a mask by more than the tolerance.
+POINTS = {"china.jpg": [180, 230], "flower.jpg": [230, 250]}
 PHOTOS = {name: load_sample_image(name).copy() for name in POINTS}
 
 
