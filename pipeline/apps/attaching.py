@@ -95,8 +95,10 @@ class Replacement(modules.Patch):
             if recording.needs_gradients(self.watch.weights, given.tensors):
                 raise Unsupported("it needs gradients")
             outputs = (engine := self._engine_for(pattern)).start(given)
-        finally:  # the check takes milliseconds on a large module, so the GPU computes meanwhile
-            self._refuse_if_changed()
+        except Exception:
+            self._refuse_if_changed()  # a change may be the cause
+            raise
+        self._refuse_if_changed()  # this takes milliseconds on a large module, so the GPU computes meanwhile
         return engine.result(outputs, given)
 
     def _refuse_if_changed(self) -> None:

@@ -72,15 +72,12 @@ class ScoredTrials:
             return []
         batch, graphs = next(reference.batches()), (exact, self._variant(kept))
         outputs, first, start = failing or list(batch.outputs), self.count, self.time_used()
-        probes = len(exact.graph).bit_length()
-        if start + probes * start / self.count > 1:  # each takes about as long as a trial
-            return []
 
         def tell(_: layer_bisect.Probe) -> None:
             """Stop early, and leave the time to the other remedies."""
             self._begin()
             done, now = self.count - first, self.time_used()
-            to_come = max(probes - done, 0) + 1  # the last is the trial of what is found
+            to_come = max(len(exact.graph).bit_length() - done, 0) + 1  # the last is the trial of what is found
             if now + to_come * (now - start) / done > 1:
                 raise _TooSlow
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,7 @@ from pipeline.runtime.manifest import Gpu as Gpu
 
 DEFAULT_STREAM = 1  # CU_STREAM_LEGACY
 PER_THREAD_STREAM = 2
+_STARTING = threading.Lock()  # cuda-bindings 13.0.0 can miss the driver if two threads make the first call at once
 
 
 def check(result: tuple[Any, ...]) -> Any:
@@ -31,7 +33,8 @@ def check(result: tuple[Any, ...]) -> Any:
 def describe(index: int = 0) -> Gpu:
     """Describe one GPU of this machine, or say why it cannot be used."""
     try:
-        (status,) = driver.cuInit(0)
+        with _STARTING:
+            (status,) = driver.cuInit(0)
     except RuntimeError:
         raise EngineError("this machine has no NVIDIA driver") from None
     if status == driver.CUresult.CUDA_ERROR_NO_DEVICE:

@@ -1,5 +1,6 @@
 """An engine on one GPU, with all that its execution contexts share."""
 
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,8 @@ from pipeline.runtime import compatibility, cuda, refit
 from pipeline.runtime.kernel_cache import KernelCache
 from pipeline.runtime.manifest import Manifest
 from pipeline.runtime.trt import Backend
+
+_DESERIALIZING = threading.Lock()  # threads share TensorRT's log, and would take each other's errors
 
 
 class LoadedEngine:
@@ -31,11 +34,12 @@ class LoadedEngine:
         self.device = device
         self.graphs = graphs
         self._gpu = cuda.describe(device.index)
-        backend.take_errors()
-        self._runtime = backend.create_runtime(manifest.options)
-        self.engine = self._runtime.deserialize_cuda_engine(content)
-        if self.engine is None:
-            raise compatibility.refusal(backend, manifest, self._gpu)
+        with _DESERIALIZING:
+            backend.take_errors()
+            self._runtime = backend.create_runtime(manifest.options)
+            self.engine = self._runtime.deserialize_cuda_engine(content)
+            if self.engine is None:
+                raise compatibility.refusal(backend, manifest, self._gpu)
         if weights:
             refit.apply(backend, self.engine, weights)
         if (streaming := manifest.options.get("weight_streaming")) is not None:

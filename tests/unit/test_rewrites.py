@@ -140,6 +140,14 @@ def test_heads_are_merged_first_whichever_nodes_stay_in_fp32(kept):
     assert_close(cpu.faithful_runner(model)(feed)["y"], want, 1e-3)
 
 
+def test_heads_are_not_merged_through_a_cast_that_changes_values():
+    text = """(float[1, 2, 6, 4] x) => (float[1, 2, 3, 2, 5] y) {
+        m = MatMul(x, w) i = Cast<to=6>(m) g = Reshape(i, grid) f = Cast<to=1>(g)
+        y = Transpose<perm=[0, 2, 3, 1, 4]>(f) }"""
+    model = ir.from_proto(graph(text, w=normal(4, 5), grid=[1, 2, 2, 3, 5]))
+    assert not rewrite_named("grid-heads").apply(model).changed
+
+
 @settings(max_examples=20)
 @given(
     st.sampled_from(["v, y = TopK(s, k)", "y = ArgMax<axis=1>(s)", "y = ArgMin<axis=-1, keepdims=0>(s)"]),
@@ -201,7 +209,7 @@ def test_only_a_group_norm_is_expanded(shape, scale, opset, changes):
         ("3, 6, 20", (3, 6, 20), [6, 2, -1], False),
     ],
 )
-def test_a_group_norm_keeps_its_result_at_any_scale(axes, shape, grouped, is_by_channel, spread, offset):
+def test_a_group_norm_keeps_its_result_for_small_and_large_values(axes, shape, grouped, is_by_channel, spread, offset):
     text = f"""(float16[{axes}] x) => (float16[] y) {{
         groups = Reshape(x, shape) y = InstanceNormalization(groups, scale, bias) }}"""
     proto = graph(text, 18, shape=np.int64(grouped), scale=np.float16([1, 1]), bias=np.float16([0, 0]))

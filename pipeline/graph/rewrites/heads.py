@@ -16,7 +16,9 @@ from pipeline.graph.rewrites.base import Lowering, Rule, inputs, rank
 def _source(node: ir.Node) -> ir.Node | None:
     """Return the node that makes the first input. Casts lie between where repair keeps some nodes in fp32."""
     before: ir.Node | None = inputs(node, 1)[0].producer()
-    return _source(before) if before and before.op_type == "Cast" else before
+    if before and before.op_type == "Cast" and ir.DataType(before.attributes.get_int("to", 0)).is_floating_point():
+        return _source(before)
+    return before
 
 
 def _attended(transpose: ir.Node) -> ir.Value | None:
