@@ -173,7 +173,8 @@ class Conversion:
         if sensitivity is None and is_a_lead:
             return "the engine first differs from the float32 graph there"
         if sensitivity is None:
-            return self.choices.suspects.get(name, "it is cheap or early, and the error falls when it is kept")
+            usual = "it is cheap or near an end of the graph, and the error falls when it is kept"
+            return self.choices.suspects.get(name, usual)
         is_broken = math.isinf(sensitivity)
         effect = "gives NaN, infinity or a wrong shape" if is_broken else f"uses {sensitivity:.0%} of max_error"
         return f"in {self._settings.precision}, its group of nodes alone {effect}"

@@ -17,7 +17,7 @@ from pipeline.data.feeds import Dataset, Feed
 from pipeline.data.interface import BATCH, Declared, Interface
 from pipeline.errors import BadSetting, require
 from pipeline.runtime import Engine
-from pipeline.runtime.manifest import Array, Arrays, Tensor
+from pipeline.runtime.manifest import Arrays, Tensor
 from pipeline.tasks import generation, own_call, pretrained, text
 from pipeline.tasks.processors import Pretrained
 from pipeline.tasks.spectrogram import Spectrogram
@@ -128,15 +128,12 @@ def _rules(whisper: Any) -> dict[str, Any]:
     }
 
 
-def _pieces(found: Pretrained, file: Path) -> list[Array]:
-    return Spectrogram(found.of_audio.to_dict()).pieces(file)
-
-
 def dataset(source: SourceSettings, settings: DataSettings) -> Dataset:
     found, files = Pretrained.of(source), pretrained.files_of(settings, "audio")
 
     def pieces() -> Iterator[Feed]:
-        return (Feed(str(file), found.features_of(piece)) for file in files for piece in _pieces(found, file))
+        cut = Spectrogram(found.of_audio.to_dict()).pieces
+        return (Feed(str(file), found.features_of(piece)) for file in files for piece in cut(file))
 
     if source.part == "encoder":
         return replace(pretrained.dataset(source, settings), reader=pieces)
@@ -183,9 +180,10 @@ def library_call(settings: SourceSettings, interface: Interface, on_gpu: bool) -
     options = {"do_sample": False, "num_beams": 1, "force_unique_generate_call": True}
     options |= {"max_new_tokens": own_call.new_tokens(interface, on_gpu)}
     count = len(interface.task["start"]) + bool(interface.task["languages"])
+    cut = Spectrogram(found.of_audio.to_dict()).pieces
 
     def call(files: Sequence[Path]) -> list[str]:
-        recordings, written = [_pieces(found, file) for file in files], []
+        recordings, written = list(map(cut, files)), []
         for some in own_call.in_batches([p for own in recordings for p in own], own_call.BATCH if on_gpu else 1):
             features = torch.from_numpy(found.features_of(list(some))["input_features"]).to(
                 whisper.device, whisper.dtype

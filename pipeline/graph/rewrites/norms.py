@@ -12,12 +12,12 @@ from pipeline.graph.ops import Ops
 from pipeline.graph.rewrites.base import Lowering, Rule, attributes, inputs, rank, static_size
 
 _LAYER_NORM_FROM, _GROUPED_RANK = 17, 3
-_HALF, _FLOAT = int(ir.DataType.FLOAT16), int(ir.DataType.FLOAT)
+_HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
 
 def _by_channel(op: Ops, x: ir.Value, channels: int, groups: int, epsilon: float) -> ir.Value:
     """Take both moments in one pass, channel by channel, so that the image keeps the convolutions' layout."""
-    axes, wide = range(2, rank(x) or 0), op.Cast(x, to=_FLOAT)
+    axes, wide = range(2, rank(x) or 0), op.cast(x, _FLOAT)
 
     def group_means(values: ir.Value) -> ir.Value:
         by_group = op.Reshape(op.reduce("Mean", values, *axes, keepdims=1), [0, groups, channels // groups])
@@ -26,8 +26,8 @@ def _by_channel(op: Ops, x: ir.Value, channels: int, groups: int, epsilon: float
 
     mean = group_means(wide)
     variance = op.Max(op.Sub(group_means(op.Mul(wide, wide)), op.Mul(mean, mean)), np.float32(0))
-    centred = op.Cast(op.Sub(x, op.Cast(mean, to=_HALF)), to=_FLOAT)  # from `wide`, RTX would store all of that
-    return op.Cast(op.Mul(centred, op.Reciprocal(op.Sqrt(op.Add(variance, np.float32(epsilon))))), to=_HALF)
+    centred = op.cast(op.Sub(x, op.cast(mean, _HALF)), _FLOAT)  # from `wide`, RTX would store all of that
+    return op.cast(op.Mul(centred, op.Reciprocal(op.Sqrt(op.Add(variance, np.float32(epsilon))))), _HALF)
 
 
 def _group_norm(node: ir.Node, op: Ops) -> ir.Value | None:
