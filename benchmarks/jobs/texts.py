@@ -110,7 +110,7 @@ def embedding(model: str, corpus: Corpus) -> list[Job]:
         return Job(name, len(texts), lambda task: task.predict(texts), peers, check, lambda _: alone)
 
     if model == MPNET:
-        return [job("embed-base", corpus.passages)]
+        return [job("embed-base", corpus.passages), job("embed-base-sentences", corpus.sentences, corpus.scores)]
     graphed = _compiled(library[0].auto_model, tokenizer, pools=True, dynamic=False, mode="reduce-overhead")
     query = Job(
         "embed-query",
