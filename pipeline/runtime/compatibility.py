@@ -19,20 +19,28 @@ def this_platform() -> str:
     return f"{sys.platform}-{platform.machine().lower()}"
 
 
-def read_engine(folder: Path, manifest: Manifest) -> bytes:
-    """Return the engine's bytes, if they and the files beside it are the ones that the manifest describes."""
+def _damaged(folder: Path, manifest: Manifest, name: str) -> EngineError:
+    problem = "does not match the hash in its manifest: it was cut short or replaced"
     restore = "Restore it with `dvc checkout --force` or `dvc pull`, or rebuild it with `dvc repro`."
     if (own := sidecar(folder / manifest.file)).exists():
         restore = f"Convert it again; or, if another tool has built it since, delete {own}."
-    hashes = {**dict.fromkeys(manifest.plugins), **manifest.files, manifest.file: manifest.hashes.get("engine")}
-    for name in hashes:
-        if not (folder / name).is_file():
-            raise EngineError(f"{folder / name} is missing. {restore}")
-    content = (folder / manifest.file).read_bytes()
-    for name, digest in hashes.items():
-        if digest != (hashlib.sha256(content).hexdigest() if name == manifest.file else hash_file(folder / name)):
-            problem = "does not match the hash in its manifest: it was cut short or replaced"
-            raise EngineError(f"{folder / name} {problem}. {restore}")
+    return EngineError(f"{folder / name} {problem if (folder / name).is_file() else 'is missing'}. {restore}")
+
+
+def check_files(folder: Path, manifest: Manifest) -> None:
+    """The files beside the engine, such as a tokenizer's, must be the ones that the manifest describes."""
+    for name, digest in {**dict.fromkeys(manifest.plugins), **manifest.files}.items():
+        if not (folder / name).is_file() or digest != hash_file(folder / name):
+            raise _damaged(folder, manifest, name)
+
+
+def read_engine(folder: Path, manifest: Manifest) -> bytes:
+    """Return the engine's bytes, if they and the files beside it are the ones that the manifest describes."""
+    if not (file := folder / manifest.file).is_file():
+        raise _damaged(folder, manifest, manifest.file)
+    check_files(folder, manifest)
+    if manifest.hashes.get("engine") != hashlib.sha256(content := file.read_bytes()).hexdigest():
+        raise _damaged(folder, manifest, manifest.file)
     return content
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from pipeline.errors import EngineError, InputError, suggest
 from pipeline.files import read_json_object
-from pipeline.runtime import cuda, introspect, native_engine
+from pipeline.runtime import compatibility, cuda, introspect, native_engine
 from pipeline.runtime.device_arrays import from_host
 from pipeline.runtime.framework_engine import FrameworkEngine
 from pipeline.runtime.host_engine import HostEngine
@@ -134,6 +134,7 @@ class Engine:
                 stand_in = importlib.import_module("pipeline.graph.stand_in")
             except ImportError as error:  # a server's install has only the runtime
                 raise EngineError(f'device="cpu" needs the full install ({error}). Run `pip install .`.') from None
+            compatibility.check_files(folder, manifest)
             return cls(HostEngine(manifest, stand_in.runner(folder, manifest)))
         if manifest.hosted:
             return cls(FrameworkEngine(folder, manifest, device))

@@ -20,7 +20,7 @@ from pipeline.cli import init
 from pipeline.config.build import BuildSettings
 from pipeline.data.ranges import opt_points
 from pipeline.data.store import Reference
-from pipeline.errors import PipelineError
+from pipeline.errors import EngineError, PipelineError
 from pipeline.paths.build_spec import BuildSpec
 from pipeline.runtime import InputError
 from pipeline.tasks import generation, text
@@ -102,6 +102,9 @@ def test_generation_gives_the_greedy_text_of_transformers(project, loadable, run
     code = "import sys; sys.modules['torch'] = sys.modules['transformers'] = None; from pipeline import tasks; "
     code += f"print(tasks.load({str(folder)!r}, {DEVICE!r}).generate('cat', 10))"
     assert shell(sys.executable, "-c", code, cwd=project.root).strip().endswith(texts[1].strip())
+    (folder / "processor/tokenizer.json").unlink()
+    with pytest.raises(EngineError, match=r"tokenizer\.json is missing"):
+        tasks.load(folder)
 
 
 def test_a_tokenizer_that_tidies_its_text_is_left_to_transformers():
