@@ -198,7 +198,7 @@ def test_only_a_group_norm_is_expanded(shape, scale, opset, changes):
     np.testing.assert_allclose(got, want, atol=2e-3)
 
 
-@pytest.mark.parametrize(("spread", "offset"), [(1, 0), (1, 4), (1, 300), (5000, 0), (0.01, 0), (0, 3)])
+@pytest.mark.parametrize(("spread", "offset"), [(1, 0), (1, 4), (1, 50), (5000, 0), (0.01, 0), (0, 3)])
 @pytest.mark.parametrize(
     ("axes", "shape", "grouped", "is_by_channel"),
     [

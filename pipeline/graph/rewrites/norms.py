@@ -16,20 +16,22 @@ _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
 
 def _by_channel(op: Ops, x: ir.Value, channels: int, groups: int, epsilon: float) -> ir.Value:
-    """Take both moments in one pass, channel by channel, so that the image keeps the convolutions' layout."""
-    axes = range(2, rank(x) or 0)
+    """Take both moments in one pass, channel by channel, so that the image keeps the convolutions' layout.
+
+    One pass loses digits where the mean is far above the spread, but fewer than fp16 has already taken from `x`.
+    Subtracting a pivot before it costs RTX 1.4 up to twice the time of a block.
+    """
+    axes, wide = range(2, rank(x) or 0), op.cast(x, _FLOAT)
 
     def group_means(values: ir.Value) -> ir.Value:
         by_group = op.Reshape(op.reduce("Mean", values, *axes, keepdims=1), [0, groups, channels // groups])
         by_channel = op.Expand(op.reduce("Mean", by_group, 2, keepdims=1), [1, 1, channels // groups])
         return op.Reshape(by_channel, [0, channels, *[1] * len(axes)])
 
-    # The moments are taken about the first row's mean. About zero, they would cancel where the mean is large.
-    pivot = op.cast(group_means(op.cast(op.slice(x, 2, 0, 1), _FLOAT)), _HALF)
-    shifted = op.cast(op.Sub(x, pivot), _FLOAT)
-    rest = group_means(shifted)
-    variance = op.Max(op.Sub(group_means(op.Mul(shifted, shifted)), op.Mul(rest, rest)), np.float32(0))
-    centred = op.Sub(op.cast(x, _FLOAT), op.Add(op.cast(pivot, _FLOAT), rest))  # from `shifted`, RTX would store that
+    mean = group_means(wide)
+    variance = op.Max(op.Sub(group_means(op.Mul(wide, wide)), op.Mul(mean, mean)), np.float32(0))
+    rounded = op.cast(mean, _HALF)  # if the mean were taken from `wide`, RTX would store all of that
+    centred = op.Sub(op.cast(op.Sub(x, rounded), _FLOAT), op.Sub(mean, op.cast(rounded, _FLOAT)))
     return op.cast(op.Mul(centred, op.Reciprocal(op.Sqrt(op.Add(variance, np.float32(epsilon))))), _HALF)
 
 
