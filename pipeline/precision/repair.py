@@ -12,7 +12,7 @@ from rich.progress import Progress
 
 from pipeline.checks.comparator import Comparator, Run
 from pipeline.checks.findings import Findings
-from pipeline.errors import BuildError
+from pipeline.errors import BuildError, EngineError
 from pipeline.graph import cpu
 from pipeline.precision import layer_bisect, search
 from pipeline.precision.layer_bisect import Opener
@@ -50,7 +50,7 @@ class ScoredTrials:
         try:
             with self._open(self._variant(kept)) as run:
                 return comparator.score(run, give_up_at)
-        except BuildError as error:  # TensorRT fails on some mixes of precisions
+        except (BuildError, EngineError) as error:  # TensorRT fails on some mixes of precisions
             if not kept:
                 raise
             (findings := Findings()).fail(("", "run"), str(error))

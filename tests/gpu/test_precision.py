@@ -8,7 +8,9 @@ from integration.test_precision import MLP, kept
 from support import BACKEND, RELEASE, graph, normal
 
 import pipeline
+from pipeline.errors import EngineError
 from pipeline.graph import upcast
+from pipeline.runtime import Engine
 from pipeline.workflow import host
 
 
@@ -36,6 +38,23 @@ def test_repair_by_engine_scores_real_engines(project):
 @pytest.mark.gpu
 def test_repair_auto_goes_on_to_the_engine_when_the_cpu_has_missed_a_fault(tmp_path, monkeypatch):
     monkeypatch.setattr(upcast, "upcast", lambda *_: None)  # ONNX Runtime then keeps a chain of fp16 nodes in float32
+    model, settings = underflowing()
+    result = pipeline.optimize(model, [{"x": normal(4096, 512)}], output_dir=tmp_path / "e", **settings)
+    assert (result.status, result.verdict.repair.scored_on) == ("passed", "engine"), result.reason
+    assert result.verdict.repair.error_before > 0.1
+
+
+@pytest.mark.gpu
+def test_a_mix_of_precisions_that_the_gpu_cannot_run_is_searched_again_on_engines(tmp_path, monkeypatch):
+    call, refused = Engine.__call__, []
+
+    def all_but_the_first(engine, feed):
+        refused[:] = refused or [engine]
+        if engine is refused[0]:
+            raise EngineError("its kernels do not compile")
+        return call(engine, feed)
+
+    monkeypatch.setattr(Engine, "__call__", all_but_the_first)
     model, settings = underflowing()
     result = pipeline.optimize(model, [{"x": normal(4096, 512)}], output_dir=tmp_path / "e", **settings)
     assert (result.status, result.verdict.repair.scored_on) == ("passed", "engine"), result.reason

@@ -59,10 +59,13 @@ class Repairs:
     def can_help(self, found: Verdict, findings: Findings) -> bool:
         """A rate that has failed on the held-out samples is no case to repair with, as none would be left to judge."""
         last = precision.choices(self.converted).repair
-        if not last or {"shape", "run"}.intersection(found.failed_checks):
+        if not last or "shape" in found.failed_checks:
             return False
+        on_engines = found.first_difference == "engine" and self._settings.repair != "cpu"
+        if "run" in found.failed_checks:  # TensorRT fails on some mixes of precisions, which the CPU cannot know
+            return on_engines and last.scored_on == "cpu" and last.lifted_nodes > 0
         has_cases = bool(findings.failed_batches or findings.failed_steps)
-        if found.first_difference == "engine" and self._settings.repair != "cpu":
+        if on_engines:
             return last.scored_on == "cpu" or (last.outcome == "met" and has_cases)
         return found.first_difference == "precision" and last.outcome in ("met", "time limit") and has_cases
 
@@ -72,7 +75,9 @@ class Repairs:
         say(f"{job.name}: it has failed, and is repaired {'on the GPU' if on_engines else 'with those samples'}.")
         before, comparator = conversion.choices.lifted, job.comparator()
         spec, scored_on = (job.build_spec(job.key), "engine") if on_engines else (None, "cpu")
-        if not failures.worst(comparator.reference, findings):
+        if cannot_run := "run" in found.failed_checks:
+            conversion.choices = conversion.choices.model_copy(update={"lifted": {}})
+        if cannot_run or not failures.worst(comparator.reference, findings):
             conversion.repair_on_samples(comparator, scored_on, precision.opener(job, spec))
             return conversion.choices.lifted != before
         with tempfile.TemporaryDirectory() as folder:
