@@ -75,6 +75,7 @@ REWRITES = LOWERINGS | {  # `build` runs those of these that the backend's `Pars
     "one-sided-clip": "graph.rewrites.explicit:OneSidedClips",
     "space-to-depth": "graph.rewrites.stem:SpaceToDepth",
     "fused-qkv": "graph.rewrites.transformer:FuseQkv",
+    "grid-bias": "graph.rewrites.grid_bias:GridBiasAsMatMul",
     "sigmoid-gelu": "graph.rewrites.transformer:GeluWithSigmoid",
 }
 AUTO = "auto"

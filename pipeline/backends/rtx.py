@@ -42,7 +42,7 @@ class Rtx(BackendSpec):
         for_old_parser = ("bicubic",) if release(version) < (1, 7) else ()
         return Parser(
             rewrites=("fixed-nms", "roi-align", "rnn-input", "one-sided-clip", *for_old_parser, *for_wrong_kernels),
-            faster=("space-to-depth", "fused-qkv", "sigmoid-gelu"),
+            faster=("space-to-depth", "fused-qkv", "sigmoid-gelu", "grid-bias"),
         )
 
     def why_gpu(self, precision: str, options: Mapping[str, object], version: str | None) -> str | None:

@@ -100,6 +100,20 @@ def test_patches_and_their_attention_are_right_as_in_sam(run, kept):
     assert rewrites.keys() >= {"space-to-depth", "conv-pairs", "grid-heads"}
 
 
+@pytest.mark.skipif(BACKEND.name != "rtx", reason="only RTX gets this rewrite")
+def test_attention_with_relative_positions_over_a_large_grid_is_right_as_in_sam(run):
+    text = """(float[1, 2, 1024, 64] x) => (float[1, 2, 1024, 64] y) {
+        g = Reshape(x, grid) r = Einsum<equation="bhwc,hkc->bhwk">(g, h) c = Einsum<equation="bhwc,wkc->bhwk">(g, w)
+        rows = Unsqueeze(r, last) columns = Unsqueeze(c, third) both = Add(rows, columns) bias = Reshape(both, square)
+        k = Transpose<perm=[0, 1, 3, 2]>(x) s = MatMul(x, k) t = Mul(s, scale) u = Add(t, bias) a = Softmax(u)
+        y = MatMul(a, x) }"""
+    weights = {"h": normal(32, 32, 64) / 4, "w": normal(32, 32, 64, seed=1) / 4, "scale": np.float32(0.02)}
+    shapes = {"grid": [2, 32, 32, 64], "square": [1, 2, 1024, 1024], "last": [4], "third": [3]}
+    onnx.save(graph(text, **weights, **shapes), "m.onnx")
+    np.savez("d.npz", x=normal(2, 2, 1024, 64))
+    assert convert(run, "--data=d.npz", "--fp16")[0]["rewrites"]["grid-bias"] == 1
+
+
 def write_roi_align(sampling_ratio):
     text = f"""(float[2, 8, 40, 300] x, float[n, 4] boxes, int64[n] images) => (float[n, 8, 3, 4] y) {{
         c = Conv(x, w) y = RoiAlign<output_height=3, output_width=4, {sampling_ratio=}>(c, boxes, images) }}"""

@@ -185,6 +185,28 @@ def test_a_small_gru_is_widened(direction, results, form, units, sizes):
 
 
 @pytest.mark.parametrize(
+    ("batch", "rows", "columns", "axes", "term", "changes"),
+    [
+        (2, 32, 40, (3, 2), "MatMul(q, w)", 1),
+        ("n", 64, 64, (-1, -2), 'Einsum<equation="bqc,ck->bqk">(q, w)', 1),
+        (2, 32, 32, (2, 3), "MatMul(q, w)", 0),
+        (2, 14, 14, (3, 2), "MatMul(q, w)", 0),
+        (2, 32, 32, (3, 2), "Log(q)", 0),
+    ],
+)
+def test_a_large_grids_bias_becomes_a_matmul_with_the_very_same_sums(batch, rows, columns, axes, term, changes):
+    text = f"""(float16[{batch}, 3, 32] q) => (float16[] y) {{
+        by_row = MatMul(q, h) by_column = {term} a = Unsqueeze(by_row, one) b = Unsqueeze(by_column, other)
+        y = Add(a, b) }}"""
+    weights = {"h": np.float16(normal(32, rows)), "w": np.float16(normal(32, columns, seed=1))}
+    proto = graph(text, 18, one=np.int64(axes[:1]), other=np.int64(axes[1:]), **weights)
+    result, feed = rewrite_named("grid-bias").apply(ir.from_proto(proto)), {"q": np.float16(normal(2, 3, 32).clip(0))}
+    got, want = (cpu.faithful_runner(model)(feed)["y"] for model in (result.model, ir.from_proto(proto)))
+    assert len(result.changed) == changes
+    np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.parametrize(
     ("shape", "scale", "opset", "changes"),
     [([0, 2, -1], 1, 18, 1), ([0, 2, -1], 2, 18, 0), ([0, 2, 3, -1], 1, 18, 0), ([0, 2, -1], 1, 16, 0)],
 )
