@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import tempfile
@@ -18,7 +19,7 @@ from pipeline.console import progress_bar
 from pipeline.data import holdout
 from pipeline.data.store import Reference
 from pipeline.detection import nms
-from pipeline.errors import BadSetting
+from pipeline.errors import BadSetting, BuildError, EngineError
 from pipeline.graph import cpu, edit, opsets, upcast
 from pipeline.graph.rewrites import attention
 from pipeline.precision import (
@@ -139,6 +140,16 @@ class Conversion:
             cases = holdout.record(self._reference, self._samples, exact, scored_on == "engine", Path(folder))
             del exact
             self.repair(comparator.on(cases), self._samples, scored_on, opener, self._settings.search)
+
+    def repair_anew(self, comparator: Comparator, opener: Opener) -> bool:
+        """Search on engines with nothing lifted. Return whether one has run; if not, the earlier choices stand."""
+        earlier = self.choices
+        self.choices = earlier.model_copy(update={"lifted": {}, "repair": None})
+        with contextlib.suppress(BuildError, EngineError):
+            self.repair_on_samples(comparator, "engine", opener)
+        if not self.choices.repair or self.choices.repair.best_error is None:
+            self.choices = earlier
+        return self.choices is not earlier
 
     def repair(
         self, comparator: Comparator, samples: frozenset[int], scored_on: str, opener: Opener, settings: Search

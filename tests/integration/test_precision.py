@@ -20,7 +20,7 @@ from pipeline.config.precision import Calibration, PrecisionSettings
 from pipeline.config.tolerances import Tolerances
 from pipeline.data import holdout
 from pipeline.data.store import Reference
-from pipeline.errors import BuildError, PipelineError
+from pipeline.errors import BuildError, EngineError, PipelineError
 from pipeline.graph import cpu
 from pipeline.precision import conversion, overflow, quantize, repair
 from pipeline.runtime import Engine
@@ -347,6 +347,28 @@ def test_a_second_search_goes_on_from_the_first(project):
     assert on_cpu and {node.name for node in found.fp32_nodes} == on_cpu | {"Tanh_7"} > on_cpu
     assert found.repair.trials < 8 and "first differs" in again.choices.lifted["Tanh_7"]
     assert (found.repair.scored_on, found.repair.outcome) == ("engine", "met")
+
+
+@pytest.mark.parametrize("fault", [None, "build", "run"])
+def test_a_search_from_the_start_replaces_the_first_only_if_an_engine_runs(project, fault):
+    def out_of_memory(feed):
+        raise EngineError("out of memory")
+
+    @contextlib.contextmanager
+    def opened(model):
+        if fault == "build":
+            raise BuildError("no kernel")
+        yield out_of_memory if fault else cpu.faithful_runner(model)
+
+    cancelling(project)
+    needed, reference = kept(converted(project)), Reference(project.root / "artifacts/reference/m")
+    earlier = conversion.Choices.load(project.root / "artifacts/precision/e/choices.json")
+    earlier.lifted["Tanh_7"] = "it is in the way"
+    source = ir.load(project.root / "artifacts/simplify/m/model.onnx")
+    again = conversion.Conversion(source, PrecisionSettings(precision="fp16"), reference, earlier)
+    assert again.repair_anew(Comparator(reference, Tolerances().with_defaults("fp16")), opened) == (not fault)
+    wanted = (needed | {"Tanh_7"}, "cpu") if fault else (needed, "engine")
+    assert (set(again.choices.lifted), again.choices.repair.scored_on) == wanted
 
 
 def test_a_bisection_that_is_too_slow_leaves_the_time_to_the_other_remedies(project, monkeypatch):

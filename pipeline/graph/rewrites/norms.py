@@ -18,8 +18,8 @@ _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 def _by_channel(op: Ops, x: ir.Value, channels: int, groups: int, epsilon: float) -> ir.Value:
     """Take both moments in one pass, channel by channel, so that the image keeps the convolutions' layout.
 
-    One pass loses digits where the mean is far above the spread, but fewer than fp16 has already taken from `x`.
-    Subtracting a pivot before it costs RTX 1.4 up to twice the time of a block.
+    One pass loses digits where the mean is hundreds of times the spread, when `x` in fp16 has few left itself.
+    Subtracting a pivot first costs RTX 1.4 up to twice the time of a block.
     """
     axes, wide = range(2, rank(x) or 0), op.cast(x, _FLOAT)
 

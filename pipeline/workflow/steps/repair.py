@@ -70,14 +70,14 @@ class Repairs:
         return found.first_difference == "precision" and last.outcome in ("met", "time limit") and has_cases
 
     def search(self, found: Verdict, findings: Findings) -> bool:
-        """Repair with the cases that have failed. Return whether that has changed the graph."""
+        """Repair with the cases that have failed. Return whether there is a graph to build."""
         job, conversion, on_engines = self._job, self._conversion, found.first_difference == "engine"
         say(f"{job.name}: it has failed, and is repaired {'on the GPU' if on_engines else 'with those samples'}.")
         before, comparator = conversion.choices.lifted, job.comparator()
         spec, scored_on = (job.build_spec(job.key), "engine") if on_engines else (None, "cpu")
-        if cannot_run := "run" in found.failed_checks:
-            conversion.choices = conversion.choices.model_copy(update={"lifted": {}})
-        if cannot_run or not failures.worst(comparator.reference, findings):
+        if "run" in found.failed_checks:
+            return conversion.repair_anew(comparator, precision.opener(job, spec))
+        if not failures.worst(comparator.reference, findings):
             conversion.repair_on_samples(comparator, scored_on, precision.opener(job, spec))
             return conversion.choices.lifted != before
         with tempfile.TemporaryDirectory() as folder:
