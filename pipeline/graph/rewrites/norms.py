@@ -30,7 +30,7 @@ def _by_channel(op: Ops, x: ir.Value, channels: int, groups: int, epsilon: float
 
     mean = group_means(wide)
     variance = op.Max(op.Sub(group_means(op.Mul(wide, wide)), op.Mul(mean, mean)), np.float32(0))
-    rounded = op.cast(mean, _HALF)  # if the mean were taken from `wide`, RTX would store all of that
+    rounded = op.cast(mean, _HALF)  # subtracting from `wide` instead would make RTX store the whole image in fp32
     centred = op.Sub(op.cast(op.Sub(x, rounded), _FLOAT), op.Sub(mean, op.cast(rounded, _FLOAT)))
     return op.cast(op.Mul(centred, op.Reciprocal(op.Sqrt(op.Add(variance, np.float32(epsilon))))), _HALF)
 
