@@ -32,7 +32,7 @@ _COMPILED = {  # the modules that an expert would compile
     "ner": ["model"],
     "translate": [],  # with a static cache, Transformers compiles the decoder itself
 }
-_WARM_UPS = 3
+_WARM_UPS, _ROUNDS = 3, 200  # a `run` of 10 ms needs many rounds for a steady median
 Example = dict[str, Any]
 
 
@@ -70,14 +70,15 @@ def _race(name: str, example: Example, folder: Path, peers: dict[str, contest.Ca
     with pipeline.attach(app := example["build"](), folder, require_passed=True) as attached:
         for _ in range(_WARM_UPS):
             example["run"](app)
-        ours = contest.seconds(functools.partial(example["run"], app))
+        ours = contest.seconds(functools.partial(example["run"], app), _ROUNDS)
         toolchain = next(iter(attached.engines.values())).engine.manifest.toolchain
         calls = [sum(own[where] for own in attached.calls.values()) for where in ("engine", "pytorch")]
     own = {"job": f"app-{name}", "ours": round(1 / ours, 2), "share_of_limit": None, **built}
     own["engine_calls"] = round(calls[0] / sum(calls), 2)
+    times = {peer: contest.seconds(call, _ROUNDS) for peer, call in peers.items()}
     rows = [
         {**own, "peer": peer, "theirs": round(1 / theirs, 2), "ratio": round(theirs / ours, 2)}
-        for peer, theirs in zip(peers, map(contest.seconds, peers.values()), strict=True)
+        for peer, theirs in times.items()
     ]
     run.save(rows, toolchain)
 

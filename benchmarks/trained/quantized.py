@@ -29,7 +29,7 @@ from pipeline.files import read_json, read_json_object, write_json
 from pipeline.runtime.manifest import Manifest
 
 RESULTS = Path(__file__).parents[1] / "quantized.json"
-_SEARCH = {"search": {"min_share": 0.8}}
+_SEARCH = {"search": {"min_share": 0.8, "time_limit": 1800}}  # so that no machine cuts the search short
 _SERVE = """import json, sys; from pipeline import tasks
 with tasks.load(sys.argv[1], allow_failed=True) as task:
     print(json.dumps(task.predict(json.load(sys.stdin)), default=lambda vector: vector.tolist()))"""

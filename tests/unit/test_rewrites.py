@@ -57,8 +57,8 @@ def test_each_form_of_the_first_convolution_gives_the_same_result(channels, stri
 
 
 @settings(max_examples=20)
-@given(st.sampled_from([1, 2, 4]), st.booleans(), st.integers(1, 3), st.integers(1, 6))
-def test_one_matmul_gives_the_queries_keys_and_values(heads, biased, batch, length):
+@given(st.sampled_from([1, 2, 4]), st.booleans(), st.integers(1, 3), st.integers(1, 6), st.booleans())
+def test_one_matmul_gives_the_queries_keys_and_values(heads, biased, batch, length, is_one_row):
     def head(name, order):
         text = (
             f"{name}0 = MatMul(x, w{name}) {name}1 = Add({name}0, b{name})"
@@ -67,11 +67,12 @@ def test_one_matmul_gives_the_queries_keys_and_values(heads, biased, batch, leng
         )
         return f"{text} {name}2 = Reshape({name}1, split) {name} = Transpose<perm={order}>({name}2)"
 
-    text = f"""(float[b, n, 8] x) => (float[b, {heads}, n, {8 // heads}] y) {{
+    text = f"""(float[b, n, 8] x) => (float[c, {heads}, m, {8 // heads}] y) {{
         {head("q", [0, 2, 1, 3])} {head("k", [0, 2, 3, 1])} {head("v", [0, 2, 1, 3])}
         scores = MatMul(q, k) y = MatMul(scores, v) }}"""
     weights = {f"w{n}": normal(8, 8, seed=ord(n)) for n in "qkv"} | {f"b{n}": normal(8, seed=ord(n)) for n in "qkv"}
-    proto, feed = graph(text, split=np.array([0, 0, -1, 8 // heads]), **weights), {"x": normal(batch, length, 8)}
+    split = np.array([1, -1, heads, 8 // heads] if is_one_row else [0, 0, -1, 8 // heads])
+    proto, feed = graph(text, split=split, **weights), {"x": normal(batch, length, 8)}
     fused = transformer.FuseQkv().apply(ir.from_proto(proto)).model
     assert [node.op_type for node in fused.graph].count("MatMul") == 3
     assert_close(cpu.Runner(fused)(feed)["y"], cpu.Runner(ir.from_proto(proto))(feed)["y"], 1e-5)

@@ -23,6 +23,7 @@ _TERMS, _LARGEST_SQUARE = (1.5947265625, 0.07427978515625, -0.000736236572265625
 class _Projection(NamedTuple):
     weight: Any  # [width, heads, head size]
     bias: Any
+    leading: tuple[int, int]  # what the Reshape makes of the batch and the sequence
     end: ir.Node  # the Transpose
 
 
@@ -39,15 +40,17 @@ def _projection(matmul: ir.Node) -> _Projection | None:
     shape, split = matmul.outputs[0].shape, reshape.outputs[0]
     if tuple(end.attributes.get_ints("perm", ())) not in (_HEADS_FIRST, _KEYS) or not shape or len(shape) != 3:
         return None
-    kept = zip(shape[:2], (split.shape or [None] * 2)[:2], strict=False)
+    size, heads = static_size(split, 3), static_size(split, 2)
+    is_one_row = bool(heads) and static_size(split, 0) == 1 != shape[0]  # inference can lose a fixed batch of one
+    kept = () if is_one_row else zip(shape[:2], (split.shape or [None] * 2)[:2], strict=False)
     if end.outputs[0].is_graph_output() or any(isinstance(b, int) and a != b for a, b in kept):
         return None
-    size, heads = static_size(split, 3), static_size(split, 2)
     if not size or weight.shape[1] != size * (heads or weight.shape[1] // size) or len(biases) != 1:
         return None
     if biases[0].shape != weight.shape[1:]:
         return None
-    return _Projection(weight.reshape(len(weight), -1, size), biases[0].reshape(-1, size), end)
+    leading = (1, -1) if is_one_row else (0, 0)
+    return _Projection(weight.reshape(len(weight), -1, size), biases[0].reshape(-1, size), leading, end)
 
 
 class FuseQkv(Rewrite):
@@ -61,7 +64,7 @@ class FuseQkv(Rewrite):
         for source in list(edit.values(model)):
             readers = [node for node in source.consumers() if node.inputs[0] is source and node.graph is model.graph]
             found = list(filter(None, map(_projection, readers)))
-            if len(found) < 2 or len({part.weight.shape for part in found}) > 1:
+            if len(found) < 2 or len({(part.weight.shape, part.leading) for part in found}) > 1:
                 continue
             op, (width, heads, size) = (
                 Ops(readers[0], model.opset_imports[""]),
@@ -69,7 +72,7 @@ class FuseQkv(Rewrite):
             )
             weight = np.concatenate([part.weight for part in found], axis=-1).reshape(width, -1)
             bias = np.concatenate([part.bias for part in found], axis=-1).reshape(-1)
-            together = op.Reshape(op.Add(op.MatMul(source, weight), bias), [0, 0, heads, len(found) * size])
+            together = op.Reshape(op.Add(op.MatMul(source, weight), bias), [*found[0].leading, heads, len(found) * size])
             together = op.Transpose(together, perm=_HEADS_FIRST)
             for number, part in enumerate(found):
                 own = op.slice(together, 3, number * size, (number + 1) * size)
