@@ -11,6 +11,7 @@ import argparse
 import functools
 import multiprocessing
 import runpy
+import statistics
 import traceback
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -32,7 +33,7 @@ _COMPILED = {  # the modules that an expert would compile
     "ner": ["model"],
     "translate": [],  # with a static cache, Transformers compiles the decoder itself
 }
-_WARM_UPS, _ROUNDS = 3, 200  # a `run` of 10 ms needs many rounds for a steady median
+_WARM_UPS, _TURNS = 3, 15  # the sides take turns, as a CPU's speed can drift by more than they differ
 Example = dict[str, Any]
 
 
@@ -70,12 +71,14 @@ def _race(name: str, example: Example, folder: Path, peers: dict[str, contest.Ca
     with pipeline.attach(app := example["build"](), folder, require_passed=True) as attached:
         for _ in range(_WARM_UPS):
             example["run"](app)
-        ours = contest.seconds(functools.partial(example["run"], app), _ROUNDS)
+        sides = {"ours": functools.partial(example["run"], app), **peers}
+        turns = [{side: contest.seconds(call, rounds=3) for side, call in sides.items()} for _ in range(_TURNS)]
         toolchain = next(iter(attached.engines.values())).engine.manifest.toolchain
         calls = [sum(own[where] for own in attached.calls.values()) for where in ("engine", "pytorch")]
+    times = {side: statistics.median(turn[side] for turn in turns) for side in sides}
+    ours = times.pop("ours")
     own = {"job": f"app-{name}", "ours": round(1 / ours, 2), "share_of_limit": None, **built}
     own["engine_calls"] = round(calls[0] / sum(calls), 2)
-    times = {peer: contest.seconds(call, _ROUNDS) for peer, call in peers.items()}
     rows = [
         {**own, "peer": peer, "theirs": round(1 / theirs, 2), "ratio": round(theirs / ours, 2)}
         for peer, theirs in times.items()

@@ -9,6 +9,7 @@ import runpy
 import shutil
 import sys
 import textwrap
+import time
 import types
 
 import numpy as np
@@ -24,6 +25,7 @@ from integration.test_own_calls import MLP
 from integration.test_tasks import TEXTS, saved
 from pipeline.api import accelerating
 from pipeline.apps import changes, fingerprint, judging, recording, warming
+from pipeline.apps.module_engine import ModuleEngine
 from pipeline.config.tolerances import Tolerances
 from pipeline.errors import EngineError, PipelineError
 from pipeline.runtime import Manifest
@@ -312,6 +314,8 @@ def test_a_model_in_half_precision_stays_on_the_gpu_and_on_the_callers_stream():
 @pytest.mark.gpu
 def test_an_engine_that_is_slower_is_not_kept(monkeypatch):
     monkeypatch.setattr(accelerating, "_LEAST_SPEEDUP", 1)
+    start = ModuleEngine.start  # on a busy GPU, waiting for it would hide an engine's small overhead
+    monkeypatch.setattr(ModuleEngine, "start", lambda *given: time.sleep(0.02) or start(*given))
     app, x = nn.Sequential(nn.ReLU()).eval(), torch.randn(2, 2, device=WHERE)
     done = pipeline.accelerate(app, lambda app: [app(x) for _ in range(50)])
     assert done.status == "skipped" and "as long as PyTorch" in done.left["self"] and "forward" not in vars(app)
