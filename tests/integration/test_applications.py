@@ -9,8 +9,8 @@ import runpy
 import shutil
 import sys
 import textwrap
-import time
 import types
+from time import sleep
 
 import numpy as np
 import pytest
@@ -315,7 +315,7 @@ def test_a_model_in_half_precision_stays_on_the_gpu_and_on_the_callers_stream():
 def test_an_engine_that_is_slower_is_not_kept(monkeypatch):
     monkeypatch.setattr(accelerating, "_LEAST_SPEEDUP", 1)
     start = ModuleEngine.start  # on a busy GPU, waiting for it would hide an engine's small overhead
-    monkeypatch.setattr(ModuleEngine, "start", lambda *given: time.sleep(0.02) or start(*given))
+    monkeypatch.setattr(ModuleEngine, "start", lambda *given: sleep(0.02) or start(*given))
     app, x = nn.Sequential(nn.ReLU()).eval(), torch.randn(2, 2, device=WHERE)
     done = pipeline.accelerate(app, lambda app: [app(x) for _ in range(50)])
     assert done.status == "skipped" and "as long as PyTorch" in done.left["self"] and "forward" not in vars(app)

@@ -72,7 +72,9 @@ class FuseQkv(Rewrite):
             )
             weight = np.concatenate([part.weight for part in found], axis=-1).reshape(width, -1)
             bias = np.concatenate([part.bias for part in found], axis=-1).reshape(-1)
-            together = op.Reshape(op.Add(op.MatMul(source, weight), bias), [*found[0].leading, heads, len(found) * size])
+            together = op.Reshape(
+                op.Add(op.MatMul(source, weight), bias), [*found[0].leading, heads, len(found) * size]
+            )
             together = op.Transpose(together, perm=_HEADS_FIRST)
             for number, part in enumerate(found):
                 own = op.slice(together, 3, number * size, (number + 1) * size)
