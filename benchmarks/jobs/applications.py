@@ -71,7 +71,7 @@ def _race(name: str, example: Example, folder: Path, peers: dict[str, contest.Ca
     with pipeline.attach(app := example["build"](), folder, require_passed=True) as attached:
         for _ in range(_WARM_UPS):
             example["run"](app)
-        sides = {"ours": functools.partial(example["run"], app), **peers}
+        sides: dict[str, contest.Call] = {"ours": functools.partial(example["run"], app), **peers}
         turns = [{side: contest.seconds(call, rounds=3) for side, call in sides.items()} for _ in range(_TURNS)]
         toolchain = next(iter(attached.engines.values())).engine.manifest.toolchain
         calls = [sum(own[where] for own in attached.calls.values()) for where in ("engine", "pytorch")]
