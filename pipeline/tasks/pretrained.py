@@ -27,7 +27,7 @@ IMAGE_BATCHES = {BATCH: Range(1, (1, DEFAULT_MAX_BATCH), DEFAULT_MAX_BATCH)}
 _MOST_TOKENS = 16384  # in the largest batch, which the source model must run on the CPU
 _MOST_TEXTS, _SHORTEST_TUNED = 64, 16
 _TEXTS_A_FEED = 8
-_MOST_WORD_SCORES = 4096  # tokens, where each has a score for every word of the vocabulary
+_MOST_SCORED_TOKENS, _MOST_WORD_SCORES = 4096, 2**28  # in a batch whose tokens each score the whole vocabulary
 _WITH_WORD_SCORES = ("ForMaskedLM", "ForCausalLM", "LMHeadModel", "ForPreTraining")
 _MOST_PIXELS = DEFAULT_MAX_BATCH * 256 * 256  # in a batch of images that are not for classifying
 _BY_CLASS = {
@@ -210,7 +210,8 @@ def dataset(
     shortest = int(form.tokens(["a"]).lengths[0]) if task.keys() & {"prompt", "chat"} else shortest
     limits, inputs = _text_ranges(shortest, longest), text_inputs(found.tokenizer) if files else None
     if not source.task and saved_class(found).endswith(_WITH_WORD_SCORES):
-        limits[BATCH] = Range(1, (1,), max(1, min(DEFAULT_MAX_BATCH, _MOST_WORD_SCORES // longest)))
+        tokens = min(_MOST_SCORED_TOKENS, _MOST_WORD_SCORES // found.config.vocab_size)
+        limits[BATCH] = Range(1, (1,), max(1, min(DEFAULT_MAX_BATCH, tokens // longest)))
     return Dataset(settings, None, read if files else None, limits, task, found.tokenizer, inputs=inputs)
 
 

@@ -19,11 +19,12 @@ from integration.test_own_calls import MLP, photos, served
 from integration.test_tasks import SIZES, TEXTS, WORDS, saved
 from pipeline.checks import task_measures
 from pipeline.checks.comparator import Comparator
+from pipeline.config.model import DataSettings, SourceSettings
 from pipeline.config.tolerances import Tolerances
 from pipeline.data.store import OutputFacts, Reference
 from pipeline.errors import InputError, PipelineError
 from pipeline.graph import cpu, files
-from pipeline.tasks import sizes
+from pipeline.tasks import pretrained, sizes
 from pipeline.tasks.processors import Pretrained
 
 LABELS = dict(enumerate(["O", "B-PET", "I-PET", "I-PLACE"]))
@@ -141,6 +142,21 @@ def test_a_processor_that_refuses_the_thinnest_photos_still_gives_a_range(projec
     keep(project, transformers.YolosImageProcessor(size={"shortest_edge": 64, "longest_edge": 112}))
     limits = sizes.of_images(Pretrained(str(project.root / "models/net")))["limits"]
     assert [(own.min, own.max) for own in limits.values()] == [(16, 112)] * 2
+
+
+@pytest.mark.parametrize(
+    ("words", "tokens", "most"), [(30_522, 512, 8), (250_002, 512, 2), (250_002, 128, 8), (250_002, 2048, 1)]
+)
+def test_a_large_vocabulary_lowers_the_max_batch_of_a_language_model(project, words, tokens, most):
+    _, tokenizer = saved(project, transformers.BertForMaskedLM, **MLP)
+    tokenizer.model_max_length = tokens
+    config = transformers.BertConfig(
+        vocab_size=words, max_position_embeddings=tokens, architectures=["BertForMaskedLM"]
+    )
+    keep(project, tokenizer, config)
+    data = DataSettings(data=str(project.write("texts.txt", TEXTS[0])))
+    limits = pretrained.dataset(SourceSettings(framework="torch", source=str(project.root / "models/net")), data).limits
+    assert (limits["batch"].max, limits["sequence"].max) == (most, tokens)
 
 
 def test_positions_that_start_after_the_padding_token_lower_the_limit(project):
